@@ -1,0 +1,1 @@
+"""The decoder and the sampler, three times: plain PyTorch, Numba and Triton. Internal."""

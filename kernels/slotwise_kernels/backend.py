@@ -1,0 +1,82 @@
+"""What the engine asks of a backend."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise_kernels.batch import Chunk
+from slotwise_kernels.sampling import Draw, Drawn
+from slotwise_kernels.spec import Adapter, WeightFormat
+
+Progress = Callable[[str, int, int], None]
+"""Told (activity, done, total) during a slow start, for instance ("packing", 12, 30)."""
+
+
+def no_progress(activity: str, done: int, total: int) -> None:
+    """For callers that show none."""
+
+
+class BackendError(RuntimeError):
+    """A backend cannot start. The message is one line that says what is needed."""
+
+
+@dataclass(frozen=True, slots=True)
+class DecoderOptions:
+    """Each backend's decoder is built as `Decoder(spec, weights, options, progress)`."""
+
+    weights: WeightFormat
+    max_step_tokens: int = 512  # no step holds more tokens
+    max_step_outputs: int = 64  # nor more draws
+    threads: int = 1
+    deterministic: bool = False
+    cuda_graphs: bool = True
+    gpu_fraction: float = 1.0
+
+
+class Step(Protocol):
+    """A launched step. It stays readable until the next launch (with `overlaps`, the one after)."""
+
+    def result(self) -> list[Drawn]:
+        """Wait for the draws, one for each `Draw` given."""
+
+    def logits(self, output: int) -> NDArray[np.float32]:
+        """A copy of one output's logits as the model gave them, before any sampler stage."""
+
+
+class Decoder(Protocol):
+    """One model and its KV pool on one device. One thread at a time may use it."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `launch` returns early, and accepts tokens that the step before has yet to draw."""
+
+    @property
+    def block_bytes(self) -> int:
+        """What one block of keys and values takes, over all layers."""
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    def free_bytes(self) -> int:
+        """Memory that a pool could take now, leaving what the largest step needs."""
+
+    def allocate(self, num_blocks: int) -> None:
+        """Create the pool, once, before the first step."""
+
+    def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> Step:
+        """Write the chunks' keys and values, and sample their outputs in order.
+
+        `draws` has one entry for each output, or is empty to compute logits alone.
+        In each layer all keys are written before any is read.
+        """
+
+    def add_adapter(self, name: str, adapter: Adapter) -> int:
+        """Make `name` usable in chunks; returns the bytes that it holds."""
+
+    def remove_adapter(self, name: str) -> None: ...
+
+    def close(self) -> None:
+        """End the backend's threads."""

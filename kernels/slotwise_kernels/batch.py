@@ -1,0 +1,110 @@
+"""One step's work as data, and the one definition of which keys each query sees."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise_kernels.spec import AttentionKind
+
+BLOCK_TOKENS = 16
+MAX_REGIONS = 4
+# The last axis of `Layout.regions`.
+REGION_START, REGION_END, REGION_QUERY_POSITION, REGION_NEAR = range(4)
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence. It never spans a shift, so `dropped` holds for all of it.
+
+    The key at position j lies at slot j % BLOCK_TOKENS of `blocks[table_index(j // BLOCK_TOKENS)]`:
+    the table leaves out the `gap_blocks` freed blocks that follow the first `kept_blocks`.
+    """
+
+    # A token -1 - i stands for the i-th draw of the step before (only if `Decoder.overlaps`).
+    token_ids: Sequence[int]
+    start: int  # position of the first token
+    blocks: Sequence[int]
+    num_outputs: int = 0  # this many of the last tokens get logits and a draw
+    n_keep: int = 0
+    dropped: int = 0
+    gap_blocks: int = 0
+    group: int = 1  # Self-Extend's G
+    neighbours: int = 0  # Self-Extend's w
+    adapter: str | None = None
+
+    @property
+    def kept_blocks(self) -> int:
+        return -(-self.n_keep // BLOCK_TOKENS)
+
+    def table_index(self, block_number: int) -> int:
+        return block_number if block_number < self.kept_blocks else block_number - self.gap_blocks
+
+
+class Layout(NamedTuple):
+    """Where a step's tokens stand, for one kind of layer.
+
+    A key is stored once, rotated at its `key_positions` entry. A query attends, under one softmax, to
+    up to four ranges of positions [start, end), rotated for each at that region's query position.
+    Keys of a near region are first rotated on by j - j // group, which brings them to their true
+    position j (without the kind's amplitude, which they already hold). Unused regions are empty.
+    """
+
+    key_positions: NDArray[np.int64]  # [tokens]
+    regions: NDArray[np.int64]  # [tokens, MAX_REGIONS, 4]: kept far, kept near, window far, window near
+
+
+def lay_out(chunks: Sequence[Chunk], kind: AttentionKind) -> Layout:
+    """Apply the shift, the sliding window and Self-Extend to every token of `chunks`, in order."""
+    lengths = [len(chunk.token_ids) for chunk in chunks]
+    per_chunk, first_row = [], 0
+    for chunk, length in zip(chunks, lengths, strict=True):
+        # Before the first shift the kept prefix is just the start of the window.
+        n_keep = chunk.n_keep if chunk.dropped else 0
+        group = 1 if kind.window else chunk.group
+        per_chunk.append((chunk.start - first_row, n_keep, chunk.dropped, group, chunk.neighbours))
+        first_row += length
+    offset, kept, dropped, groups, neighbours = np.repeat(np.array(per_chunk, np.int64), lengths, axis=0).T
+    position = offset + np.arange(first_row)
+
+    regions = np.zeros((first_row, MAX_REGIONS, 4), np.int64)
+    extended = groups > 1
+    any_extended = extended.any()
+    spans = [(2, kept + dropped, position + 1, position)]
+    if dropped.any():
+        spans.append((0, np.zeros_like(kept), kept, position - dropped))
+    for index, start, end, query in spans:
+        far, near = regions[:, index].T, regions[:, index + 1].T
+        if kind.window:
+            start = np.minimum(np.maximum(start, query - kind.window + 1), end)
+        far[:3] = start, end, query
+        if any_extended:
+            border = np.where(extended, np.clip(query - neighbours + 1, start, end), end)
+            far[REGION_END] = border
+            far[REGION_QUERY_POSITION] = query // groups + neighbours - neighbours // groups
+            near[:] = border, end, query, extended
+    return Layout(position // groups, regions)
+
+
+def cache_slots(chunks: Sequence[Chunk]) -> NDArray[np.int64]:
+    """Where each token's key and value go: block id * BLOCK_TOKENS + slot. [tokens]"""
+    return np.array(
+        [
+            chunk.blocks[chunk.table_index(position // BLOCK_TOKENS)] * BLOCK_TOKENS + position % BLOCK_TOKENS
+            for chunk in chunks
+            for position in range(chunk.start, chunk.start + len(chunk.token_ids))
+        ],
+        np.int64,
+    )
+
+
+def output_rows(chunks: Sequence[Chunk]) -> list[int]:
+    """The tokens that get logits, as indices into the step's tokens."""
+    rows: list[int] = []
+    end = 0
+    for chunk in chunks:
+        end += len(chunk.token_ids)
+        rows.extend(range(end - chunk.num_outputs, end))
+    return rows

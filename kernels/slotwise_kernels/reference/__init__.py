@@ -1,0 +1,1 @@
+"""Plain PyTorch: slow, readable, and what the other backends are tested against."""

@@ -1,0 +1,1 @@
+"""One model on one device: engine, scheduler, KV cache, models and text. Internal."""

@@ -1,0 +1,1 @@
+"""Scheduling and bookkeeping, in plain Python without tensors."""

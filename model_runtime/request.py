@@ -1,0 +1,107 @@
+"""The one request that every route builds, and the one event stream that every route reads."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from model_runtime.context import ContextPolicy
+from model_runtime.settings import Settings
+
+StopReason = Literal[
+    "eos", "stop", "max_tokens", "context_full", "max_shifts", "shift_loop", "repetition", "timeout",
+    "cancelled", "error",
+]  # fmt: skip
+
+
+class InvalidRequest(ValueError):
+    """The sender's fault. `param` names the field."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message, param, code)  # all in `args`, so that it survives pickling
+        self.message, self.param, self.code = message, param, code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Overloaded(RuntimeError):
+    """Too many requests wait: of this tenant, or on this replica."""
+
+    def __init__(self, scope: Literal["tenant", "replica"]) -> None:
+        super().__init__(scope)
+        self.scope = scope
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A tenant, as the scheduler and the cache know it."""
+
+    tenant: str = "default"
+    weight: float = 1.0
+    max_slots: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """How far one choice has come; enough to continue it on any replica."""
+
+    choice: int
+    tokens: tuple[int, ...] = ()
+    mirostat_mu: float | None = None
+    characters_sent: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerationRequest:
+    """One prompt, and `settings.n` choices for it."""
+
+    request_id: str
+    prompt: tuple[int, ...]
+    settings: Settings
+    context: ContextPolicy
+    seed: int  # from 0 below 2**64
+    max_tokens: int  # the cap in force; `settings.max_tokens` is None if the sender named none
+    deadline: float  # Unix time, since it may cross machines
+    share: Share = Share()  # noqa: RUF009 (it is frozen)
+    key_name: str | None = None  # for the usage record
+    adapter: str | None = None
+    prompt_logprobs: bool = False
+    visible_tokens: frozenset[int] = frozenset()  # control tokens to keep in the text, such as <tool_call>
+    resume: tuple[Resume, ...] = ()  # if not empty, only these choices run
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Finish:
+    """Why a choice ended, and what it took."""
+
+    reason: StopReason
+    stop_text: str | None = None
+    error: str | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0  # resumed ones included
+    shifts: int = 0
+    dropped_tokens: int = 0
+    queue_s: float = 0.0
+    prompt_s: float = 0.0
+    output_s: float = 0.0
+    replica: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """News of one choice. Text may lag behind tokens, while it could be half a character or a stop string."""
+
+    choice: int
+    text: str = ""
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprobs, ...] = ()  # one for each token, if asked for
+    prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # of prompt[1:], once, in choice 0's first delta
+    mirostat_mu: float | None = None
+    finish: Finish | None = None  # on each choice's last delta

@@ -1,0 +1,45 @@
+"""What an engine tells about itself."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class SlotStatus:
+    """One running choice. It holds no text."""
+
+    request_id: str
+    tenant: str
+    state: Literal["prefill", "decode"]
+    n_ctx: int
+    prompt_tokens: int
+    output_tokens: int
+    kept_tokens: int  # 0 before the first shift
+    dropped_tokens: int
+    active_tokens: int  # in the window, after the kept ones
+    shifts: int
+
+
+@dataclass(frozen=True, slots=True)
+class TenantWork:
+    """Totals since the engine started. A replay after preemption or failover adds nothing."""
+
+    prompt_tokens: int = 0  # computed, not read from the cache
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    shifts: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineStatus:
+    num_slots: int
+    slots: tuple[SlotStatus, ...]
+    waiting: dict[str, int]  # requests, by tenant
+    free_blocks: int
+    cached_blocks: int
+    used_blocks: int
+    step_age_s: float  # since work last advanced; 0 when idle
+    work: dict[str, TenantWork]
+    preemptions: int
+    sampler_faults: int
+    failure: str | None = None  # set once the engine's thread has died

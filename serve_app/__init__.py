@@ -1,0 +1,1 @@
+"""HTTP routes, tenants, metrics, the command line and the Ray Serve wiring. Internal."""

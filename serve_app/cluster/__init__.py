@@ -1,0 +1,1 @@
+"""The Ray Serve wiring: the only package that imports Ray."""

@@ -1,0 +1,44 @@
+"""All that the routes know of the models behind them."""
+
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from model_runtime.request import Delta, GenerationRequest, Share
+
+
+class Unavailable(RuntimeError):
+    """No replica can answer now."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbeddingRequest:
+    request_id: str
+    inputs: Sequence[str] | Sequence[Sequence[int]]
+    share: Share
+    key_name: str | None = None
+    dimensions: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    vectors: list[bytes]  # little-endian float32
+    prompt_tokens: int
+
+
+class ModelService(Protocol):
+    """One model's replicas."""
+
+    async def window(self) -> int:
+        """The window of each request, in tokens; replicas may have lowered it to fit their memory."""
+
+    def generate(self, request: GenerationRequest, *, stream: bool) -> AsyncGenerator[list[Delta], None]:
+        """Yield deltas in batches until each choice has finished. Closing the generator cancels the request.
+
+        A refusal (InvalidRequest, Overloaded, Unavailable) is raised before the first batch. With `stream`
+        the first batch comes promptly, and is empty if the request has to wait.
+        """
+
+
+class EmbeddingService(Protocol):
+    async def embed(self, request: EmbeddingRequest) -> Embeddings: ...
