@@ -61,7 +61,7 @@ class GenerationRequest:
     seed: int  # from 0 below 2**64
     max_tokens: int  # the cap in force; `settings.max_tokens` is None if the sender named none
     deadline: float  # Unix time, since it may cross machines
-    share: Share = Share()  # noqa: RUF009 (it is frozen)
+    share: Share = Share()
     key_name: str | None = None  # for the usage record
     adapter: str | None = None
     prompt_logprobs: bool = False
