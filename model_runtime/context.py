@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+from model_runtime.errors import InvalidRequest
+from model_runtime.settings import Settings
+
+MIN_WINDOW = 8
+# Attention rests on the first few tokens; without them, quality collapses after a shift.
+ANCHOR_TOKENS = 4
+
 
 @dataclass(frozen=True, slots=True)
 class ContextPolicy:
@@ -24,3 +31,60 @@ class ContextPolicy:
     def next_shift(self, position: int) -> int:
         """The first position after `position` that has dropped more."""
         return self.n_ctx + self.dropped(position)
+
+
+def resolve_context(
+    settings: Settings, window: int, prompt_tokens: int, default_keep: int = ANCHOR_TOKENS
+) -> tuple[ContextPolicy, dict[str, int]]:
+    """The policy in force within the server's `window`, and each given value that had to change for it.
+
+    The prompt may still be too long, since truncating it takes the policy: see `check_prompt_fits`.
+    """
+    adjusted: dict[str, int] = {}
+
+    def clamp(name: str, asked: int | None, default: int, low: int, high: int) -> int:
+        value = min(max(default if asked is None else asked, low), high)
+        if asked is not None and value != asked:
+            adjusted[name] = value
+        return value
+
+    if settings.n_ctx is not None and settings.n_ctx < MIN_WINDOW:
+        raise InvalidRequest(f"n_ctx must be at least {MIN_WINDOW}, not {settings.n_ctx}", "n_ctx")
+    n_ctx = clamp("n_ctx", settings.n_ctx, window, MIN_WINDOW, window)
+    keep = prompt_tokens if settings.n_keep == -1 else settings.n_keep
+    n_keep = clamp("n_keep", keep, default_keep, min(ANCHOR_TOKENS, n_ctx // 4), 3 * n_ctx // 4)
+    room = n_ctx - n_keep
+    n_discard = clamp("n_discard", settings.n_discard or None, room // 8, 1, room // 2)
+
+    group = settings.grp_attn_n
+    if group <= 1:
+        return ContextPolicy(n_ctx, n_keep, n_discard, settings.context_shift), adjusted
+    largest_group = room // 2 if settings.context_shift else n_ctx
+    if group > largest_group:
+        raise InvalidRequest(
+            f"grp_attn_n {group} leaves no room in a window of {n_ctx} that keeps {n_keep} tokens; "
+            f"it can be at most {largest_group}",
+            "grp_attn_n",
+        )
+    if settings.context_shift and n_discard % group:
+        n_discard = adjusted["n_discard"] = max(group, n_discard - n_discard % group)
+    # No key is further away than the window is long. The default says as much, so it goes unreported.
+    neighbours = min(max(settings.grp_attn_w, 1), n_ctx)
+    if settings.grp_attn_w not in (neighbours, Settings().grp_attn_w):
+        adjusted["grp_attn_w"] = neighbours
+    return ContextPolicy(n_ctx, n_keep, n_discard, settings.context_shift, group, neighbours), adjusted
+
+
+def check_prompt_fits(policy: ContextPolicy, prompt_tokens: int) -> None:
+    if prompt_tokens > policy.n_ctx:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens, but the context window holds {policy.n_ctx}. "
+            'Shorten it, or set truncation to "auto".',
+            "prompt",
+            "context_length_exceeded",
+        )
+
+
+def reach(trained_tokens: int, group: int, neighbours: int) -> int:
+    """The longest window in which Self-Extend shows the model no distance beyond those it was trained on."""
+    return max(trained_tokens, (trained_tokens - neighbours) * group + neighbours)

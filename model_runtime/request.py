@@ -4,31 +4,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from model_runtime.context import ContextPolicy
+from model_runtime.errors import EngineStopped as EngineStopped
+from model_runtime.errors import InvalidRequest as InvalidRequest
+from model_runtime.errors import Overloaded as Overloaded
 from model_runtime.settings import Settings
 
 StopReason = Literal[
     "eos", "stop", "max_tokens", "context_full", "max_shifts", "shift_loop", "repetition", "timeout",
     "cancelled", "error",
 ]  # fmt: skip
-
-
-class InvalidRequest(ValueError):
-    """The sender's fault. `param` names the field."""
-
-    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message, param, code)  # all in `args`, so that it survives pickling
-        self.message, self.param, self.code = message, param, code
-
-    def __str__(self) -> str:
-        return self.message
-
-
-class Overloaded(RuntimeError):
-    """Too many requests wait: of this tenant, or on this replica."""
-
-    def __init__(self, scope: Literal["tenant", "replica"]) -> None:
-        super().__init__(scope)
-        self.scope = scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +67,7 @@ class Finish:
     reason: StopReason
     stop_text: str | None = None
     error: str | None = None
+    replica_failed: bool = False  # the error is the engine's, so another replica may resume this choice
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0  # resumed ones included
