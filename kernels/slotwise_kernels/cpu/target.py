@@ -1,0 +1,44 @@
+"""The instruction set that kernels are compiled for."""
+
+from dataclasses import dataclass
+
+import llvmlite.binding
+from numba.core.registry import cpu_target
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    triple: str
+    features: frozenset[str]
+
+    @classmethod
+    def parse(cls, triple: str, features: str) -> "Target":
+        """`features` is LLVM's list, such as "+avx2,-avx512f"."""
+        return cls(triple, frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def converts_halves(self) -> bool:
+        return self.is_arm or "f16c" in self.features
+
+    @property
+    def integer_path(self) -> str:
+        """Which instructions multiply quantized weights."""
+        if "avx512bw" in self.features:
+            return "avx512-vnni" if "avx512vnni" in self.features else "avx512"
+        if "avx2" in self.features:
+            return "avx-vnni" if "avxvnni" in self.features else "avx2"
+        return "arm-dotprod" if self.is_arm and "dotprod" in self.features else "portable"
+
+
+def host() -> Target:
+    """This processor, as Numba sees it: NUMBA_CPU_NAME=generic forces the portable code."""
+    _, _, features = cpu_target.target_context.codegen().magic_tuple()
+    return Target.parse(llvmlite.binding.get_process_triple(), features)
