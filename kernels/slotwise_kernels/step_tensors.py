@@ -1,6 +1,6 @@
 """A step's chunks as tensors: what the PyTorch layers and the attention kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slotwise_kernels.batch import Chunk, cache_slots, lay_out, output_rows
-from slotwise_kernels.spec import AttentionKind
+from slotwise_kernels.spec import Adapter, AttentionKind
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,11 +25,14 @@ class StepTensors:
     kept_blocks: Tensor  # [chunks]
     gap_blocks: Tensor  # [chunks]
     groups: Tensor  # [chunks]
-    adapter_rows: tuple[tuple[str, Tensor], ...] = ()  # each adapter in use, with its tokens
+    adapter_rows: tuple[tuple[Adapter, Tensor], ...] = ()  # each adapter in use, with its tokens
 
 
 def step_tensors(
-    chunks: Sequence[Chunk], kinds: Sequence[AttentionKind], device: torch.device | str = "cpu"
+    chunks: Sequence[Chunk],
+    kinds: Sequence[AttentionKind],
+    device: torch.device | str = "cpu",
+    adapters: Mapping[str, Adapter] | None = None,
 ) -> StepTensors:
     def tensor(values: object) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(device)
@@ -53,5 +56,5 @@ def step_tensors(
         kept_blocks=tensor([chunk.kept_blocks for chunk in chunks]),
         gap_blocks=tensor([chunk.gap_blocks for chunk in chunks]),
         groups=tensor([chunk.group for chunk in chunks]),
-        adapter_rows=tuple((name, tensor(rows)) for name, rows in adapter_rows.items()),
+        adapter_rows=tuple(((adapters or {})[name], tensor(rows)) for name, rows in adapter_rows.items()),
     )

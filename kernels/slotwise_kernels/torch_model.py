@@ -1,19 +1,18 @@
 """The decoder's layers, written once over a module of kernels: `reference.ops` or its Triton twin.
 
-Without experts, a step never waits for the device and no shape depends on data, so a CUDA graph can
-capture it (with its adapters, if it has any).
+Nothing here waits for the device and no shape depends on data, so a CUDA graph can capture a step.
 """
 
 from dataclasses import dataclass
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
 
 from slotwise_kernels.backend import Progress, no_progress
 from slotwise_kernels.batch import BLOCK_TOKENS
-from slotwise_kernels.spec import Adapter, DecoderSpec, WeightFormat, Weights
-from slotwise_kernels.step_tensors import StepTensors
-from slotwise_kernels.torch_ops import Matrix, Norm, Ops, Rotary
+from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.torch_ops import Matrix, Mixture, Norm, Ops, Rotary, StepT
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +30,6 @@ class _Mlp:
 
 
 @dataclass(frozen=True, slots=True)
-class _Mixture:
-    router: Matrix
-    experts: tuple[_Mlp, ...]
-
-
-@dataclass(frozen=True, slots=True)
 class _Layer:
     rotary: Rotary
     attn_norm: Norm
@@ -46,15 +39,30 @@ class _Layer:
     o: _Projection
     post_attn_norm: Norm | None
     mlp_norm: Norm | None
-    mlp: _Mlp | _Mixture
+    mlp: _Mlp | Mixture
     post_mlp_norm: Norm | None
+
+
+def _stack(matrices: list[Matrix]) -> Matrix:
+    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
+    return Matrix(
+        torch.stack([matrix.weight for matrix in matrices]),
+        torch.stack(biases) if biases else None,
+        torch.stack(scales) if scales else None,
+    )
 
 
 class _Loader:
     """Copies a checkpoint's tensors to the device, counting their bytes."""
 
     def __init__(
-        self, spec: DecoderSpec, weights: Weights, ops: Ops, weight_format: WeightFormat, device: torch.device
+        self,
+        spec: DecoderSpec,
+        weights: Weights,
+        ops: Ops[Any],
+        weight_format: WeightFormat,
+        device: torch.device,
     ) -> None:
         self._spec, self._weights, self._ops = spec, weights, ops
         self._format, self._device = weight_format, device
@@ -111,30 +119,34 @@ class _Loader:
         inputs = (at + "gate", at + "up") if at + "gate" in self._weights else (at + "up",)
         return _Mlp(self.projection(*inputs), self.projection(at + "down"))
 
-    def _mixture(self, at: str) -> _Mixture:
+    def _mixture(self, at: str) -> Mixture:
         assert self._spec.experts is not None
         # The router is small, and an error in it picks another expert.
         router = self.projection(at + "router", weight_format="fp32" if self._format == "fp32" else "bf16")
-        experts = (self._mlp(f"{at}experts.{expert}.") for expert in range(self._spec.experts.total))
-        return _Mixture(router.matrix, tuple(experts))
+        mlps = [self._mlp(f"{at}experts.{expert}.") for expert in range(self._spec.experts.total)]
+        gate_up, down = (
+            _stack([mlp.gate_up.matrix for mlp in mlps]),
+            _stack([mlp.down.matrix for mlp in mlps]),
+        )
+        return Mixture(router.matrix, gate_up, down, self._spec.experts)
 
     def _count(self, *tensors: Tensor | None) -> None:
         self.loaded_bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
-class TorchModel:
-    """One model's weights and adapters on one device. The caller owns the KV pool."""
+class TorchModel(Generic[StepT]):
+    """One model's weights on one device. The caller owns the KV pool, and each step brings its adapters."""
 
     def __init__(
         self,
         spec: DecoderSpec,
         weights: Weights,
-        ops: Ops,
+        ops: Ops[StepT],
         weight_format: WeightFormat,
         device: torch.device,
         progress: Progress = no_progress,
     ) -> None:
-        self.spec, self._ops, self._device = spec, ops, device
+        self.spec, self._ops = spec, ops
         loader = _Loader(spec, weights, ops, weight_format, device)
         # The head decides the logits directly, so it never drops to four bits.
         table_format: WeightFormat = "int8" if weight_format == "int4" else weight_format
@@ -148,25 +160,17 @@ class TorchModel:
             self._layers.append(loader.layer(number))
             progress("loading", number + 1, spec.num_layers)
         self.weight_bytes = loader.loaded_bytes
-        self._adapters: dict[str, dict[str, tuple[Tensor, Tensor]]] = {}
 
     def pool_shape(self, num_blocks: int) -> tuple[int, ...]:
         spec = self.spec
         return (spec.num_layers, 2, num_blocks, spec.num_kv_heads, BLOCK_TOKENS, spec.head_dim)
 
-    def add_adapter(self, name: str, adapter: Adapter, dtype: torch.dtype = torch.float32) -> int:
-        """Hold `adapter` in `dtype`, which is the activations'; returns its bytes."""
-        self._adapters[name] = {
-            matrix: (a.to(self._device, dtype), b.to(self._device, dtype))
-            for matrix, (a, b) in adapter.matrices.items()
-        }
-        return sum(a.nbytes + b.nbytes for a, b in self._adapters[name].values())
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Rows of `forward`'s result -> float32 [rows, vocab]"""
+        return self._ops.logits(hidden, self._head)
 
-    def remove_adapter(self, name: str) -> None:
-        del self._adapters[name]
-
-    def forward(self, step: StepTensors, pool: Tensor) -> Tensor:
-        """Write the step's keys and values to `pool`; returns float32 logits [outputs, vocab]."""
+    def forward(self, step: StepT, pool: Tensor) -> Tensor:
+        """Write the step's keys and values to `pool`; returns the final states [tokens, hidden]."""
         ops = self._ops
         residual = ops.embed(step.token_ids, self._embed)
         if self.spec.embedding_scale != 1.0:
@@ -182,49 +186,29 @@ class TorchModel:
             else:
                 assert layer.mlp_norm is not None
                 residual, x = ops.add_normalize(residual, attended, layer.mlp_norm)
-            if isinstance(layer.mlp, _Mixture):
-                branch = self._mix(x, layer.mlp, step)
+            if isinstance(layer.mlp, Mixture):
+                branch = ops.mix(x, layer.mlp, self.spec.activation)
             else:
                 branch = self._feed_forward(x, layer.mlp, step)
             branch = self._normalize(branch, layer.post_mlp_norm)
             residual, x = ops.add_normalize(residual, branch, next_norm)
-        return ops.logits(x[step.output_rows], self._head)
+        return x
 
-    def _attention(self, x: Tensor, layer: _Layer, cache: Tensor, step: StepTensors) -> Tensor:
+    def _attention(self, x: Tensor, layer: _Layer, cache: Tensor, step: StepT) -> Tensor:
         spec = self.spec
-        heads = self._project(x, layer.qkv, step).unflatten(1, (-1, spec.head_dim))
-        q, k, v = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        q, k = self._normalize(q, layer.q_norm), self._normalize(k, layer.k_norm)
-        self._ops.store(k, v, cache, step, layer.rotary)
-        attended = self._ops.attend(q, cache, step, layer.rotary, spec.attention_scale)
+        qkv = self._project(x, layer.qkv, step).unflatten(1, (-1, spec.head_dim))
+        queries = self._ops.rotate_and_store(qkv, cache, step, layer.rotary, layer.q_norm, layer.k_norm)
+        attended = self._ops.attend(queries, cache, step, layer.rotary, spec.attention_scale)
         return self._normalize(self._project(attended.flatten(1), layer.o, step), layer.post_attn_norm)
 
-    def _feed_forward(self, x: Tensor, mlp: _Mlp, step: StepTensors) -> Tensor:
+    def _feed_forward(self, x: Tensor, mlp: _Mlp, step: StepT) -> Tensor:
         gated = len(mlp.gate_up.columns) == 2
         hidden = self._ops.activate(self._project(x, mlp.gate_up, step), self.spec.activation, gated)
         return self._project(hidden, mlp.down, step)
 
-    def _mix(self, x: Tensor, mixture: _Mixture, step: StepTensors) -> Tensor:
-        experts = self.spec.experts
-        assert experts is not None
-        ranked = self._ops.logits(x, mixture.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
-        shares, chosen = ranked.values[:, : experts.active], ranked.indices[:, : experts.active].flatten()
-        if experts.renormalize:
-            shares = shares / shares.sum(-1, keepdim=True)
-        # Grouping the (token, rank) pairs by expert takes one wait for the device, however many there are.
-        counts = chosen.bincount(minlength=experts.total).tolist()
-        results = x.new_empty(len(chosen), x.shape[1])
-        for expert, pairs in zip(mixture.experts, chosen.argsort(stable=True).split(counts), strict=True):
-            if len(pairs):
-                results[pairs] = self._feed_forward(x[pairs // experts.active], expert, step)
-        return (results.unflatten(0, shares.shape) * shares[..., None]).sum(1).to(x.dtype)
-
-    def _project(self, x: Tensor, projection: _Projection, step: StepTensors) -> Tensor:
+    def _project(self, x: Tensor, projection: _Projection, step: StepT) -> Tensor:
         y = self._ops.linear(x, projection.matrix)
-        for adapter, rows in step.adapter_rows:
-            for name, columns in projection.columns.items():
-                if factors := self._adapters[adapter].get(name):
-                    y[rows, columns] += x[rows] @ factors[0].T @ factors[1].T
+        self._ops.add_adapters(y, x, projection.columns, step)
         return y
 
     def _normalize(self, x: Tensor, norm: Norm | None) -> Tensor:

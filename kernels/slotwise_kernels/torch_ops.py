@@ -1,13 +1,13 @@
 """The kernels that `TorchModel` is built from. `reference.ops` defines what each computes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from slotwise_kernels.spec import Activation, WeightFormat
-from slotwise_kernels.step_tensors import StepTensors
+from slotwise_kernels.spec import Activation, Experts, WeightFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,27 @@ class Rotary:
     amplitude: float
 
 
-class Ops(Protocol):
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """One layer's experts. Each tensor of `gate_up` and `down` has a first axis over them."""
+
+    router: Matrix
+    gate_up: Matrix
+    down: Matrix
+    experts: Experts
+
+
+class Tokens(Protocol):
+    """All that the layers read of a step. The rest is for the backend's own kernels."""
+
+    @property
+    def token_ids(self) -> Tensor: ...
+
+
+StepT = TypeVar("StepT", bound=Tokens, contravariant=True)
+
+
+class Ops(Protocol[StepT]):
     """A module satisfies this. Activations may be views whose rows lie apart; their last axis is dense."""
 
     def pack(
@@ -55,6 +75,18 @@ class Ops(Protocol):
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
 
-    def store(self, k: Tensor, v: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary) -> None: ...
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        step: StepT,
+        rotary: Rotary,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+    ) -> Tensor: ...
 
-    def attend(self, q: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary, scale: float) -> Tensor: ...
+    def attend(self, queries: Tensor, cache: Tensor, step: StepT, rotary: Rotary, scale: float) -> Tensor: ...
+
+    def mix(self, x: Tensor, mixture: Mixture, activation: Activation) -> Tensor: ...
+
+    def add_adapters(self, y: Tensor, x: Tensor, columns: Mapping[str, slice], step: StepT) -> None: ...

@@ -3,17 +3,18 @@
 A layer's cache is [2 (keys, values), blocks, kv_heads, BLOCK_TOKENS, head_dim].
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.batch import BLOCK_TOKENS, REGION_QUERY_POSITION
 from slotwise_kernels.reference.rounding import round_to_format
 from slotwise_kernels.spec import Activation, WeightFormat
 from slotwise_kernels.step_tensors import StepTensors
-from slotwise_kernels.torch_ops import Matrix, Norm, Rotary
+from slotwise_kernels.torch_ops import Matrix, Mixture, Norm, Rotary
 
 
 def pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:
@@ -76,35 +77,48 @@ def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, amplitude: float =
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
-def store(k: Tensor, v: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary) -> None:
-    """Rotate the keys, and write keys and values [tokens, kv_heads, head_dim] to their slots."""
+def rotate_and_store(
+    qkv: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary, q_norm: Norm | None, k_norm: Norm | None
+) -> Tensor:
+    """Normalize and rotate qkv [tokens, heads + 2 * kv_heads, head_dim], and cache its keys and values.
+
+    Returns the queries as each region needs them, [tokens, MAX_REGIONS, heads, head_dim]. Those of an
+    empty region are undefined.
+    """
+    kv_heads = cache.shape[2]
+    q, k, v = qkv.split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    q = q if q_norm is None else normalize(q, q_norm)
+    k = k if k_norm is None else normalize(k, k_norm)
     k = rotate(k, step.key_positions[rotary.kind], rotary.frequencies, rotary.amplitude)
     real = step.slots >= 0
     slots = step.slots[real]
     for half, rows in zip(cache, (k, v), strict=True):
         half[slots // BLOCK_TOKENS, :, slots % BLOCK_TOKENS] = rows[real].to(cache.dtype)
+    positions = step.regions[rotary.kind, :, :, REGION_QUERY_POSITION]
+    queries = [rotate(q, region, rotary.frequencies, rotary.amplitude) for region in positions.T]
+    return torch.stack(queries, dim=1).to(qkv.dtype)
 
 
-def attend(q: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary, scale: float) -> Tensor:
-    """Attend q [tokens, heads, head_dim], not yet rotated, to its regions (`batch.Layout`); same shape.
+def attend(queries: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary, scale: float) -> Tensor:
+    """Attend `rotate_and_store`'s queries to their regions (`batch.Layout`). [tokens, heads, head_dim]
 
     Only slots inside some region of a chunk are read, so what else a block holds never matters.
     """
-    result = torch.zeros_like(q)
+    result = torch.zeros_like(queries[:, 0])
     for chunk, (first, last) in enumerate(pairwise(step.first_rows.tolist())):
         scores, values = [], []
-        for region in step.regions[rotary.kind, first:last].unbind(1):
-            start, end, query_positions, near = region.T
+        for index, region in enumerate(step.regions[rotary.kind, first:last].unbind(1)):
+            start, end, _, near = region.T
             used = end > start
             if not used.any():
                 continue
-            positions = torch.arange(int(start[used].min()), int(end[used].max()), device=q.device)
+            positions = torch.arange(int(start[used].min()), int(end[used].max()), device=cache.device)
             keys, region_values = _read(cache, step, chunk, positions)
             if near.any():
                 keys = rotate(keys, positions - positions // step.groups[chunk], rotary.frequencies)
-            queries = rotate(q[first:last], query_positions, rotary.frequencies, rotary.amplitude)
+            q = queries[first:last, index].float()
             # t: query, j: key, h: kv head, g: one of the query heads that share it
-            score = torch.einsum("thgd,jhd->hgtj", queries.unflatten(1, (keys.shape[1], -1)), keys)
+            score = torch.einsum("thgd,jhd->hgtj", q.unflatten(1, (keys.shape[1], -1)), keys)
             outside = (positions < start[:, None]) | (positions >= end[:, None])
             scores.append((score * scale).masked_fill(outside, -torch.inf))
             values.append(region_values)
@@ -112,6 +126,34 @@ def attend(q: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary, scale: f
             weights = torch.cat(scores, dim=-1).softmax(-1)
             result[first:last] = torch.einsum("hgtj,jhd->thgd", weights, torch.cat(values)).flatten(1, 2)
     return result
+
+
+def mix(x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
+    """Send each row of x [rows, hidden] through its experts, and add up their shares; same shape."""
+    experts = mixture.experts
+    ranked = logits(x, mixture.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
+    shares, chosen = ranked.values[:, : experts.active], ranked.indices[:, : experts.active]
+    if experts.renormalize:
+        shares = shares / shares.sum(-1, keepdim=True)
+    result = torch.zeros_like(x)
+    for expert in chosen.unique().tolist():
+        rows, ranks = torch.where(chosen == expert)
+        hidden = activate(linear(x[rows], _expert(mixture.gate_up, expert)), activation, gated=True)
+        result[rows] += linear(hidden, _expert(mixture.down, expert)) * shares[rows, ranks, None]
+    return result
+
+
+def add_adapters(y: Tensor, x: Tensor, columns: Mapping[str, slice], step: StepTensors) -> None:
+    """Add each token's LoRA term to y, the product of x with the matrices that `columns` names."""
+    for adapter, rows in step.adapter_rows:
+        for name, share in columns.items():
+            if factors := adapter.matrices.get(name):
+                a, b = (factor.to(x) for factor in factors)
+                y[rows, share] += x[rows] @ a.T @ b.T
+
+
+def _expert(stack: Matrix, expert: int) -> Matrix:
+    return Matrix(stack.weight[expert], None if stack.bias is None else stack.bias[expert])
 
 
 def _read(cache: Tensor, step: StepTensors, chunk: int, positions: Tensor) -> tuple[Tensor, Tensor]:
