@@ -53,6 +53,7 @@ class DecoderSpec:
     parallel_residual: bool = False  # attention and MLP both read the layer's input
     embedding_scale: float = 1.0
     experts: Experts | None = None
+    family: str = "llama"  # whose module names an adapter uses; no backend reads it
 
     @property
     def num_layers(self) -> int:

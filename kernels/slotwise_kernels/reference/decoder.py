@@ -1,0 +1,74 @@
+"""The reference backend: plain PyTorch on the CPU, for checking the others and for finding faults."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import psutil
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from slotwise_kernels.backend import DecoderOptions, Progress, no_progress
+from slotwise_kernels.batch import Chunk
+from slotwise_kernels.reference import ops
+from slotwise_kernels.sampling import Draw, Drawn
+from slotwise_kernels.spec import Adapter, DecoderSpec, Weights
+from slotwise_kernels.step_tensors import step_tensors
+from slotwise_kernels.torch_model import TorchModel
+
+
+@dataclass(frozen=True, slots=True)
+class _FinishedStep:
+    rows: Tensor
+    drawn: list[Drawn]
+
+    def result(self) -> list[Drawn]:
+        return self.drawn
+
+    def logits(self, output: int) -> NDArray[np.float32]:
+        return self.rows[output].numpy().copy()
+
+
+class ReferenceDecoder:
+    """Implements `backend.Decoder`. It computes in float32, on weights rounded to the chosen format."""
+
+    overlaps = False
+
+    def __init__(
+        self, spec: DecoderSpec, weights: Weights, options: DecoderOptions, progress: Progress = no_progress
+    ) -> None:
+        torch.set_num_threads(options.threads)
+        self._spec, self._options = spec, options
+        self._model = TorchModel(spec, weights, ops, options.weights, torch.device("cpu"), progress)
+        self._pool = torch.empty(0, dtype=torch.float32 if options.weights == "fp32" else torch.float16)
+        self.weight_bytes = self._model.weight_bytes
+        self.block_bytes = int(np.prod(self._model.pool_shape(1))) * self._pool.element_size()
+
+    def free_bytes(self) -> int:
+        spec, options = self._spec, self._options
+        # The scores of a full step over a long context, in the copies that attention makes of them.
+        scores = 4 * options.max_step_tokens * spec.num_heads * min(spec.trained_tokens, 8192)
+        step_bytes = 4 * (scores + 2 * options.max_step_outputs * spec.vocab_size)
+        return max(0, int(psutil.virtual_memory().available) - step_bytes)
+
+    def allocate(self, num_blocks: int) -> None:
+        self._pool = self._pool.new_empty(self._model.pool_shape(num_blocks))
+
+    @torch.no_grad()
+    def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
+        logits = self._model.forward(step_tensors(chunks, self._spec.kinds), self._pool)
+        if not draws:
+            return _FinishedStep(logits, [])
+        from slotwise_kernels.reference.sampler import sample
+
+        return _FinishedStep(logits, sample(logits, draws))
+
+    def add_adapter(self, name: str, adapter: Adapter) -> int:
+        return self._model.add_adapter(name, adapter)
+
+    def remove_adapter(self, name: str) -> None:
+        self._model.remove_adapter(name)
+
+    def close(self) -> None:
+        """It has no threads of its own."""

@@ -1,0 +1,102 @@
+"""From a config.json to the `DecoderSpec` that backends execute."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from model_runtime.models.families import Family, family_of
+from model_runtime.models.rotary import rotary_table
+from model_runtime.options import StartError
+from slotwise_kernels.spec import Activation, AttentionKind, DecoderSpec
+
+_ACTIVATIONS: Mapping[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+# Options that change a model's arithmetic, and that checkpoints add to families which lack them.
+_REFUSED = (
+    "alibi",
+    "attention_chunk_size",
+    "clip_qkv",
+    "no_rope_layers",
+    "per_layer_config",
+    "rope_interleaved",
+)
+
+
+def parse_config(settings: Mapping[str, Any]) -> Any:
+    """transformers' config of the decoder, which fills in defaults and translates older spellings."""
+    from transformers import CONFIG_MAPPING
+
+    family = family_of(settings)
+    config = CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(dict(settings))).get_text_config()
+    given = settings.get("text_config") or settings
+    for option in (*_REFUSED, *family.refused):
+        if given.get(option):
+            raise StartError(f"the option {option} of this {settings['model_type']} model is not supported")
+    if given.get("is_causal") is False:
+        raise StartError("the option is_causal: false is not supported")
+    return config
+
+
+def describe(config: Any, family: Family, model_type: str, window: int | None) -> DecoderSpec:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise StartError(
+            f"the activation {activation!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
+        )
+
+    layer_types = _layer_types(config, family)
+    distinct = list(dict.fromkeys(layer_types))
+    kinds, reaches = [], []
+    for layer_type in distinct:
+        parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
+        table = rotary_table(parameters, head_dim, config.max_position_embeddings, window)
+        width = config.sliding_window if layer_type == "sliding_attention" else 0
+        kinds.append(AttentionKind(tuple(table.frequencies.tolist()), table.amplitude, width))
+        reaches.append(table.trained_tokens)
+
+    fields = {
+        "family": model_type,
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_heads": config.num_attention_heads,
+        "num_kv_heads": getattr(config, "num_key_value_heads", config.num_attention_heads),
+        "head_dim": head_dim,
+        "kinds": tuple(kinds),
+        "layer_kinds": tuple(map(distinct.index, layer_types)),
+        "attention_scale": head_dim**-0.5,
+        "trained_tokens": max(reaches),
+        "norm_eps": getattr(config, "rms_norm_eps", None),
+        "activation": _ACTIVATIONS[activation],
+    }
+    spec = DecoderSpec(**fields | family.spec(config))
+    if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads:
+        raise StartError(f"num_key_value_heads {spec.num_kv_heads} does not divide {spec.num_heads} heads")
+    if spec.experts and not 0 < spec.experts.active <= spec.experts.total:
+        raise StartError(f"num_experts_per_tok must be between 1 and {spec.experts.total}")
+    return spec
+
+
+def _layer_types(config: Any, family: Family) -> list[str]:
+    if config.num_hidden_layers < 1:
+        raise StartError("num_hidden_layers must be at least 1")
+    width = (config.sliding_window or 0) if family.sliding else 0
+    if width < 0:
+        raise StartError("sliding_window must be positive")
+    # A window that covers all that the model knows is none, and would only keep Self-Extend off the layer.
+    slides = width > 0 and (
+        width < config.max_position_embeddings or "sliding_attention" in config.rope_parameters
+    )
+    listed = getattr(config, "layer_types", None)
+    if not listed:
+        return ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers
+    if unknown := set(listed) - {"full_attention", *(["sliding_attention"] if width else [])}:
+        raise StartError(f"{min(unknown)!r} in layer_types is not supported for this model")
+    return [layer_type if slides else "full_attention" for layer_type in listed]

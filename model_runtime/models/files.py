@@ -1,0 +1,47 @@
+"""Reading a model's files, so that a bad one is a `StartError` that names it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from model_runtime.options import StartError
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Around a library that reads a user's file: they raise errors of every type, over many lines."""
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise StartError(f"{what}: {reason[:300] or type(error).__name__}") from error
+
+
+def read_json(path: Path, required: bool = True) -> dict[str, Any]:
+    if not required and not path.exists():
+        return {}
+    with refusing(f"cannot read {path}"):
+        content = json.loads(path.read_bytes())
+    if not isinstance(content, dict):
+        raise StartError(f"cannot read {path}: it is not a JSON object")
+    return content
+
+
+def safetensors_paths(folder: Path) -> list[Path]:
+    """The files that should hold a folder's weights; they need not exist."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    with refusing(f"cannot read {index}"):
+        return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+
+
+def fingerprint(paths: Iterable[Path]) -> str:
+    """Changes when any of the files is replaced or written to, without reading them."""
+    stamps = [(str(path.resolve()), (stat := path.stat()).st_size, stat.st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr(stamps).encode()).hexdigest()

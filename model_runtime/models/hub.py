@@ -1,0 +1,65 @@
+"""Files from the Hugging Face Hub, through its cache."""
+
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from tqdm import tqdm
+
+from model_runtime.models.files import refusing
+from model_runtime.options import StartError
+from slotwise_kernels.backend import Progress, no_progress
+
+
+def cached_snapshot(repository: str, revision: str | None, filename: str) -> Path | None:
+    """The cached folder of a repository, if it has `filename`. It never touches the network."""
+    found = huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision)
+    return Path(found).parents[filename.count("/")] if isinstance(found, str) else None
+
+
+def is_repository_id(name: str) -> bool:
+    try:
+        huggingface_hub.utils.validate_repo_id(name)  # type: ignore[attr-defined]
+    except errors.HFValidationError:
+        return False
+    return True
+
+
+def download(
+    repository: str, revision: str | None, patterns: Sequence[str], progress: Progress = no_progress
+) -> Path:
+    """Fetch the files that match `patterns`; returns their folder. Progress is in bytes."""
+
+    class Reporter(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.unit == "B" and self.total:
+                progress("downloading", int(self.n), int(self.total))
+
+    with refusing(f"cannot download {repository}"):
+        try:
+            folder = huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=list(patterns), tqdm_class=Reporter
+            )
+        except errors.GatedRepoError as error:
+            raise StartError(
+                f"{repository} is gated: accept its terms on the Hub, and set HF_TOKEN"
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise StartError(f"{repository} has no revision {revision!r}") from error
+        except errors.RepositoryNotFoundError as error:
+            raise StartError(
+                f"{repository} is neither a folder nor a repository on the Hub (a private one needs HF_TOKEN)"
+            ) from error
+        except errors.LocalEntryNotFoundError as error:
+            raise StartError(
+                f"{repository} is not a folder, is not in the cache, and cannot be had from the Hub"
+                f" ({'HF_HUB_OFFLINE is set' if huggingface_hub.is_offline_mode() else 'no answer, or a refusal'})"
+            ) from error
+    return Path(folder)

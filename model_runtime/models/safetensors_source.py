@@ -1,0 +1,30 @@
+"""Tensors from safetensors files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import Tensor
+
+from model_runtime.models.files import refusing
+from model_runtime.options import StartError
+
+
+class SafetensorsSource:
+    """Implements `weights.TensorSource`. No file stays open or mapped between reads."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with refusing(f"{path} is truncated or damaged"), safe_open(path, "pt", backend="pread") as file:
+                for name in file.keys():  # noqa: SIM118 (it is not iterable)
+                    self.shapes[name], self._paths[name] = tuple(file.get_slice(name).get_shape()), path
+
+    def read(self, name: str) -> Tensor:
+        path = self._paths[name]
+        with refusing(f"cannot read {name} from {path}"), safe_open(path, "pt", backend="pread") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise StartError(f"the tensor {name} has the type {tensor.dtype}, which is not supported")
+        return tensor

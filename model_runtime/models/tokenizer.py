@@ -1,0 +1,75 @@
+"""A model's tokenizer, chat template and end tokens. With a tokenizer.json, PyTorch is not imported."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from model_runtime.models.files import read_json, refusing
+from model_runtime.options import StartError
+
+# Checkpoints often list only the end of a text, and then a chat would run on past the end of its turn.
+_END_TOKENS = (
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end_of_text|>",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ModelTokenizer:
+    pretrained: Any  # transformers' tokenizer, with the chat template
+    eos_ids: frozenset[int]
+    vocab_size: int  # rows of logits, which may be more than the tokens
+    generation_defaults: dict[str, Any]  # generation_config.json
+
+
+def load_tokenizer(path: Path) -> ModelTokenizer:
+    """`path` is from `checkpoint.resolve`."""
+    with refusing(f"cannot load the tokenizer of {path}"):
+        pretrained = read_pretrained(path)
+        config = read_json(path / "config.json")
+        defaults = read_json(path / "generation_config.json", required=False)
+        vocab_size = (config.get("text_config") or config).get("vocab_size") or _default_vocab_size(config)
+        declared = [defaults.get("eos_token_id"), config.get("eos_token_id")]
+        return _complete(pretrained, declared, vocab_size, defaults)
+
+
+def read_pretrained(folder: Path) -> Any:
+    import transformers
+
+    # tokenizer.json says it all. AutoTokenizer can convert the older files, but imports PyTorch.
+    whole = (folder / "tokenizer.json").exists()
+    reader = transformers.TokenizersBackend if whole else transformers.AutoTokenizer
+    pretrained = reader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise StartError(f"{folder} has no tokenizer.json, and none can be made from its files")
+    # Some files keep these from training, and would cut or pad every prompt.
+    pretrained.backend_tokenizer.no_truncation()
+    pretrained.backend_tokenizer.no_padding()
+    return pretrained
+
+
+def _default_vocab_size(config: dict[str, Any]) -> int:
+    from transformers import AutoConfig
+
+    return int(AutoConfig.for_model(**config).get_text_config().vocab_size)
+
+
+def _complete(
+    pretrained: Any, declared: list[Any], vocab_size: int, defaults: dict[str, Any]
+) -> ModelTokenizer:
+    ends = {pretrained.eos_token_id}
+    for entry in declared:
+        ends.update(entry if isinstance(entry, list) else [entry])
+    template = str(pretrained.chat_template or "")
+    ends.update(
+        token
+        for token, entry in pretrained.added_tokens_decoder.items()
+        if entry.special and entry.content in _END_TOKENS and entry.content in template
+    )
+    eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
+    return ModelTokenizer(pretrained, eos_ids, vocab_size, defaults)

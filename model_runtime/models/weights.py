@@ -1,0 +1,151 @@
+"""A checkpoint's tensors under our names, checked against the spec before any is read."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from model_runtime.models.families import Family
+from model_runtime.options import StartError
+from slotwise_kernels.spec import DecoderSpec
+
+# Masks and tables that older checkpoints saved, and that follow from the config.
+_BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)$")
+
+
+class TensorSource(Protocol):
+    """Tensors under a file's own names."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str) -> Tensor:
+        """A tensor in memory of its own, so that no page of the file stays resident."""
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Where one of our tensors lies in a checkpoint's module, which may hold others too."""
+
+    module: str
+    shape: tuple[int, ...]  # ours
+    first_row: int
+    module_rows: int
+    interleaved: int = 1  # the module's rows repeat their pattern this many times
+
+    @property
+    def module_shape(self) -> tuple[int, ...]:
+        return (self.module_rows, *self.shape[1:])
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """Our rows of the module's weight, of its bias, or of an adapter's second factor."""
+        first, rows = self.first_row // self.interleaved, self.shape[0] // self.interleaved
+        return tensor.unflatten(0, (self.interleaved, -1))[:, first : first + rows].flatten(0, 1)
+
+
+def layer_parts(
+    spec: DecoderSpec, family: Family, layer: int, absent: Collection[str] = ()
+) -> dict[str, Part]:
+    """One layer's tensors, its experts aside."""
+    table = {name: module for name, module in family.layer.items() if name not in absent}
+    shapes = _shapes(spec, spec.intermediate_size)
+    parts = {}
+    for name, module in table.items():
+        sharing = [other for other in table if table[other] == module]
+        rows = [shapes[other][0] for other in sharing]
+        parts[f"layers.{layer}.{name}"] = Part(
+            f"{family.layers}.{layer}.{module}",
+            shapes[name],
+            first_row=sum(rows[: sharing.index(name)]),
+            module_rows=sum(rows),
+            interleaved=spec.num_heads if family.fused_by_head and len(sharing) > 1 else 1,
+        )
+    return parts
+
+
+class CheckpointWeights:
+    """Implements `spec.Weights`. A tensor that is missing, misshapen or unknown refuses the checkpoint."""
+
+    def __init__(
+        self,
+        source: TensorSource,
+        spec: DecoderSpec,
+        family: Family,
+        absent: Collection[str],
+        fingerprint: str,
+    ) -> None:
+        self.fingerprint = fingerprint
+        self._source, self._norm_offset = source, family.norm_offset
+        self._tensors: dict[str, tuple[str, Part]] = {}
+        for name, part in _parts(spec, family, absent, source.shapes):
+            self._expect(name, f"{part.module}.weight", part, part.module_shape)
+            if f"{part.module}.bias" in source.shapes:
+                self._expect(f"{name}.bias", f"{part.module}.bias", part, (part.module_rows,))
+        # A tied head is often saved all the same.
+        known = {stored for stored, _ in self._tensors.values()} | {family.outer["head"] + ".weight"}
+        for stored in source.shapes:
+            if stored not in known and not stored.startswith(family.unused) and not _BUFFER.search(stored):
+                raise StartError(f"the tensor {stored} has no place in this {spec.family} model")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        stored, part = self._tensors[name]
+        tensor = part.cut(self._source.read(stored))
+        return tensor.float() + self._norm_offset if self._norm_offset and name.endswith("norm") else tensor
+
+    def _expect(self, name: str, stored: str, part: Part, shape: tuple[int, ...]) -> None:
+        found = self._source.shapes.get(stored)
+        if found is None:
+            raise StartError(f"the checkpoint lacks the tensor {stored}")
+        if found != shape:
+            raise StartError(f"the tensor {stored} is {list(found)}, but the config makes it {list(shape)}")
+        self._tensors[name] = (stored, part)
+
+
+def _parts(
+    spec: DecoderSpec, family: Family, absent: Collection[str], stored: Collection[str]
+) -> Iterator[tuple[str, Part]]:
+    def whole(module: str, shape: tuple[int, ...]) -> Part:
+        return Part(module, shape, 0, shape[0])
+
+    shapes = _shapes(spec, spec.experts.intermediate_size if spec.experts else 0)
+    yield from (
+        (name, whole(module, shapes[name])) for name, module in family.outer.items() if name not in absent
+    )
+    for layer in range(spec.num_layers):
+        at = f"{family.layers}.{layer}."
+        # A mixture may have dense layers among its others.
+        experts = spec.experts if at + family.layer["down"] + ".weight" not in stored else None
+        unused = family.expert if experts else ("router",)
+        yield from layer_parts(spec, family, layer, {*absent, *unused}).items()
+        for expert in range(experts.total if experts else 0):
+            for name, module in family.expert.items():
+                yield (
+                    f"layers.{layer}.experts.{expert}.{name}",
+                    whole(at + module.format(expert), shapes[name]),
+                )
+
+
+def _shapes(spec: DecoderSpec, intermediate: int) -> dict[str, tuple[int, ...]]:
+    hidden, queries, keys = (
+        spec.hidden_size,
+        spec.num_heads * spec.head_dim,
+        spec.num_kv_heads * spec.head_dim,
+    )
+    return {
+        **dict.fromkeys(("embed", "head"), (spec.vocab_size, hidden)),
+        **dict.fromkeys(
+            ("final_norm", "attn_norm", "mlp_norm", "post_attn_norm", "post_mlp_norm"), (hidden,)
+        ),
+        **dict.fromkeys(("q_norm", "k_norm"), (spec.head_dim,)),
+        **dict.fromkeys(("k", "v"), (keys, hidden)),
+        **dict.fromkeys(("gate", "up"), (intermediate, hidden)),
+        "q": (queries, hidden),
+        "o": (hidden, queries),
+        "down": (hidden, intermediate),
+        "router": (spec.experts.total if spec.experts else 0, hidden),
+    }

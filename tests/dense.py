@@ -1,0 +1,73 @@
+"""The dense, cache-free reference for shift and Self-Extend.
+
+It is transformers' own model with another attention function. That one plays the window as a plain list
+from which tokens are deleted, and scores each pair by its distance in the list. It shares nothing with
+`batch.lay_out`, `ContextPolicy`'s arithmetic, our rotary tables or our layers.
+"""
+
+import torch
+from transformers import AttentionInterface, AutoModelForCausalLM
+
+
+def load_transformers(path):
+    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def transformers_logits(model, tokens):
+    """What unchanged transformers gives, [tokens, vocab]. `model` is a path or a loaded model."""
+    model = model if isinstance(model, torch.nn.Module) else load_transformers(model)
+    return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+@torch.no_grad()
+def dense_logits(path, tokens, policy):
+    """The logits after every token under `policy`, [tokens, vocab]."""
+    model = load_transformers(path)
+    rotary = model.base_model.rotary_emb
+    seen, places = _windows(len(tokens), policy)
+
+    def attend(module, query, key, value, attention_mask, scaling, sliding_window=None, **_):
+        layer_type = getattr(module, "layer_type", None)
+        frequencies = getattr(rotary, f"{layer_type}_inv_freq", None)
+        frequencies = rotary.inv_freq if frequencies is None else frequencies
+        distances = places - torch.arange(seen.shape[1])  # [query, place in its window]
+        visible = (distances >= 0) & (distances < (sliding_window or len(tokens)))
+        if policy.group > 1 and not sliding_window:
+            group, near = policy.group, policy.neighbours
+            grouped = places // group + near - near // group - torch.arange(seen.shape[1]) // group
+            distances = torch.where(distances < near, distances, grouped)
+        key, value = (x[0].repeat_interleave(query.shape[1] // x.shape[1], 0) for x in (key, value))
+        results = []
+        for rows in torch.arange(len(tokens)).split(64):
+            scores = _scores(query[0][:, rows], key[:, seen[rows]], distances[rows], frequencies)
+            weights = (scores * scaling).masked_fill(~visible[rows], -torch.inf).softmax(-1)
+            results.append(torch.einsum("hqk,hqkd->qhd", weights.float(), value[:, seen[rows]]))
+        return torch.cat(results)[None], None
+
+    AttentionInterface.register("dense_reference", attend)
+    model.config._attn_implementation = "dense_reference"
+    # At position 0 the model applies its rotary amplitude and no rotation, which is left to `attend`.
+    ids = torch.tensor([tokens])
+    return model(ids, position_ids=torch.zeros_like(ids), use_cache=False).logits[0].numpy()
+
+
+def _windows(count, policy):
+    """For each query, the tokens of its window (padded) and its own place there."""
+    window, seen, places = [], torch.zeros(count, min(count, policy.n_ctx), dtype=torch.int64), []
+    for token in range(count):
+        if len(window) == policy.n_ctx:
+            del window[policy.n_keep : policy.n_keep + policy.n_discard]
+        window.append(token)
+        seen[token, : len(window)] = torch.tensor(window)
+        places.append([len(window) - 1])
+    return seen, torch.tensor(places)
+
+
+def _scores(queries, keys, distances, frequencies):
+    """queries [h, q, d] and keys [h, q, k, d], each pair `distances` [q, k] apart -> [h, q, k]"""
+    pairs = len(frequencies)
+    queries, keys = queries.double()[:, :, None], keys.double()
+    query, key = (torch.complex(x[..., :pairs], x[..., pairs : 2 * pairs]) for x in (queries, keys))
+    turned = query * key.conj() * torch.exp(1j * distances[..., None] * frequencies.double())
+    return turned.real.sum(-1) + (queries * keys)[..., 2 * pairs :].sum(-1)

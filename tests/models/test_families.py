@@ -1,0 +1,110 @@
+"""Every family and option equals transformers, and the dense reference under shift and Self-Extend."""
+
+import numpy as np
+import pytest
+import transformers
+
+from model_runtime.context import ContextPolicy
+from model_runtime.models.loading import open_checkpoint
+from tests.decoders import NO_SHIFT, Feed, logprob_error, random_tokens, run_sequence, run_together
+from tests.dense import dense_logits, load_transformers, transformers_logits
+from tests.tiny_models import FAMILIES, randomize, write_tiny_model
+
+TOKENS = random_tokens(90)
+POLICIES = [
+    ContextPolicy(n_ctx=37, n_keep=5, n_discard=7),
+    ContextPolicy(n_ctx=4096, n_keep=4, n_discard=12, group=3, neighbours=10),
+    ContextPolicy(n_ctx=41, n_keep=19, n_discard=8, group=4, neighbours=18),
+]
+ORIGINAL = {"original_max_position_embeddings": 64}
+LONGROPE = {
+    "max_position_embeddings": 256,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0],
+        "long_factor": [1.5, 2.0, 3.0, 4.0, 6.0, 8.0],
+    },
+} | ORIGINAL
+
+
+def scaled(rope_type, **options):
+    return {
+        "rope_scaling": {"rope_type": rope_type, "factor": 4.0, **options},
+        "max_position_embeddings": 256,
+    }
+
+
+MODELS = {family: (family, {}) for family in FAMILIES} | {
+    "biases, untied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
+    "one kv head": ("llama", {"num_key_value_heads": 1}),
+    "odd sizes": ("llama", {"hidden_size": 120, "num_attention_heads": 3, "num_key_value_heads": 3}
+                  | {"intermediate_size": 100, "vocab_size": 389}),
+    "linear": ("llama", scaled("linear")),
+    "llama3": ("llama", scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+    "yarn": ("qwen2", scaled("yarn", **ORIGINAL)),
+    "yarn options": ("llama", scaled("yarn", mscale=1.0, mscale_all_dim=0.5, beta_fast=4.0, truncate=False, **ORIGINAL)),
+    "partial yarn": ("gpt_neox", scaled("yarn", **ORIGINAL) | {"rotary_pct": 0.5}),
+    "serial neox": ("gpt_neox", {"use_parallel_residual": False}),
+    "phi qk norm": ("phi", {"qk_layernorm": True}),
+    "parallel stablelm": ("stablelm", {"use_parallel_residual": True}),
+    "sliding phi3": ("phi3", {"sliding_window": 20}),
+    "scaled gemma": ("gemma3_text", scaled("linear")),
+    "dense among experts": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    """A checkpoint, with its expected logits: plain, then under each policy."""
+    family, config = MODELS[request.param]
+    path = write_tiny_model(tmp_path_factory.mktemp("model"), family, **config)
+    return path, transformers_logits(path, TOKENS), [dense_logits(path, TOKENS, each) for each in POLICIES]
+
+
+def test_logits_equal_transformers(model, decoder_for):
+    path, expected, _ = model
+    np.testing.assert_allclose(run_sequence(decoder_for(path), TOKENS), expected, atol=2e-4)
+
+
+def test_shift_and_self_extend_equal_the_dense_reference_in_one_batch(model, decoder_for):
+    path, _, expected = model
+    results = run_together(decoder_for(path), [Feed(TOKENS, policy) for policy in POLICIES])
+    for logits, dense in zip(results, expected, strict=True):
+        assert logprob_error(logits, dense) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gemma3_text"])
+def test_the_dense_reference_is_transformers_until_a_policy_applies(tmp_path, family):
+    path = write_tiny_model(tmp_path, family)
+    plain = transformers_logits(path, TOKENS)
+    assert logprob_error(dense_logits(path, TOKENS, NO_SHIFT), plain) < 1e-4
+    for policy in POLICIES:
+        assert logprob_error(dense_logits(path, TOKENS, policy), plain) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "length", "trained"),
+    [
+        ("phi3", LONGROPE, 60, 64),
+        ("phi3", LONGROPE, 90, 256),
+        ("llama", scaled("dynamic") | {"max_position_embeddings": 64}, 60, 64),
+        ("llama", scaled("dynamic") | {"max_position_embeddings": 64}, 90, 90),
+    ],
+)
+def test_tables_that_depend_on_length_are_fixed_for_the_window(
+    tmp_path, decoder_for, family, config, length, trained
+):
+    path, tokens = write_tiny_model(tmp_path, family, **config), TOKENS[:length]
+    assert open_checkpoint(path, length).spec.trained_tokens == trained
+    logits = run_sequence(decoder_for(path, ctx_size=length), tokens)
+    np.testing.assert_allclose(logits, transformers_logits(path, tokens), atol=2e-4)
+
+
+def test_a_multimodal_gemma_serves_its_text_model(tmp_path, decoder_for):
+    text = load_transformers(write_tiny_model(tmp_path / "text", "gemma3_text")).config
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    model = randomize(transformers.Gemma3ForConditionalGeneration(config)).eval()
+    model.save_pretrained(tmp_path / "whole")
+    logits = run_sequence(decoder_for(tmp_path / "whole"), TOKENS)
+    np.testing.assert_allclose(logits, transformers_logits(model, TOKENS), atol=2e-4)
