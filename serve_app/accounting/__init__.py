@@ -1,0 +1,1 @@
+"""What was used, across all replicas: the ledger, metrics and usage records."""

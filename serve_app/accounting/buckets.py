@@ -1,0 +1,70 @@
+"""Rate limits as token buckets that hold one minute's worth."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    """None is unlimited."""
+
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Whether a request may start, and how much of each limit is then spent."""
+
+    exceeded: Literal["requests", "tokens"] | None
+    retry_after_s: float
+    spent_requests: float
+    spent_tokens: float
+
+
+@dataclass(slots=True)
+class _Bucket:
+    """Counts what is spent, which drains at the limit's rate; a new limit thus applies at once."""
+
+    limit: int | None = None
+    spent: float = 0.0
+
+    def drain(self, elapsed_s: float) -> None:
+        self.spent = max(0.0, self.spent - elapsed_s * self.limit / 60) if self.limit else 0.0
+
+    def seconds_until_one_is_left(self) -> float:
+        return max(0.0, self.spent + 1 - self.limit) * 60 / self.limit if self.limit else 0.0
+
+
+class Buckets:
+    """One tenant's. Tokens are charged after the work, so they can be overdrawn; the debt is waited out."""
+
+    def __init__(self) -> None:
+        self._requests, self._tokens = _Bucket(), _Bucket()
+        self._updated = 0.0
+
+    def admit(self, quota: Quota, now: float, *, take: bool = True) -> Verdict:
+        self._drain(now)
+        self._requests.limit, self._tokens.limit = quota.requests_per_minute, quota.tokens_per_minute
+        for_requests_s = self._requests.seconds_until_one_is_left()
+        for_tokens_s = self._tokens.seconds_until_one_is_left()
+        exceeded: Literal["requests", "tokens"] | None = None
+        if for_requests_s or for_tokens_s:
+            exceeded = "requests" if for_requests_s >= for_tokens_s else "tokens"
+        elif take:
+            self._requests.spent += 1
+        return Verdict(exceeded, max(for_requests_s, for_tokens_s), self._requests.spent, self._tokens.spent)
+
+    def charge(self, tokens: int, now: float) -> None:
+        self._drain(now)
+        self._tokens.spent += tokens
+
+    def follow(self, verdict: Verdict, now: float) -> None:
+        """Become a copy of the buckets that gave `verdict`."""
+        self._requests.spent, self._tokens.spent = verdict.spent_requests, verdict.spent_tokens
+        self._updated = now
+
+    def _drain(self, now: float) -> None:
+        self._requests.drain(now - self._updated)
+        self._tokens.drain(now - self._updated)
+        self._updated = now

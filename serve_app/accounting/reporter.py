@@ -1,0 +1,121 @@
+"""The background task by which a replica or an ingress keeps the ledger informed."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections import Counter
+from typing import Protocol
+
+from serve_app.accounting.link import PROMPT_S, LedgerDown, LedgerLink, in_background
+from serve_app.accounting.metrics import Counts
+from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Reply, Report, SlotDemand
+
+logger = logging.getLogger(__name__)
+
+IDLE_S = 1.0  # between reports when nothing happens
+SOON_S = 0.25  # the least time between reports that nobody waits for
+
+
+class Subject(Protocol):
+    """What a Reporter reports on."""
+
+    def describe(self) -> tuple[ReplicaState | IngressState, dict[str, SlotDemand]]: ...
+
+    def hear(self, reply: Reply) -> None: ...
+
+
+class Reporter:
+    """One report is under way at a time. What the ledger has not acknowledged waits here, summed up."""
+
+    def __init__(self, link: LedgerLink, subject: Subject) -> None:
+        self._link, self._subject = link, subject
+        self._source = secrets.token_hex(8)
+        self._number = 0
+        self._gathering = Increments(1)
+        self._unacknowledged: Increments | None = None
+        self._due = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._last_sent = 0.0
+        self._next_delivery = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def counts(self) -> Counts:
+        return self._gathering.counts
+
+    @property
+    def charges(self) -> Counter[str]:
+        return self._gathering.charges
+
+    @property
+    def overdue(self) -> bool:
+        """The ledger is down, or has left a report unanswered for longer than a request should wait."""
+        silent_s = asyncio.get_running_loop().time() - self._last_sent
+        return not self._link.up or (self._unacknowledged is not None and silent_s >= PROMPT_S)
+
+    def start(self) -> None:
+        if self._task is None:
+            self._task = in_background(self._run())
+
+    def hurry(self, gap_s: float = SOON_S) -> None:
+        """Report once `gap_s` have passed since the last report, unless one is planned sooner."""
+        loop = asyncio.get_running_loop()
+        when = self._last_sent + (gap_s if self._link.up else max(gap_s, SOON_S))
+        if self._timer is None or when < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = loop.call_at(when, self._due.set)
+
+    async def flush(self) -> None:
+        """Wait, briefly at most, until the ledger has all that was gathered so far."""
+        if self._link.up:
+            self.hurry(0)
+            try:
+                async with asyncio.timeout(PROMPT_S):
+                    await self._next_delivery.wait()
+            except TimeoutError:
+                self._link.mark_down("TimeoutError")
+
+    async def close(self) -> None:
+        """Send the last counts, and take this source's gauges away."""
+        if self._task is None or self._task.done():
+            return
+        self._task.cancel()
+        await asyncio.wait([self._task])
+        with contextlib.suppress(LedgerDown, TimeoutError):
+            async with asyncio.timeout(2 * PROMPT_S):
+                await self._send(leaving=True)
+
+    async def _run(self) -> None:
+        while True:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = None
+            self._due.clear()
+            self._last_sent = asyncio.get_running_loop().time()
+            delivery, self._next_delivery = self._next_delivery, asyncio.Event()
+            try:
+                await self._send(leaving=False)
+            except LedgerDown:
+                self.hurry()
+            except Exception:
+                logger.exception("A report to the ledger failed")
+            delivery.set()
+            self.hurry(IDLE_S)
+            await self._due.wait()
+
+    async def _send(self, *, leaving: bool) -> None:
+        if self._unacknowledged:
+            await self._exchange(leaving)
+        await self._exchange(leaving)
+
+    async def _exchange(self, leaving: bool) -> None:
+        state, demands = self._subject.describe()
+        if self._unacknowledged is None:
+            self._unacknowledged, self._gathering = self._gathering, Increments(self._gathering.number + 1)
+        self._number += 1
+        report = Report(self._source, self._number, self._unacknowledged, None if leaving else state, demands)
+        reply = await self._link.patiently(lambda ledger: ledger.report(report))
+        self._unacknowledged = None
+        self._subject.hear(reply)

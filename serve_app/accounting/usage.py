@@ -1,0 +1,154 @@
+"""What a request used, and the one record that says so."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+from model_runtime.request import Delta, Finish, GenerationRequest, Share, StopReason
+from serve_app.accounting import metrics
+from serve_app.accounting.reporter import Reporter
+from serve_app.logs import USAGE_LOGGER
+
+logger = logging.getLogger(__name__)
+records = logging.getLogger(USAGE_LOGGER)
+
+VERSION = 1
+_BY_GRAVITY = get_args(StopReason)
+
+
+@dataclass(frozen=True, slots=True)
+class MeteredShare(Share):
+    """Of a tenant with a token quota. Its answers end only once the ledger has their charge."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Usage:
+    request_id: str
+    tenant: str
+    key_name: str | None
+    model: str
+    adapter: str | None = None
+    replica: str | None
+    prompt_tokens: int = 0  # computed, not read from the cache
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    stop_reason: StopReason
+    shifts: int = 0
+    failovers: int = 0
+    duration_s: float | None = None
+
+    def to_json(self) -> str:
+        record = {
+            "version": VERSION,
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "request_id": self.request_id,
+            "tenant": self.tenant,
+            "key_name": self.key_name,
+            "model": self.model,
+            "adapter": self.adapter,
+            "tokens": {
+                "prompt": self.prompt_tokens,
+                "cached": self.cached_tokens,
+                "output": self.output_tokens,
+            },
+            "stop_reason": self.stop_reason,
+            "shifts": self.shifts,
+            "failovers": self.failovers,
+            "replica": self.replica,
+            "duration_s": None if self.duration_s is None else round(self.duration_s, 3),
+        }
+        return json.dumps(record, separators=(",", ":"))
+
+
+@dataclass(slots=True)
+class Tally:
+    """What a request has produced so far. After a failover the ingress hands its own to the next replica."""
+
+    failovers: int = 0
+    tokens: dict[int, int] = field(default_factory=dict)  # by choice
+    finishes: dict[int, Finish] = field(default_factory=dict)
+
+    def add(self, batch: Iterable[Delta]) -> None:
+        for delta in batch:
+            self.tokens[delta.choice] = self.tokens.get(delta.choice, 0) + len(delta.tokens)
+            if delta.finish:
+                self.finishes[delta.choice] = delta.finish
+                self.tokens[delta.choice] = max(self.tokens[delta.choice], delta.finish.output_tokens)
+
+    def copy(self) -> "Tally":
+        return Tally(self.failovers, dict(self.tokens), dict(self.finishes))
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(self.tokens.values())
+
+    def usage(
+        self,
+        request: GenerationRequest,
+        model: str,
+        *,
+        replica: str | None = None,
+        cut_short: StopReason | None = None,
+        duration_s: float | None = None,
+    ) -> Usage:
+        """The prompt counts once, however many choices share it; the gravest stop reason stands for all."""
+        finishes = [finish for _, finish in sorted(self.finishes.items())]
+        if self.output_tokens:  # so the whole prompt was read, if not on this replica
+            cached = min(finishes[0].cached_tokens, len(request.prompt)) if finishes else 0
+            computed = len(request.prompt) - cached
+        else:
+            computed = max((finish.work.prompt_tokens for finish in finishes), default=0)
+            cached = max((finish.work.cached_tokens for finish in finishes), default=0)
+            cached = min(cached, len(request.prompt) - computed)
+        return Usage(
+            request_id=request.request_id,
+            tenant=request.share.tenant,
+            key_name=request.key_name,
+            model=model,
+            adapter=request.adapter,
+            replica=replica,
+            prompt_tokens=computed,
+            cached_tokens=cached,
+            output_tokens=self.output_tokens,
+            stop_reason=cut_short or max((finish.reason for finish in finishes), key=_BY_GRAVITY.index),
+            shifts=sum(finish.shifts for finish in finishes),
+            failovers=self.failovers,
+            duration_s=duration_s,
+        )
+
+
+class UsageLog:
+    """Records go to the log and, if there is a path, to that file. Raises OSError if it cannot be written."""
+
+    def __init__(self, path: str | Path | None, reporter: Reporter) -> None:
+        self._path, self._reporter = path, reporter
+        if path:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+        self._append(b"")
+
+    def settle(self, usage: Usage, charged_tokens: int = 0) -> None:
+        """Record a request that has ended, count it, and charge what was not yet charged."""
+        line = usage.to_json()
+        records.info(line)
+        try:
+            self._append(line.encode() + b"\n")
+        except OSError as error:
+            logger.error("Usage records reach only the log, not %s: %s", self._path, error.strerror)
+        labels = (usage.model, usage.tenant)
+        self._reporter.counts.add(metrics.REQUESTS, (*labels, usage.stop_reason))
+        self._reporter.charges[usage.tenant] += usage.prompt_tokens + usage.output_tokens - charged_tokens
+        self._reporter.hurry()
+
+    def _append(self, line: bytes) -> None:
+        """One appending write, so processes can share the file; opened anew, so it can be rotated."""
+        if self._path:
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+            try:
+                os.write(descriptor, line)
+            finally:
+                os.close(descriptor)

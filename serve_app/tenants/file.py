@@ -1,0 +1,144 @@
+"""The tenants file's format."""
+
+import re
+from datetime import UTC, date, datetime, time, timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from serve_app.tenants.keys import HASH_PREFIX, hash_key
+from serve_app.yaml_files import Document, FileError, parse_document, read_bytes
+
+DEFAULT_TENANT = "default"
+
+
+def check_tenant_name(name: str) -> str:
+    """Names travel in a header, in labels and in logs."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}", name):
+        raise ValueError(
+            "a tenant's name is 1 to 64 of A-Z a-z 0-9 _ . @ - and starts with a letter or digit"
+        )
+    return name
+
+
+def _key_hash(text: str) -> str:
+    text = text.strip().lower()
+    if not re.fullmatch(HASH_PREFIX + "[0-9a-f]{64}", text):
+        raise ValueError("expected sha256: and 64 hex digits, not the key itself; see `slotwise keys new`")
+    if text == hash_key(""):
+        raise ValueError("this is the hash of an empty key")
+    return text
+
+
+def _expiry(value: Any) -> datetime | None:
+    """A date lasts to its end. Times without a zone are in UTC."""
+    if value is None:
+        return None
+    text = str(value).strip()
+    try:
+        if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
+            day = min(date.fromisoformat(text), date.max - timedelta(days=1))
+            return datetime.combine(day + timedelta(days=1), time(), UTC)
+        if re.match(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d", text):
+            moment = datetime.fromisoformat(text)
+            return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    except ValueError:
+        pass
+    raise ValueError("expected a date such as 2027-06-30, or a time such as 2027-06-30T12:00:00Z")
+
+
+def _listed(value: Any) -> Any:
+    if value is None:  # for `models`, silently meaning "all" would open what was meant to be closed
+        raise ValueError("expected a list; write [] for none, or leave the key out")
+    return [value] if isinstance(value, str) else value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _count(value: Any) -> Any:
+    """`200.000` may mean two hundred thousand, and would pass for 200."""
+    if isinstance(value, float) or (isinstance(value, str) and "." in value):
+        raise ValueError("expected a whole number in plain digits, such as 200000")
+    return _number(value)
+
+
+Limit = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_count)]
+TenantName = Annotated[str, AfterValidator(check_tenant_name)]
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class Key(_Entry):
+    hash: Annotated[str, AfterValidator(_key_hash)]
+    name: Annotated[str, Field(min_length=1, max_length=64)] | None = None
+    expires: Annotated[datetime | None, BeforeValidator(_expiry)] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, value: Any) -> Any:
+        return value if isinstance(value, dict | Key) else {"hash": value}
+
+
+class Tenant(_Entry):
+    keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = ()  # none: reached through a gateway only
+    weight: Annotated[float, Field(ge=0.001, le=1_000_000), BeforeValidator(_number)] = 1.0
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    max_slots: Limit | None = None
+    max_output_tokens: Limit | None = None
+    models: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    admin: bool = False
+    metrics_only: bool = False
+    acts_for: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @model_validator(mode="after")
+    def _one_role(self) -> "Tenant":
+        if self.metrics_only and (self.admin or self.acts_for):
+            raise ValueError("metrics_only excludes admin and acts_for")
+        return self
+
+    def may_use(self, *names: str) -> bool:
+        """`names` are those of one model: its own and its aliases."""
+        return not self.metrics_only and (self.models is None or any(name in self.models for name in names))
+
+
+class TenantsFile(_Entry):
+    tenants: dict[TenantName, Tenant]
+
+
+def load_tenants(path: str | Path) -> TenantsFile:
+    """Raises FileError."""
+    return parse_tenants(read_bytes(path), str(path))
+
+
+def parse_tenants(content: bytes, name: str) -> TenantsFile:
+    document = parse_document(content, name)
+    parsed = document.validate(TenantsFile)
+    _check_references(parsed, document)
+    return parsed
+
+
+def _check_references(parsed: TenantsFile, document: Document) -> None:
+    owners: dict[str, str] = {}
+    for name, tenant in parsed.tenants.items():
+        for index, key in enumerate(tenant.keys):
+            if key.hash in owners:
+                problem = f"this key already belongs to {owners[key.hash]}"
+                raise FileError(document.describe(("tenants", name, "keys", index), problem))
+            owners[key.hash] = name
+        for index, other in enumerate(tenant.acts_for):
+            if other not in parsed.tenants:
+                problem = "this file has no such tenant"
+                raise FileError(document.describe(("tenants", name, "acts_for", index), problem))

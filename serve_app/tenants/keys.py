@@ -1,0 +1,20 @@
+"""API keys. Only their hashes are stored."""
+
+import hashlib
+import secrets
+
+HASH_PREFIX = "sha256:"
+
+
+def new_key() -> str:
+    """256 random bits, so a fast hash without salt is enough."""
+    return "sw-" + secrets.token_urlsafe(32)
+
+
+def hash_key(key: str) -> str:
+    return HASH_PREFIX + hashlib.sha256(key.encode(errors="replace")).hexdigest()
+
+
+def as_hash(key_or_hash: str) -> str:
+    """`--api-key` takes either."""
+    return key_or_hash.lower() if key_or_hash.startswith(HASH_PREFIX) else hash_key(key_or_hash)

@@ -1,0 +1,198 @@
+"""Reading hand-written YAML into a pydantic model, with errors that name the file, the line and the key."""
+
+import codecs
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
+Location = tuple[str | int, ...]  # keys and list indices, from the top of a document
+
+VERSION = 1
+_MAX_VALUES = 1_000_000  # aliases can make a small file expand without bound
+_MAX_PROBLEMS = 10
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class FileError(ValueError):
+    """A file cannot be used. Each line of the message is `FILE:LINE: KEY: problem`, and quotes no value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """A file's top-level mapping, and the line of everything in it."""
+
+    name: str
+    data: dict[str, Any]
+    lines: dict[Location, int]
+
+    def describe(self, location: Sequence[str | int], problem: str) -> str:
+        """Place a problem at `location`, or at the nearest thing around it that the file has."""
+        found: Location = ()
+        for part in location:
+            if (*found, part) in self.lines:
+                found = (*found, part)
+        missing = location[-1:] if problem == "is required" else ()
+        return _message(self.name, self.lines[found], (*found, *missing), problem)
+
+    def validate(self, model: type[Model]) -> Model:
+        try:
+            return model.model_validate(self.data)
+        except ValidationError as error:
+            found = [self.describe(location, problem) for location, problem in problems(error, model)]
+            # Not chained: pydantic's own message quotes the values, which may be secret.
+            raise FileError("\n".join(list(dict.fromkeys(found))[:_MAX_PROBLEMS])) from None
+
+
+def read_yaml(path: str | Path, model: type[Model]) -> Model:
+    return read_document(path).validate(model)
+
+
+def read_document(path: str | Path) -> Document:
+    return parse_document(read_bytes(path), str(path))
+
+
+def read_bytes(path: str | Path) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise FileError(f"{path}: {error.strerror}") from None
+
+
+def parse_document(content: bytes, name: str) -> Document:
+    """Parse a file's bytes. A top-level `version` is checked here, and left out of the data."""
+    text = _decode(content, name)
+    builder = _Builder(name)
+    try:
+        root = yaml.compose(text, _Loader)
+        data = None if root is None else builder.build(root, ())
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        tabbed = "\t" in "".join(text.split("\n")[line - 1 : line])
+        hint = "; indent with spaces, not tabs" if tabbed else ""
+        raise FileError(_message(name, line, (), f"not valid YAML: {error.problem}{hint}")) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, max(0, text.find(chr(error.character)))) + 1
+        raise FileError(_message(name, line, (), f"holds the character U+{error.character:04X}")) from None
+    except RecursionError:
+        raise FileError(_message(name, 1, (), "is nested too deeply, or contains itself")) from None
+    if not isinstance(data, dict):
+        raise FileError(_message(name, 1, (), "is empty" if data is None else "expected `key: value` lines"))
+    document = Document(name, data, builder.lines)
+    version = data.pop("version", VERSION)
+    if str(version) != str(VERSION):
+        problem = f"this release reads version {VERSION}, not version {str(version)[:20]}"
+        raise FileError(document.describe(("version",), problem))
+    return document
+
+
+def problems(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Location, str]]:
+    """Pydantic's findings, in words that suit a file."""
+    for item in error.errors():
+        location = item["loc"]
+        match item["type"]:
+            case "missing":
+                yield location, "is required"
+            case "extra_forbidden":
+                close = difflib.get_close_matches(str(location[-1]).lower(), _field_names(model), n=1)
+                yield location, f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+            case "model_type" | "dict_type":
+                yield location, "expected `key: value` lines"
+            case "tuple_type" | "list_type":
+                yield location, "expected a list"
+            case _:
+                yield location, item["msg"].removeprefix("Value error, ").replace("Input should", "should")
+
+
+def _field_names(annotation: Any) -> set[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        fields = annotation.model_fields
+        return set(fields).union(*(_field_names(field.annotation) for field in fields.values()))
+    return set().union(*map(_field_names, get_args(annotation)))
+
+
+def _message(name: str, line: int, location: Location, problem: str) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
+    key = key if key.isprintable() else ascii(key)
+    return f"{name}:{line}: {key}: {problem}" if key else f"{name}:{line}: {problem}"
+
+
+def _decode(content: bytes, name: str) -> str:
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in content[:2]:
+        encoding = "utf-16-le" if content[0] else "utf-16-be"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise FileError(_message(name, line, (), "cannot be read as text; save the file as UTF-8")) from None
+
+
+def _scalar(text: str) -> Any:
+    """An unquoted value, by YAML 1.2. PyYAML's 1.1 reads `1:4` as 64, `010` as 8 and `no` as false."""
+    if text in ("", "~", "null", "Null", "NULL"):
+        return None
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[-+]?(0|[1-9][0-9]{0,30})", text):
+        return int(text)
+    if re.fullmatch(
+        r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?|[0-9]+[eE][-+]?[0-9]{1,2})", text
+    ):
+        return float(text)
+    return text
+
+
+class _Builder:
+    """Turns YAML's nodes into plain values, noting their lines. Keys are always text."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lines: dict[Location, int] = {(): 1}
+        self._values = 0
+
+    def build(self, node: yaml.Node, location: Location) -> Any:
+        self._values += 1
+        if self._values > _MAX_VALUES:
+            raise self._error(node, (), f"expands to more than {_MAX_VALUES:,} values")
+        self.lines.setdefault(location, node.start_mark.line + 1)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, location)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.build(item, (*location, index)) for index, item in enumerate(node.value)]
+        assert isinstance(node, yaml.ScalarNode)
+        return node.value if node.style else _scalar(node.value)
+
+    def _mapping(self, node: yaml.MappingNode, location: Location) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: list[yaml.Node] = []
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(key, location, "a key must be plain text")
+            here = (*location, key.value)
+            if key.value == "<<" and not key.style:
+                merged += value.value if isinstance(value, yaml.SequenceNode) else [value]
+            elif key.value in own:
+                raise self._error(key, here, f"is given twice, first on line {self.lines[here]}")
+            else:
+                self.lines.setdefault(here, key.start_mark.line + 1)
+                own[key.value] = self.build(value, here)
+        for source in merged:
+            if not isinstance(source, yaml.MappingNode):
+                raise self._error(source, location, "`<<` takes a mapping")
+            own = self.build(source, location) | own
+        return own
+
+    def _error(self, node: yaml.Node, location: Location, problem: str) -> FileError:
+        return FileError(_message(self.name, node.start_mark.line + 1, location, problem))
