@@ -1,0 +1,119 @@
+"""Biases and bans: `logit_bias`, the end-of-text tokens and `bad_words`."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_runtime.request import InvalidRequest
+from model_runtime.sampling.chain import bounded
+from model_runtime.settings import Settings
+from slotwise_kernels.sampling import Edits
+
+BANNING_BIAS = -100.0
+MAX_BAD_WORD_BYTES = 16 * 1024  # in all
+
+Begun = frozenset[bytes]
+"""The starts of bad words that the output ends with."""
+
+
+class TokenSearch:
+    """Finds tokens by their text."""
+
+    def __init__(self, token_bytes: Sequence[bytes]) -> None:
+        self.token_bytes = token_bytes
+        self.containing_any = lru_cache(maxsize=16)(self._containing_any)
+
+    def _containing_any(self, texts: tuple[str, ...]) -> NDArray[np.bool_]:
+        joined, ends = self._joined
+        found = np.zeros(len(ends), bool)
+        for text in {encoded(text) for text in texts if text}:
+            places, place = [], joined.find(text)
+            while place >= 0:
+                places.append(place)
+                place = joined.find(text, place + len(text))
+            found[np.searchsorted(ends, places, side="right")] = True
+        return found
+
+    def starting_with(self, text: bytes) -> list[int]:
+        texts, tokens = self.in_order
+        return tokens[bisect_left(texts, text) : bisect_left(texts, text + b"\xff\xff")]
+
+    @cached_property
+    def in_order(self) -> tuple[list[bytes], list[int]]:
+        tokens = sorted(range(len(self.token_bytes)), key=self.token_bytes.__getitem__)
+        return [self.token_bytes[token] for token in tokens], tokens
+
+    @cached_property
+    def _joined(self) -> tuple[bytes, NDArray[np.int64]]:
+        # No UTF-8 text holds 0xff, so none is found across two tokens.
+        return b"\xff".join(self.token_bytes), np.cumsum([len(text) + 1 for text in self.token_bytes])
+
+
+def encoded(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+class Bans:
+    """A request's biases at any point of its output.
+
+    A bad word is banned as text, however it is spelled in tokens: any token that would complete it is out.
+    """
+
+    def __init__(self, settings: Settings, eos_ids: Iterable[int], search: TokenSearch) -> None:
+        self._search, self._eos_ids = search, sorted(eos_ids)
+        biases: dict[int, float] = {}
+        for token, bias in settings.logit_bias:
+            if not 0 <= token < len(search.token_bytes):
+                raise InvalidRequest(
+                    f"logit_bias names token {token}, but ids run from 0 to {len(search.token_bytes) - 1}",
+                    "logit_bias",
+                )
+            biases[token] = bounded(biases.get(token, 0.0) + bias)
+        biases |= {token: -math.inf for token, bias in settings.logit_bias if bias <= BANNING_BIAS}
+
+        self._endings: dict[bytes, list[bytes]] = {}  # a word's start -> what would complete it
+        words = {encoded(word) for word in settings.bad_words if word}
+        if sum(map(len, words)) > MAX_BAD_WORD_BYTES:
+            raise InvalidRequest(f"bad_words may hold {MAX_BAD_WORD_BYTES} bytes in all", "bad_words")
+        for word in words:
+            for split in range(1, len(word)):
+                self._endings.setdefault(word[:split], []).append(word[split:])
+        if words:
+            search.in_order  # noqa: B018 (sorted here, and not on the engine's thread)
+            biases |= dict.fromkeys(
+                search.containing_any(settings.bad_words).nonzero()[0].tolist(), -math.inf
+            )
+        self._always = Edits(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32))
+        self._recent: dict[tuple[Begun, bool], Edits | None] = {}
+
+    @property
+    def follow_text(self) -> bool:
+        """Whether the bans depend on the output so far."""
+        return bool(self._endings)
+
+    def begun_after(self, begun: Begun, token: int) -> Begun:
+        text = self._search.token_bytes[token]
+        tails = [start + text for start in begun] + [text[i:] for i in range(len(text))]
+        return frozenset(tail for tail in tails if tail in self._endings)
+
+    def edits(self, begun: Begun, ban_eos: bool) -> Edits | None:
+        key = (begun, ban_eos)
+        if key not in self._recent:
+            if len(self._recent) >= 64:
+                self._recent.clear()
+            banned = list(self._eos_ids) if ban_eos else []
+            for ending in {ending for start in begun for ending in self._endings[start]}:
+                banned += self._search.starting_with(ending)
+            self._recent[key] = self._with_bans(banned)
+        return self._recent[key]
+
+    def _with_bans(self, banned: list[int]) -> Edits | None:
+        tokens, values = self._always
+        if not banned:
+            return self._always if len(tokens) else None
+        tokens, first = np.unique(np.concatenate((banned, tokens), dtype=np.int32), return_index=True)
+        return Edits(tokens, np.concatenate((np.full(len(banned), -np.inf, np.float32), values))[first])

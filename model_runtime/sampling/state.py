@@ -1,0 +1,174 @@
+"""Turns a request, and the tokens drawn for it so far, into each next `Draw`.
+
+All that a draw depends on follows from the request and its `Resume`, so any replica can continue it.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from model_runtime.request import GenerationRequest, Resume
+from model_runtime.sampling.bans import Bans, Begun, TokenSearch
+from model_runtime.sampling.chain import bounded, build_chain
+from model_runtime.sampling.grammar import GrammarCompiler, GrammarCursor
+from model_runtime.sampling.repetition import DryRule, Repeats, SeenTokens
+from slotwise_kernels.sampling import Chain, Draw, Drawn, Kind
+
+if TYPE_CHECKING:
+    from model_runtime.text.vocabulary import Vocabulary
+
+
+class _History(NamedTuple):
+    """What the stages in use keep of the tokens so far."""
+
+    seen: SeenTokens | None = None
+    repeats: Repeats | None = None
+    begun: Begun = frozenset()
+
+
+class SamplerFactory:
+    """One for each model. Any thread may call it."""
+
+    def __init__(self, vocabulary: "Vocabulary") -> None:
+        self.eos_ids = vocabulary.eos_ids
+        self.search = TokenSearch(vocabulary.token_bytes)
+        self.grammars = GrammarCompiler(vocabulary)
+
+    def prepare(self, request: GenerationRequest) -> "RequestSampler":
+        """Do all that is slow or can refuse the request (InvalidRequest)."""
+        return RequestSampler(request, self)
+
+
+class RequestSampler:
+    """What the choices of one request share."""
+
+    def __init__(self, request: GenerationRequest, factory: SamplerFactory) -> None:
+        settings = request.settings
+        self.request = request
+        self.chain = build_chain(settings)
+        self.bans = Bans(settings, factory.eos_ids, factory.search)
+        self.grammar = factory.grammars.compile(settings.grammar) if settings.grammar else None
+        kinds = {stage.kind for stage in self.chain.stages}
+        self._penalties = Kind.PENALTIES in kinds
+        self._dry: DryRule | None = None
+        if Kind.DRY in kinds:
+            size = settings.dry_penalty_last_n if settings.dry_penalty_last_n > 0 else request.context.n_ctx
+            self._dry = DryRule(settings, size, factory.search.containing_any(settings.dry_sequence_breakers))
+        self.reads_history = self._penalties or self._dry is not None or self.bans.follow_text
+        self._at_start = self._history(())
+        self._resumed = {resume: self._start(resume.choice, resume) for resume in request.resume}
+
+    def choice(self, index: int, resume: Resume | None = None) -> "ChoiceSampler":
+        return (resume and self._resumed.pop(resume, None)) or self._start(index, resume)
+
+    def _start(self, index: int, resume: Resume | None) -> "ChoiceSampler":
+        output = resume.tokens if resume else ()
+        settings = self.request.settings
+        mu = resume.mirostat_mu if resume else None
+        if mu is None and settings.mirostat:
+            mu = bounded(2 * settings.mirostat_tau)
+        cursor = GrammarCursor(self.grammar, output) if self.grammar is not None else None
+        history = self._history(output) if output else self._at_start
+        return ChoiceSampler(self, index, len(output), history, cursor, mu)
+
+    def _history(self, output: Sequence[int]) -> _History:
+        prompt, settings, n_ctx = self.request.prompt, self.request.settings, self.request.context.n_ctx
+        begun: Begun = frozenset()
+        for token in output if self.bans.follow_text else ():
+            begun = self.bans.begun_after(begun, token)
+        return _History(
+            SeenTokens.of(prompt, output, settings, n_ctx) if self._penalties else None,
+            Repeats.of([*prompt, *output], self._dry) if self._dry else None,
+            begun,
+        )
+
+
+class ChoiceSampler:
+    """One choice's place in its output. One thread at a time may use it."""
+
+    def __init__(
+        self,
+        shared: RequestSampler,
+        index: int,
+        position: int,
+        history: _History,
+        cursor: GrammarCursor | None,
+        mirostat_mu: float | None,
+    ) -> None:
+        settings = shared.request.settings
+        self._seed, self._chain, self._bans = shared.request.seed, shared.chain, shared.bans
+        self._eos_banned_until = float("inf") if settings.ignore_eos else settings.min_tokens
+        self._reads_history = shared.reads_history
+        self._index, self._position, self._history = index, position, history
+        self._cursor, self._mirostat_mu = cursor, mirostat_mu
+        self.history_free = not shared.reads_history and cursor is None and mirostat_mu is None
+
+    def draws(self, drafts: Sequence[int] = ()) -> list[Draw]:
+        """The next draw, then one after each draft token, each as it would be once those are accepted.
+
+        There are fewer if the grammar forbids a draft, and just one under Mirostat, whose state depends on
+        the logits.
+        """
+        history = self._history
+        draws = [self._draw(0, history)]
+        if self._mirostat_mu is not None:
+            drafts = ()
+        if self._cursor is not None:
+            masks = self._cursor.masks(drafts)
+            drafts = drafts[: len(masks) - 1]
+        for token in drafts:
+            history = self._after(history, token)
+            draws.append(self._draw(len(draws), history))
+        if self._cursor is not None:
+            for draw, mask in zip(draws, masks, strict=True):
+                draw.mask, draw.dead_end = mask, self._cursor.failure or draw.dead_end
+        return draws
+
+    def draw_ahead(self, count: int) -> Draw:
+        """The draw that follows `count` tokens which are yet to be accepted."""
+        assert self.history_free
+        return self._draw(count, self._history)
+
+    def accept(self, drawn: Drawn) -> None:
+        self._position += 1
+        if self.history_free:
+            return
+        self._history = self._after(self._history, drawn.token)
+        self._mirostat_mu = drawn.mirostat_mu
+        if self._cursor is not None:
+            self._cursor.accept(drawn.token)
+
+    def _draw(self, ahead: int, history: _History) -> Draw:
+        position = self._position + ahead
+        seen, repeats, begun = history
+        return Draw(
+            self._seed,
+            self._index,
+            position,
+            self._chain,
+            self._bans.edits(begun, position < self._eos_banned_until),
+            None,
+            seen.edits if seen else None,
+            repeats.edits if repeats else None,
+            self._mirostat_mu,
+        )
+
+    def _after(self, history: _History, token: int) -> _History:
+        if not self._reads_history:
+            return history
+        seen, repeats, begun = history
+        return _History(
+            seen.after(token) if seen else None,
+            repeats.after(token) if repeats else None,
+            self._bans.begun_after(begun, token) if self._bans.follow_text else begun,
+        )
+
+
+def scoring_draw(token: int, top: int | None) -> Draw:
+    """Asks for the model's log probability of a token that is already known, and its `top` likeliest."""
+    return Draw(0, 0, 0, _scoring_chain(top or 0), scored_token=token)
+
+
+@cache
+def _scoring_chain(top: int) -> Chain:
+    return Chain(top_logprobs=top)
