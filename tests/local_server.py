@@ -1,0 +1,112 @@
+"""The whole app in one process: real routes, engine, gate and ledger on uvicorn, without Ray.
+
+with local_server(ServerConfig(models=[ModelConfig(model=str(folder))])) as server:
+    httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello", "max_tokens": 4})
+"""
+
+import asyncio
+import contextlib
+import json
+import socket
+import threading
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import uvicorn
+from starlette.applications import Starlette
+
+from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from serve_app.accounting.ledger import Ledger
+from serve_app.accounting.observer import Observer
+from serve_app.api.app import create_app
+from serve_app.config import ServerConfig
+from serve_app.embedding_replica import EmbeddingReplicaService
+from serve_app.replica import ReplicaService
+from serve_app.tenants.gate import Gate
+
+
+@dataclass
+class LocalServer:
+    url: str
+    config: ServerConfig
+    app: Starlette
+    usage_log: Path
+    engines: dict = field(default_factory=dict)  # by model name
+
+    def usage_records(self):
+        return [json.loads(line) for line in self.usage_log.read_text().splitlines()]
+
+
+def eventually(condition, timeout_s=60):
+    """Poll until `condition()` is true, and give its value. Statistics follow events by a moment."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+@contextlib.contextmanager
+def local_server(config, *, engines=None, ledger=None):
+    """Serve `config` on a free loopback port.
+
+    `engines` maps a model's name to a stand-in for its engine, and `ledger` stands in for the ledger.
+    """
+    ledger, engines = ledger or Ledger(), dict(engines or {})
+    with contextlib.ExitStack() as stack:
+        usage_log = config.usage_log or Path(stack.enter_context(TemporaryDirectory())) / "usage.jsonl"
+        gate = Gate(ledger, tenants_file=config.tenants, api_keys=config.api_keys, poll_s=0.05)
+        stack.callback(gate.close)
+        observer = Observer(gate, {model.name: model.names for model in config.models}, usage_log=usage_log)
+        services = {model.name: _service(model, engines, ledger, usage_log) for model in config.models}
+        app = create_app(config, services, gate, observer)
+
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
+        options = uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=5)
+        server = uvicorn.Server(options)
+        parts = [*services.values(), observer]
+        thread = threading.Thread(target=asyncio.run, args=(_serve(server, listener, parts),), daemon=True)
+        thread.start()
+        try:
+            eventually(lambda: server.started or not thread.is_alive())
+            assert server.started, "the server did not start"
+            yield LocalServer(
+                f"http://127.0.0.1:{listener.getsockname()[1]}", config, app, usage_log, engines
+            )
+        finally:
+            server.should_exit = True
+            thread.join(timeout=60)
+
+
+def _service(model, engines, ledger, usage_log):
+    if model.name not in engines:
+        path = resolve(model.model, model.revision)
+        if checkpoint_kind(path) == "embedding":
+            from model_runtime.models.embedding import EmbeddingModel
+
+            embedder = EmbeddingModel(path)
+            return EmbeddingReplicaService(embedder, model.name, "local", ledger, usage_log=usage_log)
+        from model_runtime.startup import start_engine
+
+        engines[model.name] = start_engine(model.runtime_options())
+    return ReplicaService(
+        engines[model.name],
+        model.name,
+        "local",
+        ledger,
+        stream_interval_ms=model.stream_interval_ms,
+        usage_log=usage_log,
+    )
+
+
+async def _serve(server, listener, parts):
+    for part in parts:
+        part.start()
+    try:
+        await server.serve([listener])
+    finally:
+        for part in parts:
+            await part.close()
