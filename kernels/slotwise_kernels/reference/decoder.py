@@ -12,6 +12,7 @@ from torch import Tensor
 from slotwise_kernels.backend import DecoderOptions, Progress, no_progress
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.reference import ops
+from slotwise_kernels.reference.sampler import sample
 from slotwise_kernels.sampling import Draw, Drawn
 from slotwise_kernels.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.step_tensors import step_tensors
@@ -42,6 +43,7 @@ class ReferenceDecoder:
         self._spec, self._options = spec, options
         self._model = TorchModel(spec, weights, ops, options.weights, torch.device("cpu"), progress)
         self._pool = torch.empty(0, dtype=torch.float32 if options.weights == "fp32" else torch.float16)
+        self._adapters: dict[str, Adapter] = {}
         self.weight_bytes = self._model.weight_bytes
         self.block_bytes = int(np.prod(self._model.pool_shape(1))) * self._pool.element_size()
 
@@ -57,18 +59,17 @@ class ReferenceDecoder:
 
     @torch.no_grad()
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
-        logits = self._model.forward(step_tensors(chunks, self._spec.kinds), self._pool)
-        if not draws:
-            return _FinishedStep(logits, [])
-        from slotwise_kernels.reference.sampler import sample
-
-        return _FinishedStep(logits, sample(logits, draws))
+        step = step_tensors(chunks, self._spec.kinds, "cpu", self._adapters)
+        logits = self._model.logits(self._model.forward(step, self._pool)[step.output_rows])
+        return _FinishedStep(logits, sample(logits, draws) if draws else [])
 
     def add_adapter(self, name: str, adapter: Adapter) -> int:
-        return self._model.add_adapter(name, adapter)
+        matrices = {matrix: (a.float(), b.float()) for matrix, (a, b) in adapter.matrices.items()}
+        self._adapters[name] = Adapter(matrices)
+        return sum(a.nbytes + b.nbytes for a, b in matrices.values())
 
     def remove_adapter(self, name: str) -> None:
-        self._model.remove_adapter(name)
+        del self._adapters[name]
 
     def close(self) -> None:
         """It has no threads of its own."""
