@@ -1,0 +1,1 @@
+"""Generates the dashboards and the PrometheusRule: `python -m deploy.monitoring`."""

@@ -1,0 +1,10 @@
+version: 1
+tenants: /etc/slotwise/tenants/tenants.yaml
+ingress_replicas: "2:4"
+models:
+  - model: HuggingFaceTB/SmolLM2-360M-Instruct
+    alias: [chat]
+    kernels: cpu
+    threads: 4 # all that a worker offers, so each replica has a pod to itself
+    replicas: "2:8"
+    request_timeout: 600
