@@ -10,9 +10,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from model_runtime.request import InvalidRequest, Overloaded, StopReason
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, InvalidRequest, Overloaded, StopReason
 from serve_app.accounting import metrics
-from serve_app.accounting.leases import MAX_WAITING, MAX_WAITING_PER_TENANT
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.link import LedgerLink, in_background
 from serve_app.accounting.reporter import Reporter

@@ -60,12 +60,12 @@ class _Formatter(logging.Formatter):
         return record.getMessage() if record.name == USAGE_LOGGER else super().format(record)
 
 
-def configure_logging(level: int | str = logging.INFO) -> None:
-    """Send our loggers to standard error, and limit repeats in the libraries' loggers too.
+def configure_logging(level: int | str = logging.INFO, handler: logging.Handler | None = None) -> None:
+    """Send our loggers to `handler` or standard error, and limit repeats in the libraries' loggers too.
 
     Usage records are written at any level. A second call replaces the first.
     """
-    handler = logging.StreamHandler(sys.stderr)
+    handler = handler or logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
     for name in _PACKAGES:
         logger = logging.getLogger(name)

@@ -14,7 +14,7 @@ from model_runtime.status import EngineStatus, TenantWork
 from serve_app.accounting import metrics
 from serve_app.accounting.leases import Lease, Leases
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.link import PROMPT_S, LedgerLink, in_background
+from serve_app.accounting.link import LedgerLink, in_background
 from serve_app.accounting.reporter import Reporter
 from serve_app.accounting.reports import ReplicaState, Reply, SlotDemand
 from serve_app.accounting.usage import MeteredShare, Tally, UsageLog
@@ -211,7 +211,8 @@ class ReplicaService:
             if (left_s := job.request.deadline - time.time()) <= 0:
                 break
             either = [lease.granted, job.hung_up]
-            await asyncio.wait(either, timeout=min(left_s, PROMPT_S), return_when=asyncio.FIRST_COMPLETED)
+            timeout_s = min(left_s, self._link.prompt_s)
+            await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
             if self._reporter.overdue:
                 self._leases.grant_alone()
         job.lease_wait_s = time.monotonic() - job.arrived

@@ -74,8 +74,7 @@ def parse_document(content: bytes, name: str) -> Document:
         data = None if root is None else builder.build(root, ())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabbed = "\t" in "".join(text.split("\n")[line - 1 : line])
-        hint = "; indent with spaces, not tabs" if tabbed else ""
+        hint = _hint(text, line)
         raise FileError(_message(name, line, (), f"not valid YAML: {error.problem}{hint}")) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, max(0, text.find(chr(error.character)))) + 1
@@ -121,6 +120,19 @@ def _message(name: str, line: int, location: Location, problem: str) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
     key = key if key.isprintable() else ascii(key)
     return f"{name}:{line}: {key}: {problem}" if key else f"{name}:{line}: {problem}"
+
+
+def _hint(text: str, line: int) -> str:
+    """What pasting from a web page leaves behind, at or before a syntax error."""
+    lines = text.split("\n")[:line]
+    if "\t" in lines[-1]:
+        return "; indent with spaces, not tabs"
+    for number, content in enumerate(lines, start=1):
+        if "\N{NO-BREAK SPACE}" in content.partition("#")[0]:
+            return f"; line {number} has a no-break space (U+00A0) in place of a space"
+        if content.startswith("```"):
+            return f"; remove the Markdown fence on line {number}"
+    return ""
 
 
 def _decode(content: bytes, name: str) -> str:

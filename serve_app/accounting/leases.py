@@ -5,11 +5,8 @@ import time
 from dataclasses import dataclass, field
 from itertools import islice
 
-from model_runtime.request import Overloaded, Share
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded, Share
 from serve_app.accounting.reports import SlotDemand
-
-MAX_WAITING_PER_TENANT = 256
-MAX_WAITING = 1024
 
 
 @dataclass(eq=False, slots=True)

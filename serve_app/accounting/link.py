@@ -11,8 +11,7 @@ from serve_app.accounting.ledger import LedgerClient
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-PROMPT_S = 0.5  # the longest that a request waits for the ledger
-PATIENT_S = 5.0
+_PATIENT_S = 5.0
 
 _tasks: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
 
@@ -32,6 +31,8 @@ class LedgerDown(Exception):
 class LedgerLink:
     """After one failed call, requests stop waiting for the ledger until a background report gets through."""
 
+    prompt_s = 0.5  # the longest that a request waits
+
     def __init__(self, ledger: LedgerClient) -> None:
         self._ledger = ledger
         self.up = True
@@ -39,13 +40,13 @@ class LedgerLink:
     async def promptly(self, call: Callable[[LedgerClient], Awaitable[Result]]) -> Result:
         if not self.up:
             raise LedgerDown
-        return await self.patiently(call, PROMPT_S)
+        return await self.patiently(call, self.prompt_s)
 
     async def patiently(
         self, call: Callable[[LedgerClient], Awaitable[Result]], timeout_s: float | None = None
     ) -> Result:
         try:
-            async with asyncio.timeout(timeout_s or PATIENT_S):
+            async with asyncio.timeout(timeout_s or _PATIENT_S):
                 result = await call(self._ledger)
         except (Exception, asyncio.CancelledError) as error:
             task = asyncio.current_task()

@@ -7,7 +7,7 @@ import secrets
 from collections import Counter
 from typing import Protocol
 
-from serve_app.accounting.link import PROMPT_S, LedgerDown, LedgerLink, in_background
+from serve_app.accounting.link import LedgerDown, LedgerLink, in_background
 from serve_app.accounting.metrics import Counts
 from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Reply, Report, SlotDemand
 
@@ -52,7 +52,7 @@ class Reporter:
     def overdue(self) -> bool:
         """The ledger is down, or has left a report unanswered for longer than a request should wait."""
         silent_s = asyncio.get_running_loop().time() - self._last_sent
-        return not self._link.up or (self._unacknowledged is not None and silent_s >= PROMPT_S)
+        return not self._link.up or (self._unacknowledged is not None and silent_s >= self._link.prompt_s)
 
     def start(self) -> None:
         if self._task is None:
@@ -72,7 +72,7 @@ class Reporter:
         if self._link.up:
             self.hurry(0)
             try:
-                async with asyncio.timeout(PROMPT_S):
+                async with asyncio.timeout(self._link.prompt_s):
                     await self._next_delivery.wait()
             except TimeoutError:
                 self._link.mark_down("TimeoutError")
@@ -84,7 +84,7 @@ class Reporter:
         self._task.cancel()
         await asyncio.wait([self._task])
         with contextlib.suppress(LedgerDown, TimeoutError):
-            async with asyncio.timeout(2 * PROMPT_S):
+            async with asyncio.timeout(2 * self._link.prompt_s):
                 await self._send(leaving=True)
 
     async def _run(self) -> None:

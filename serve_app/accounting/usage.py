@@ -98,13 +98,10 @@ class Tally:
     ) -> Usage:
         """The prompt counts once, however many choices share it; the gravest stop reason stands for all."""
         finishes = [finish for _, finish in sorted(self.finishes.items())]
-        if self.output_tokens:  # so the whole prompt was read, if not on this replica
-            cached = min(finishes[0].cached_tokens, len(request.prompt)) if finishes else 0
-            computed = len(request.prompt) - cached
-        else:
-            computed = max((finish.work.prompt_tokens for finish in finishes), default=0)
-            cached = max((finish.work.cached_tokens for finish in finishes), default=0)
-            cached = min(cached, len(request.prompt) - computed)
+        cached = min(finishes[0].cached_tokens, len(request.prompt)) if finishes else 0
+        computed = len(request.prompt) - cached  # if there is output, whichever replica read the prompt
+        if not self.output_tokens:
+            computed = min(computed, sum(finish.computed_tokens for finish in finishes))
         return Usage(
             request_id=request.request_id,
             tenant=request.share.tenant,

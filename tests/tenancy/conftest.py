@@ -1,0 +1,14 @@
+import pytest
+
+from serve_app.accounting.link import LedgerLink
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A slow machine must not pass for a ledger that is down."""
+    monkeypatch.setattr(LedgerLink, "prompt_s", 60)
+
+
+@pytest.fixture
+def impatient(patient, monkeypatch):
+    monkeypatch.setattr(LedgerLink, "prompt_s", 0.05)
