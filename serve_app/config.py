@@ -199,7 +199,7 @@ class ServerConfig(_Section):
         (), description="A Host header that a server without keys accepts besides loopback's, or *."
     )
     strict_fields: bool = Field(False, description="Refuse unknown request fields.")
-    usage_log: Path | None = Field(None, description="Append usage records to this file, not to the log.")
+    usage_log: Path | None = Field(None, description="Append usage records to this file, as well as the log.")
     ray_address: Name | None = Field(None, description="Deploy to this running Ray cluster.")
     ingress_replicas: Replicas = Field(Replicas(), description="N or MIN:MAX, on a running cluster.")
     ingress_target_requests: int = Field(

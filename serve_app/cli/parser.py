@@ -1,0 +1,118 @@
+"""The command line's grammar.
+
+It uses argparse because llama-server's flags need what Typer lacks: `-fa` with or without a value,
+and a table of options that is built at run time.
+"""
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from serve_app.config_sources import ConfigError, Given, suggestion
+from serve_app.options import OPTIONS, Option
+
+_GROUPS = {"server": "server", "model": "model", "setting": "defaults for requests"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(message)
+
+
+class _Collect(argparse.Action):
+    """Keeps each option as typed, for `config_sources` to check. Lists grow; otherwise the last one wins."""
+
+    def __init__(self, option_strings: Sequence[str], dest: str, option: Option, **details: Any) -> None:
+        super().__init__(option_strings, dest, default=argparse.SUPPRESS, **details)
+        self.option = option
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, values: Any, option_string: str | None = None
+    ) -> None:
+        option = self.option
+        if option.shape in ("switch", "optional value"):
+            values = option_string != option.negative_flag
+        elif option.shape in ("list", "mapping"):
+            earlier = namespace.flags.get(option.name)
+            values = [*(earlier.raw if earlier else ()), values]
+        namespace.flags[option.name] = Given(option.name, values, str(option_string))
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    arguments, unknown = _build().parse_known_args(argv)
+    if unknown:
+        word = unknown[0].split("=")[0]
+        if not word.startswith("-"):
+            raise ConfigError(f"unexpected argument {word!r}")
+        known = (flag for option in OPTIONS for flag in option.flags if arguments.command == "serve")
+        raise ConfigError(f"{word}: no such flag{suggestion(word, known)}")
+    if arguments.command == "serve" and arguments.positional_model is not None:
+        if "model" in arguments.flags:
+            raise ConfigError(f"unexpected argument {arguments.positional_model!r}: a flag names the model")
+        arguments.flags["model"] = Given("model", arguments.positional_model, "MODEL")
+    return arguments
+
+
+def _build() -> argparse.ArgumentParser:
+    parser = _Parser(prog="slotwise", description="A multi-tenant LLM server on Ray Serve.")
+    parser.add_argument("--version", action="version", version=f"slotwise {version('slotwise')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    serve = commands.add_parser(
+        "serve",
+        help="serve models",
+        usage="slotwise serve [MODEL] [--config FILE] [OPTION ...]",
+        description="Each flag is also a key of the config file and a SLOTWISE_* variable.",
+    )
+    serve.set_defaults(flags={})
+    serve.add_argument("positional_model", nargs="?", metavar="MODEL", help="The same as --model.")
+    serve.add_argument("--config", type=Path, metavar="FILE", help="A YAML file; it may list several models.")
+    groups = {scope: serve.add_argument_group(title) for scope, title in _GROUPS.items()}
+    for option in OPTIONS:
+        flags = (*option.flags, *filter(None, [option.negative_flag]))
+        groups.get(option.scope, serve).add_argument(*flags, action=_Collect, option=option, **_looks(option))
+
+    chat = commands.add_parser("chat", help="chat with a running server")
+    chat.add_argument("--url", help="Default: SLOTWISE_URL, or http://127.0.0.1:8000.")
+    chat.add_argument("--model", "-m", help="Default: the server's first.")
+    chat.add_argument("--api-key", help="Default: SLOTWISE_API_KEY.")
+    chat.add_argument("--system", help="A system prompt.")
+
+    keys = commands.add_parser("keys", help="make API keys").add_subparsers(dest="action", required=True)
+    keys.add_parser("new", help="print a new key, and its lines for the tenants file").add_argument("tenant")
+
+    check = commands.add_parser("check", help="validate a config or tenants file")
+    check.add_argument("file", type=Path)
+    check.add_argument("--print", action="store_true", help="Print a config as it was understood, in JSON.")
+
+    replay = commands.add_parser("replay", help="run a saved sampler fault again")
+    replay.add_argument("file", type=Path)
+    return parser
+
+
+def _looks(option: Option) -> dict[str, Any]:
+    """How many values an option takes, and how `--help` shows it."""
+    looks: dict[str, Any] = {"nargs": {"switch": 0, "optional value": "?"}.get(option.shape)}
+    if option.scope == "ignored":
+        return looks | {"help": argparse.SUPPRESS}
+    meaning = option.meaning
+    literal = next(
+        (kind for kind in (option.kind, *get_args(option.kind)) if get_origin(kind) is Literal), None
+    )
+    if literal:
+        meaning += f" One of {', '.join(get_args(literal))}."
+    if option.shape in ("list", "mapping"):
+        meaning += " Repeatable."
+    elif option.default is True:
+        meaning += " On by default."
+    elif (
+        option.shape == "value" and option.default not in (None, "") and not isinstance(option.default, tuple)
+    ):
+        meaning += f" Default: {option.default}."
+    metavar = "PATH" if option.is_path else {int: "N", float: "X"}.get(option.kind, "VALUE")
+    return looks | {"help": meaning.replace("%", "%%"), "metavar": metavar}

@@ -1,0 +1,73 @@
+"""What `slotwise serve` shows: log lines, and progress as bars on a terminal or as a few lines elsewhere."""
+
+import sys
+import threading
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
+
+from serve_app.cluster.console import READY
+
+_LINE_INTERVAL_S = 5.0
+
+
+class Terminal:
+    """A `Display`, and a stream for this process's own log. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._file = sys.stderr
+        self._console = Console(file=self._file)
+        self._lock = threading.Lock()
+        self._bars: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+        self._last_line: dict[str, tuple[str, float]] = {}
+
+    def write(self, text: str) -> int:
+        self.line(text.rstrip("\n"))
+        return len(text)
+
+    def line(self, text: str) -> None:
+        with self._lock:
+            if self._bars:
+                self._console.out(text, highlight=False)
+            else:
+                self._file.write(text + "\n")
+                self._file.flush()
+
+    def progress(self, model: str, activity: str, done: int, total: int) -> None:
+        if self._console.is_terminal:
+            with self._lock:
+                self._move_bar(model, activity, done, total)
+            return
+        last_activity, last_time = self._last_line.get(model, ("", 0.0))
+        if activity != READY and (
+            activity != last_activity or time.monotonic() - last_time > _LINE_INTERVAL_S
+        ):
+            self._last_line[model] = (activity, time.monotonic())
+            self.line(f"{model}: {activity}" + (f", {done / total:.0%}" if done and total else ""))
+
+    def end_progress(self) -> None:
+        with self._lock:
+            self._stop_bars()
+
+    def _move_bar(self, model: str, activity: str, done: int, total: int) -> None:
+        if self._bars and model in self._tasks:
+            self._bars.remove_task(self._tasks.pop(model))
+        if activity != READY:
+            if self._bars is None:
+                text = TextColumn("{task.description}", markup=False)
+                columns = (SpinnerColumn(), text, BarColumn(), TaskProgressColumn())
+                self._bars = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
+                self._bars.start()
+            self._tasks[model] = self._bars.add_task(
+                f"{model}: {activity}", total=total or None, completed=done
+            )
+        elif not self._tasks:
+            self._stop_bars()
+
+    def _stop_bars(self) -> None:
+        if self._bars:
+            self._bars.stop()
+        self._bars = None
+        self._tasks.clear()

@@ -1,0 +1,90 @@
+"""Log lines and progress, from the deployments to whoever watches.
+
+Embedded Ray runs no log monitor, which polls files ten times a second. Deployments write JSON lines
+to a Unix socket of the CLI instead. On a cluster they write to stderr, which Ray collects.
+"""
+
+import contextlib
+import json
+import logging
+import socket
+import socketserver
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+from serve_app.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+READY = "ready"  # the activity that ends a model's progress
+_PROGRESS_INTERVAL_S = 0.1
+_MAX_BACKLOG_BYTES = 8 * 1024**2
+
+
+class Display(Protocol):
+    def line(self, text: str) -> None: ...
+
+    def progress(self, model: str, activity: str, done: int, total: int) -> None: ...
+
+
+class Console:
+    """A deployment's end. It never blocks: a terminal that has stopped reading must not stop the model."""
+
+    def __init__(self, address: Path | None, *, verbose: bool) -> None:
+        """Send this process's log to the socket at `address`, or else to the real stderr."""
+        self._socket = socket.socket(socket.AF_UNIX) if address else None
+        self._backlog = bytearray()
+        self._lock = threading.Lock()
+        self._last_progress = ("", 0.0)
+        if self._socket:
+            self._socket.connect(str(address))
+            self._socket.setblocking(False)
+        # Ray Serve may have turned `sys.stderr` into a buffered log of its own.
+        stream = self if address else sys.__stderr__
+        configure_logging(logging.DEBUG if verbose else logging.INFO, logging.StreamHandler(stream))
+
+    def write(self, text: str) -> int:
+        self._send("line", text.rstrip("\n"))
+        return len(text)
+
+    def progress(self, model: str, activity: str, done: int, total: int) -> None:
+        last_activity, last_time = self._last_progress
+        if (
+            activity == last_activity
+            and done != total
+            and time.monotonic() - last_time < _PROGRESS_INTERVAL_S
+        ):
+            return
+        self._last_progress = (activity, time.monotonic())
+        if self._socket:
+            self._send("progress", model, activity, done, total)
+        elif activity not in (last_activity, READY):
+            logger.info("%s: %s", model, activity)
+
+    def _send(self, *event: object) -> None:
+        assert self._socket
+        with self._lock, contextlib.suppress(OSError):  # the socket is full, or the CLI has gone
+            if len(self._backlog) < _MAX_BACKLOG_BYTES:
+                self._backlog += json.dumps(event).encode() + b"\n"
+            del self._backlog[: self._socket.send(self._backlog)]
+
+
+@contextlib.contextmanager
+def listen(address: Path, display: Display) -> Iterator[None]:
+    """The CLI's end."""
+
+    class Reader(socketserver.StreamRequestHandler):
+        def handle(self) -> None:
+            for line in self.rfile:
+                if line.endswith(b"\n"):  # else its writer died
+                    kind, *values = json.loads(line)
+                    (display.line if kind == "line" else display.progress)(*values)
+
+    with socketserver.ThreadingUnixStreamServer(str(address), Reader) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, args=(3600,), daemon=True).start()
+        yield

@@ -1,0 +1,128 @@
+"""Carry a request across the loss of its replica, so that its reader sees one unbroken stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from model_runtime.errors import InvalidRequest, Overloaded
+from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
+from serve_app.accounting.usage import Tally
+from serve_app.service import Unavailable
+
+MAX_LOSSES = 2  # a request that two replicas died with may be what kills them
+GAVE_UP = "Two replicas failed while running this request, so it is not tried again."
+RETRY_DELAY_S = 0.25
+
+
+class ReplicaLost(RuntimeError):
+    """The replica died or stalled while it held the request."""
+
+
+Attempt = Callable[[GenerationRequest, Tally | None], AsyncGenerator[list[Delta] | None, None]]
+"""Runs a request on one replica, given what earlier ones produced. None says only that a replica holds it."""
+
+
+class Witness(Protocol):
+    """What failover tells the `Observer`."""
+
+    def failover(self, model: str) -> None: ...
+
+    def abandoned(self, model: str, request: GenerationRequest, tally: Tally, reason: StopReason) -> None: ...
+
+
+@dataclass(slots=True)
+class _Choice:
+    """What the reader has been given of an unfinished choice."""
+
+    tokens: list[int] = field(default_factory=list)
+    characters: int = 0
+    mirostat_mu: float | None = None
+
+
+class _Progress:
+    def __init__(self, request: GenerationRequest) -> None:
+        self._request = request
+        self._prompt_scored = False
+        self.open = {index: _Choice() for index in range(request.settings.n)}
+        self.tally = Tally()
+
+    def record(self, batch: list[Delta]) -> None:
+        self.tally.add(batch)
+        for delta in batch:
+            choice = self.open[delta.choice]
+            choice.tokens += delta.tokens
+            choice.characters += len(delta.text)
+            if delta.mirostat_mu is not None:
+                choice.mirostat_mu = delta.mirostat_mu
+            self._prompt_scored |= bool(delta.prompt_logprobs)
+            if delta.finish:
+                del self.open[delta.choice]
+
+    def remainder(self) -> GenerationRequest:
+        if not self.tally.output_tokens and not self.tally.finishes and not self._prompt_scored:
+            return self._request
+        resume = tuple(
+            Resume(index, tuple(choice.tokens), choice.mirostat_mu, choice.characters)
+            for index, choice in self.open.items()
+        )
+        scores_due = self._request.prompt_logprobs and not self._prompt_scored
+        return replace(self._request, resume=resume, prompt_logprobs=scores_due)
+
+    def ending(self, reason: StopReason, error: str | None) -> list[Delta]:
+        finish = Finish(reason=reason, error=error, prompt_tokens=len(self._request.prompt))
+        return [
+            Delta(index, finish=replace(finish, output_tokens=len(choice.tokens)))
+            for index, choice in self.open.items()
+        ]
+
+
+async def with_failover(
+    request: GenerationRequest, attempt: Attempt, model: str, witness: Witness
+) -> AsyncGenerator[list[Delta], None]:
+    """The replica on which a request ends writes its usage record; if there is none, `witness` does."""
+    progress = _Progress(request)
+    losses = 0
+    held = False
+    reason: StopReason = "cancelled"
+    error = None
+    try:
+        while True:
+            try:
+                async with aclosing(
+                    attempt(progress.remainder(), progress.tally if losses else None)
+                ) as news:
+                    async for batch in news:
+                        held |= batch != []  # an empty batch may only mean that no replica is up yet
+                        if batch is not None:
+                            progress.record(batch)
+                            yield batch
+                return
+            except ReplicaLost:
+                if not progress.open:
+                    return
+                held = False
+                losses += 1
+                if losses == MAX_LOSSES:
+                    reason, error = "error", GAVE_UP
+                    break
+                progress.tally.failovers += 1
+                witness.failover(model)
+            except (InvalidRequest, Overloaded, Unavailable) as refusal:
+                if not losses:
+                    raise
+                held = False
+                if isinstance(refusal, InvalidRequest):  # the successor has a smaller window, say
+                    reason, error = "error", str(refusal)
+                    break
+                # A request that has begun is not refused: it waits for room as long as it may live.
+                if time.time() + RETRY_DELAY_S >= request.deadline:
+                    reason = "timeout"
+                    break
+                await asyncio.sleep(RETRY_DELAY_S)
+    finally:
+        if losses and not held:
+            witness.abandoned(model, request, progress.tally, reason)
+    yield progress.ending(reason, error)

@@ -1,0 +1,171 @@
+"""Ray Serve handles, behind the protocols that the routes and the accounting know."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any, cast
+
+import grpc
+from ray.exceptions import RayActorError, TaskCancelledError
+from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
+from ray.serve.handle import DeploymentHandle
+
+from model_runtime.errors import Overloaded
+from model_runtime.request import Delta, GenerationRequest
+from serve_app.accounting.buckets import Quota, Verdict
+from serve_app.accounting.reports import Overview, Reply, Report
+from serve_app.accounting.usage import Tally
+from serve_app.cluster.failover import (
+    GAVE_UP,
+    MAX_LOSSES,
+    RETRY_DELAY_S,
+    ReplicaLost,
+    Witness,
+    with_failover,
+)
+from serve_app.cluster.placement import prefix_keys
+from serve_app.cluster.wire import SILENCE_S, TurnedAway
+from serve_app.config import ModelConfig
+from serve_app.service import EmbeddingRequest, Embeddings, Unavailable
+
+_FIRST_BATCH_S = 10.0  # after which a stream with no replica yet starts, so that keep-alives can flow
+
+
+def _method(handle: DeploymentHandle, name: str, *, stream: bool = False) -> DeploymentHandle:
+    """By gRPC and plain pickle, which cost a fraction of an actor call through the object store."""
+    return handle.options(
+        method_name=name,
+        stream=stream,
+        _by_reference=False,
+        request_serialization="pickle",
+        response_serialization="pickle",
+    )
+
+
+def _send(method: DeploymentHandle, *args: object, **kwargs: object) -> Any:
+    """Outside the HTTP request's context: Ray would give all its calls one id, and route by its headers."""
+    return contextvars.Context().run(method.remote, *args, **kwargs)
+
+
+class RemoteLedger:
+    """A `LedgerClient`."""
+
+    def __init__(self, handle: DeploymentHandle) -> None:
+        self._call = _method(handle, "call")
+
+    async def admit(self, tenant: str, quota: Quota) -> Verdict:
+        return cast(Verdict, await _send(self._call, "admit", tenant, quota))
+
+    async def report(self, report: Report) -> Reply:
+        return cast(Reply, await _send(self._call, "report", report))
+
+    async def overview(self) -> Overview:
+        return cast(Overview, await _send(self._call, "overview"))
+
+    async def metrics(self) -> bytes:
+        return cast(bytes, await _send(self._call, "metrics"))
+
+
+class RemoteModel:
+    """A `ModelService` and an `EmbeddingService`; the checkpoint decides which of them the routes use."""
+
+    def __init__(self, handle: DeploymentHandle, model: ModelConfig, witness: Witness) -> None:
+        self._methods = {name: _method(handle, name, stream=True) for name in ("window", "generate", "embed")}
+        self._model, self._witness = model, witness
+        self._window = 0
+
+    async def window(self) -> int:
+        self._window = self._window or await self._result("window")
+        return self._window
+
+    def generate(self, request: GenerationRequest, *, stream: bool) -> AsyncGenerator[list[Delta], None]:
+        keys = prefix_keys(request) if self._model.replicas.max > 1 else ()
+
+        def attempt(remainder: GenerationRequest, earlier: Tally | None) -> AsyncGenerator[Any, None]:
+            arguments = (remainder, stream, earlier)
+            return self._call("generate", request.deadline, arguments, keys, prompt_start=stream)
+
+        return with_failover(request, attempt, self._model.name, self._witness)
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        return cast(Embeddings, await self._result("embed", request))
+
+    async def _result(self, method: str, *arguments: object) -> Any:
+        deadline = time.time() + self._model.request_timeout
+        for losses in range(MAX_LOSSES):
+            if losses:
+                self._witness.failover(self._model.name)
+            try:
+                async with aclosing(self._call(method, deadline, arguments)) as messages:
+                    (result,) = [message async for message in messages if message is not None]
+                return result
+            except ReplicaLost:
+                continue
+        raise Unavailable(GAVE_UP)
+
+    async def _call(
+        self,
+        method: str,
+        deadline: float,
+        arguments: tuple[object, ...],
+        keys: tuple[int, ...] = (),
+        *,
+        prompt_start: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        """One replica's messages. Closing the generator cancels the call."""
+        while True:
+            response = _send(self._methods[method], *arguments, prefix_keys=keys)
+            first = asyncio.ensure_future(_receive(response))
+            try:
+                if prompt_start and not await _arrives(first, min(deadline, time.time() + _FIRST_BATCH_S)):
+                    yield []
+                if not await _arrives(first, deadline):
+                    raise Unavailable(f"No replica of {self._model.name} became ready in time.")
+                message = first.result()
+                while message is not _END:
+                    yield message
+                    try:
+                        async with asyncio.timeout(SILENCE_S):
+                            message = await _receive(response)
+                    except TimeoutError:
+                        raise ReplicaLost from None
+                return
+            except TurnedAway:
+                await asyncio.sleep(RETRY_DELAY_S)
+            except DeploymentUnavailableError:
+                raise Unavailable(f"{self._model.name} could not start; the server's log says why.") from None
+            finally:
+                response.cancel()
+                # A turn later: a call that Ray has just placed can be cancelled only through its reader.
+                asyncio.get_running_loop().call_soon(first.cancel)
+                first.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+
+_END = object()
+
+
+async def _arrives(message: asyncio.Future[Any], by: float) -> bool:
+    # The grace lets a replica report a request that is out of time itself, with a record.
+    await asyncio.wait([message], timeout=max(by - time.time(), 1.0))
+    return message.done()
+
+
+async def _receive(response: Any) -> Any:
+    try:
+        message = await response.__anext__()
+    except StopAsyncIteration:
+        return _END
+    except BackPressureError:
+        raise Overloaded("replica") from None
+    except (RayActorError, TaskCancelledError, grpc.RpcError) as error:
+        raise ReplicaLost from error
+    except asyncio.CancelledError:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise ReplicaLost from None  # the cancellation is the replica's, as it is torn down
+    if isinstance(message, Exception):
+        raise message
+    return message

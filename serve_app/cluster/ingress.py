@@ -1,0 +1,112 @@
+"""The HTTP application and the ledger, as Ray Serve deployments."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import uvicorn
+from ray.serve.handle import DeploymentHandle
+from starlette.types import ASGIApp
+
+from serve_app.accounting.ledger import Ledger
+from serve_app.accounting.link import in_background
+from serve_app.accounting.observer import Observer
+from serve_app.cluster.console import Console
+from serve_app.cluster.handles import RemoteLedger, RemoteModel
+from serve_app.cluster.settings import Site, bind, start_errors_as_one_line
+from serve_app.config import ServerConfig
+from serve_app.tenants.gate import Gate
+
+_STOP_GRACE_S = 3  # for open requests, after Ctrl-C
+_KEEP_ALIVE_S = 90  # as Ray's proxy; longer than clients and load balancers keep an idle connection
+
+
+class LedgerReplica:
+    def __init__(self, site: Site, verbose: bool) -> None:
+        Console(site.console, verbose=verbose)
+        self._ledger = Ledger()
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        return await getattr(self._ledger, method)(*arguments)
+
+
+class Ingress:
+    """Answers what Ray's proxy or HAProxy passes on."""
+
+    async def __init__(  # type: ignore[misc]
+        self, config: ServerConfig, site: Site, ledger: DeploymentHandle, models: list[DeploymentHandle]
+    ) -> None:
+        Console(site.console, verbose=config.verbose)
+        from serve_app.api.app import create_app  # here, since the driver only names this class
+
+        with start_errors_as_one_line():
+            gate = Gate(RemoteLedger(ledger), tenants_file=config.tenants, api_keys=config.api_keys)
+            self._observer = Observer(
+                gate,
+                {model.name: model.names for model in config.models},
+                scales_to_zero=any(model.replicas.min == 0 for model in config.models),
+                usage_log=config.usage_log,
+            )
+            services = {
+                model.name: RemoteModel(handle, model, self._observer)
+                for model, handle in zip(config.models, models, strict=True)
+            }
+            self._app = create_app(config, services, gate, self._observer)
+        self._observer.start()
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self._app
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_app"):
+            await self._observer.close()
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process is Ray's
+
+
+class ListeningIngress(Ingress):
+    """Embedded mode's, which owns its port.
+
+    Ray's proxy would add a process and a hop to each chunk. Ray's direct ingress binds without SO_REUSEADDR,
+    so for a minute after a restart it finds its own port taken, and then never tries it again.
+    """
+
+    async def __init__(  # type: ignore[misc]
+        self, config: ServerConfig, site: Site, ledger: DeploymentHandle, models: list[DeploymentHandle]
+    ) -> None:
+        await super().__init__(config, site, ledger, models)  # type: ignore[misc]
+        with start_errors_as_one_line():
+            listener: socket.socket = bind(config.host, config.port)
+        logging.getLogger("uvicorn.error").handlers = logging.getLogger("serve_app").handlers
+        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+        options = uvicorn.Config(
+            self._app,
+            lifespan="on",
+            ws="none",
+            access_log=False,
+            log_config=None,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+        )
+        self._server = _Server(options)
+        self._serving = in_background(self._server.serve([listener]))
+
+    async def check_health(self) -> None:
+        if self._serving.done():
+            raise RuntimeError("The HTTP server has ended.")
+
+    async def stop(self) -> None:
+        """Take no more requests, and hang up on those that do not end soon, so each leaves its record."""
+        self._server.should_exit = True
+        await asyncio.wait([self._serving], timeout=_STOP_GRACE_S)
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([self._serving], timeout=1)

@@ -1,0 +1,163 @@
+"""One replica of one model, as a Ray Serve deployment."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from model_runtime.host import allowed_cores
+from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.request import GenerationRequest
+from serve_app.accounting.link import in_background
+from serve_app.accounting.usage import Tally
+from serve_app.cluster import scaling
+from serve_app.cluster.console import READY, Console
+from serve_app.cluster.handles import RemoteLedger
+from serve_app.cluster.settings import Site, start_errors_as_one_line
+from serve_app.cluster.wire import TurnedAway, with_heartbeat
+from serve_app.config import ModelConfig, ServerConfig
+from serve_app.service import EmbeddingRequest
+
+if TYPE_CHECKING:
+    from model_runtime.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+_WATCH_INTERVAL_S = 1.0
+_EMBEDDING_SLOTS = 4  # calls in line at which an embedding replica counts as full
+
+
+class ModelReplica:
+    """Each method takes `prefix_keys` because Ray shows its router only what the call itself carries."""
+
+    async def __init__(  # type: ignore[misc]
+        self, config: ServerConfig, model: ModelConfig, site: Site, ledger: DeploymentHandle
+    ) -> None:
+        self._model = model
+        self._id: str = serve.get_replica_context().replica_id.unique_id
+        self._engine: Engine | None = None
+        self._calls = 0
+        self._last_used = time.monotonic()
+        console = Console(site.console, verbose=config.verbose)
+        with start_errors_as_one_line():
+            # Off the loop, on which Ray's controller asks how the start is going.
+            self._service = await asyncio.to_thread(self._load, config, site, RemoteLedger(ledger), console)
+        self._service.start()
+        self._watcher = in_background(self._watch())
+
+    def _load(self, config: ServerConfig, site: Site, ledger: RemoteLedger, console: Console) -> Any:
+        """The imports are here so that the driver, which only names this class, never loads PyTorch."""
+        model = self._model
+        progress = partial(console.progress, model.name)
+        path = resolve(model.model, model.revision, progress)
+        progress("loading", 0, 0)
+        threads = model.threads or max(1, allowed_cores() // (model.replicas.max if site.embedded else 1))
+        if checkpoint_kind(path) == "embedding":
+            import torch
+
+            from model_runtime.models.embedding import EmbeddingModel
+            from serve_app.embedding_replica import EmbeddingReplicaService
+
+            torch.set_num_threads(threads)
+            embedder = EmbeddingModel(path)
+            progress(READY, 1, 1)
+            logger.info("%s: replica %s is ready, for embeddings", model.name, self._id)
+            return EmbeddingReplicaService(embedder, model.name, self._id, ledger, usage_log=config.usage_log)
+
+        from model_runtime.startup import start_engine
+        from serve_app.replica import ReplicaService
+
+        self._engine = start_engine(replace(model.runtime_options(), threads=threads), progress)
+        progress(READY, 1, 1)
+        logger.info("%s: replica %s is ready: %s", model.name, self._id, self._engine.description)
+        return ReplicaService(
+            self._engine,
+            model.name,
+            self._id,
+            ledger,
+            stream_interval_ms=model.stream_interval_ms,
+            usage_log=config.usage_log,
+        )
+
+    async def generate(
+        self, request: GenerationRequest, stream: bool, earlier: Tally | None, prefix_keys: object
+    ) -> AsyncGenerator[object, None]:
+        batches = self._service.generate(request, stream=stream, earlier=earlier)
+        # A new stream's first batch is prompt enough to show that this replica has taken it.
+        async with aclosing(self._answer(batches, greet=not stream or earlier is not None)) as messages:
+            async for message in messages:
+                yield message
+
+    async def window(self, prefix_keys: object) -> AsyncGenerator[object, None]:
+        yield await self._service.window()
+
+    async def embed(self, request: EmbeddingRequest, prefix_keys: object) -> AsyncGenerator[object, None]:
+        async with aclosing(
+            self._answer(_once(partial(self._service.embed, request)), greet=True)
+        ) as messages:
+            async for message in messages:
+                yield message
+
+    async def _answer(
+        self, results: AsyncGenerator[object, None], *, greet: bool
+    ) -> AsyncGenerator[object, None]:
+        if self._fault():
+            yield TurnedAway()
+            return
+        self._calls += 1
+        try:
+            async with aclosing(with_heartbeat(results, greet=greet)) as messages:
+                async for message in messages:
+                    yield message
+        finally:
+            self._calls -= 1
+            self._last_used = time.monotonic()
+
+    def _fault(self) -> str | None:
+        """Health follows progress: how long the queue is does not count."""
+        status = self._engine.status() if self._engine else None
+        if status and status.failure:
+            return status.failure
+        age_s = (status or self._service).step_age_s
+        return f"its work has not advanced for {age_s:.0f} s" if age_s > self._model.stall_timeout else None
+
+    async def _watch(self) -> None:
+        """A stalled thread cannot be stopped, nor a CUDA context repaired; ending the process does both.
+
+        Each ingress then sees its calls break and resumes them elsewhere, and Ray starts a replacement.
+        """
+        while not (fault := self._fault()):
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+        logger.error("%s: replica %s is being replaced: %s", self._model.name, self._id, fault)
+        os._exit(1)
+
+    async def check_health(self) -> None:
+        if fault := self._fault():
+            raise RuntimeError(fault)
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        slots = self._engine.status().num_slots if self._engine else _EMBEDDING_SLOTS
+        return {"requests": self._calls, "slots": slots}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        demand = scaling.demand(self._engine.status()) if self._engine else self._calls / _EMBEDDING_SLOTS
+        in_use = self._calls or time.monotonic() - self._last_used < scaling.SAMPLE_INTERVAL_S
+        return {scaling.DEMAND: max(demand, scaling.IN_USE if in_use else 0.0)}
+
+    async def __del__(self) -> None:
+        """Ray calls this once the replica has drained, and also if its start failed."""
+        if hasattr(self, "_watcher"):
+            self._watcher.cancel()
+            await self._service.close()
+
+
+async def _once(call: Callable[[], Awaitable[object]]) -> AsyncGenerator[object, None]:
+    yield await call()

@@ -1,0 +1,77 @@
+"""Which replica should take a request: the one that has its prefix cached, unless that one is too busy."""
+
+import zlib
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from model_runtime.request import GenerationRequest
+
+MIN_PREFIX_TOKENS = 16
+REMEMBERED_PREFIXES = 65536
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    replica: str
+    requests: int  # running and waiting
+    slots: int
+
+
+def prefix_keys(request: GenerationRequest) -> tuple[int, ...]:
+    """Hashes of ever longer prefixes of the prompt, within its cache scope; equal in every process."""
+    if not request.settings.cache_prompt:
+        return ()
+    key = zlib.crc32(repr((request.share.tenant, request.settings.cache_salt, request.adapter)).encode())
+    keys = []
+    for start, end in _spans(len(request.prompt)):
+        key = hash((key, request.prompt[start:end]))  # hashes of integers are not salted
+        keys.append(key)
+    return tuple(keys)
+
+
+def _spans(length: int) -> Iterator[tuple[int, int]]:
+    """Spans grow with position, so a prompt of 128,000 tokens has about 120."""
+    start = 0
+    while (end := start + max(MIN_PREFIX_TOKENS, start // 16)) <= length:
+        yield start, end
+        start = end
+
+
+class Placement:
+    """One ingress's memory of where it sent each prefix."""
+
+    def __init__(self) -> None:
+        self._holders: OrderedDict[int, str] = OrderedDict()
+
+    def rank(self, keys: Sequence[int], candidates: Sequence[Candidate]) -> list[str]:
+        """Replicas, the best first."""
+        ranked = sorted(candidates, key=lambda item: item.requests / item.slots)
+        if keys and ranked:
+            home = self._home(keys, ranked)
+            if _worth_the_wait(home, idlest=ranked[0]):
+                ranked.remove(home)
+                ranked.insert(0, home)
+        return [item.replica for item in ranked]
+
+    def remember(self, keys: Sequence[int], replica: str) -> None:
+        for key in keys:
+            self._holders[key] = replica
+            self._holders.move_to_end(key)
+        while len(self._holders) > REMEMBERED_PREFIXES:
+            self._holders.popitem(last=False)
+
+    def _home(self, keys: Sequence[int], candidates: Sequence[Candidate]) -> Candidate:
+        by_name = {item.replica: item for item in candidates}
+        for key in reversed(keys):
+            if holder := by_name.get(self._holders.get(key, "")):
+                return holder
+        # Rendezvous hashing: ingresses that have not seen this prefix agree on its home without talking.
+        return max(candidates, key=lambda item: hash((keys[0], zlib.crc32(item.replica.encode()))))
+
+
+def _worth_the_wait(home: Candidate, idlest: Candidate) -> bool:
+    """A cache hit never justifies queueing beside a free slot, nor a much larger batch."""
+    if home.requests >= home.slots and idlest.requests < idlest.slots:
+        return False
+    return home.requests - idlest.requests <= max(1, home.slots // 4)

@@ -1,0 +1,56 @@
+"""What a replica sends the ingress during a call: results, signs of life, and at most one exception.
+
+A refusal travels as a value, because Ray logs a traceback for each exception that a replica raises.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from model_runtime.errors import InvalidRequest, Overloaded
+from serve_app.cluster.failover import ReplicaLost
+from serve_app.service import Unavailable
+
+HEARTBEAT_S = 5.0
+SILENCE_S = 30.0  # after which a replica counts as lost; a node that vanishes closes no connection
+
+_END = object()
+
+
+class TurnedAway(RuntimeError):
+    """The call reached a replica that had already failed, which is no fault of the request."""
+
+
+async def with_heartbeat(
+    results: AsyncGenerator[object, None], *, greet: bool
+) -> AsyncGenerator[object, None]:
+    """Interleave None with `results`, and start with one if asked."""
+    queue: asyncio.Queue[object] = asyncio.Queue(maxsize=1)
+
+    async def pump() -> None:
+        try:
+            async with aclosing(results):
+                async for result in results:
+                    await queue.put(result)
+        except Exception as error:
+            await queue.put(error)
+        await queue.put(_END)
+
+    async def beat() -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            await queue.put(None)
+
+    if greet:
+        queue.put_nowait(None)
+    tasks = [asyncio.create_task(pump()), asyncio.create_task(beat())]
+    try:
+        while (item := await queue.get()) is not _END:
+            if isinstance(item, Unavailable):
+                item = ReplicaLost()
+            elif isinstance(item, Exception) and not isinstance(item, InvalidRequest | Overloaded):
+                raise item
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
