@@ -1,0 +1,1 @@
+"""The HTTP API: three dialects over one request and one event stream."""
