@@ -73,7 +73,7 @@ def service() -> Dashboard:
             "Errors",
             "Share of finished requests that ended in an error.",
             "percentunit",
-            f"({failed} or vector(0)) / ({q.rate('requests_total')} > 0)",
+            f"{failed} / ({q.rate('requests_total')} > 0)",
             red_from=0.05,
         ),
         figure(
@@ -127,7 +127,7 @@ def service() -> Dashboard:
             "Failed requests, requests moved off a lost replica, and faults of the fast sampler.",
             "ops",
             {
-                "errors": f"{failed} or vector(0)",
+                "errors": failed,
                 "failovers": q.rate("failovers_total"),
                 "sampler faults": q.rate("sampler_faults_total"),
             },

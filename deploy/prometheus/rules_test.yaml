@@ -57,21 +57,7 @@ tests:
       - {expr: *firing, eval_time: 16m}
       - {expr: *firing, eval_time: 32m}
 
-  - name: a loop or a fault counts when its series is born with it, but not again after a gap
-    interval: 1m
-    input_series:
-      - *up
-      - {series: 'slotwise_shift_loops_total{model="m", tenant="a"}', values: _x10 1x20 stale _x9 1x15}
-      - {series: 'slotwise_sampler_faults_total{model="m"}', values: _x10 1x20 stale _x9 1x15}
-    promql_expr_test:
-      - expr: *firing
-        eval_time: 11m
-        exp_samples:
-          - {labels: '{alertname="SlotwiseShiftLoop", tenant="a"}', value: 1}
-          - {labels: '{alertname="SlotwiseSamplerFault"}', value: 1}
-      - {expr: *firing, eval_time: 43m}
-
-  - name: a second sampler fault fires again
+  - name: a new sampler fault fires, and an old one does not
     interval: 1m
     input_series:
       - *up

@@ -70,6 +70,8 @@ spec:
               env: &environment
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+                # That mode would otherwise feed a replica's output to Serve's logger, which drops most of it.
+                - {name: RAY_SERVE_LOG_TO_STDERR, value: "1"}
                 # HAProxy reloads as replicas come and go, and cuts older connections after this long.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "660"}
                 # After SIGTERM: time to start replicas elsewhere, then to finish the requests here.

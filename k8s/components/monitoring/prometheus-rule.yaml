@@ -16,12 +16,7 @@ spec:
             runbook: docs/alerts.md#slotwisedown
 
         - alert: SlotwiseShiftLoop
-          # increase() cannot see the step from no series to 1, which the second half catches.
-          expr: |
-            sum by (namespace, model, tenant) (
-              increase(slotwise_shift_loops_total[5m]) > 0
-              or (slotwise_shift_loops_total > 0 unless last_over_time(slotwise_shift_loops_total[1h] offset 5m))
-            )
+          expr: sum by (namespace, model, tenant) (increase(slotwise_shift_loops_total[5m])) > 0
           labels: {severity: warning}
           annotations:
             summary: Requests of {{ $labels.tenant }} to {{ $labels.model }} are looping through context shifts.
@@ -69,11 +64,7 @@ spec:
             runbook: docs/alerts.md#slotwisekvsaturated
 
         - alert: SlotwiseSamplerFault
-          expr: |
-            sum by (namespace, model) (
-              increase(slotwise_sampler_faults_total[15m]) > 0
-              or (slotwise_sampler_faults_total > 0 unless last_over_time(slotwise_sampler_faults_total[1h] offset 15m))
-            )
+          expr: sum by (namespace, model) (increase(slotwise_sampler_faults_total[15m])) > 0
           labels: {severity: critical}
           annotations:
             summary: The fast sampler of {{ $labels.model }} failed its check against the reference.
