@@ -1,6 +1,6 @@
 """The one request that every route builds, and the one event stream that every route reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from model_runtime.context import ContextPolicy
@@ -8,6 +8,11 @@ from model_runtime.errors import EngineStopped as EngineStopped
 from model_runtime.errors import InvalidRequest as InvalidRequest
 from model_runtime.errors import Overloaded as Overloaded
 from model_runtime.settings import Settings
+from model_runtime.status import TenantWork
+
+# Limits on requests that hold no slot, on each replica.
+MAX_WAITING_PER_TENANT = 256
+MAX_WAITING = 1024
 
 StopReason = Literal[
     "eos", "stop", "max_tokens", "context_full", "max_shifts", "shift_loop", "repetition", "timeout",
@@ -76,6 +81,8 @@ class Finish:
     queue_s: float = 0.0
     prompt_s: float = 0.0
     output_s: float = 0.0
+    # What this engine did for it, replays aside. The prompt's share is on one choice only.
+    work: TenantWork = field(default_factory=TenantWork)
     replica: str = ""
 
 

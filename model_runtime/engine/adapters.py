@@ -1,0 +1,167 @@
+"""Loads adapters when requests need them, within a memory bound, while other requests go on."""
+
+import hashlib
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from model_runtime.engine.sequence import Job
+from slotwise_kernels.backend import BackendError, Decoder
+from slotwise_kernels.spec import Adapter
+
+logger = logging.getLogger(__name__)
+
+
+class Outcome(NamedTuple):
+    """A job that waited for its adapter may start, or must fail."""
+
+    job: Job
+    error: str | None
+
+
+@dataclass(slots=True)
+class _Resident:
+    num_bytes: int
+    digest: str
+    users: set[Job] = field(default_factory=set)
+    draining: bool = False  # it makes way for another once its users end, and takes no new ones
+
+
+class _Read(NamedTuple):
+    adapter: Adapter
+    num_bytes: int
+    digest: str
+
+
+class AdapterStore:
+    """Adapters are read one at a time, on a thread of their own, in the order in which they were asked for.
+
+    All methods are for the engine's thread.
+    """
+
+    def __init__(
+        self, decoder: Decoder, names: Collection[str], read: Callable[[str], Adapter], max_bytes: int
+    ) -> None:
+        self.names = names
+        self.has_news = False  # whether `advance` could do anything
+        self.wake: Callable[[], None] = lambda: None  # called from the reading thread
+        self._decoder, self._read, self._max_bytes = decoder, read, max_bytes
+        self._resident: OrderedDict[str, _Resident] = OrderedDict()  # least recently used first
+        self._waiting: dict[str, dict[Job, None]] = {}
+        self._reading: str | None = None
+        self._result: _Read | str | None = None  # of reading: the adapter, or why there is none
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(resident.num_bytes for resident in self._resident.values())
+
+    def digest(self, name: str | None) -> str:
+        """Of a resident adapter's weights, which may differ from those that had its name before."""
+        return "" if name is None else self._resident[name].digest
+
+    def acquire(self, job: Job) -> bool:
+        """Whether the job can start now. If not, `advance` will return it."""
+        name = job.request.adapter
+        if name is None:
+            return True
+        resident = self._resident.get(name)
+        if resident is None or resident.draining:
+            self._waiting.setdefault(name, {})[job] = None
+            self.has_news = True
+            return False
+        resident.users.add(job)
+        self._resident.move_to_end(name)
+        return True
+
+    def release(self, job: Job) -> None:
+        name = job.request.adapter
+        if name is None:
+            return
+        if name in self._resident:
+            self._resident[name].users.discard(job)
+        if name in self._waiting:
+            self._waiting[name].pop(job, None)
+            if not self._waiting[name]:
+                del self._waiting[name]
+        if self._result is not None:
+            self.has_news = True
+
+    def advance(self) -> list[Outcome]:
+        """Install what has been read, if there is room, and read the next. No step may be in flight."""
+        self.has_news = False
+        outcomes: list[Outcome] = []
+        name, result = self._reading, self._result
+        if name is not None and result is not None:
+            error = result if isinstance(result, str) else None
+            if isinstance(result, _Read) and name in self._waiting:
+                if not self._make_room(result.num_bytes):
+                    return outcomes
+                error = self._install(name, result)
+            if error is not None:
+                logger.warning("Adapter %r cannot be used: %s", name, error)
+                error = f"adapter {name!r} cannot be used: {error}"
+                outcomes += [Outcome(job, error) for job in self._waiting.pop(name, ())]
+            self._reading = self._result = None
+            for other, resident in self._resident.items():
+                resident.draining = False
+                jobs = self._waiting.pop(other, {})
+                resident.users.update(jobs)
+                outcomes += [Outcome(job, None) for job in jobs]
+        if self._reading is None and self._waiting:
+            self._reading = name = next(iter(self._waiting))
+            threading.Thread(
+                target=self._read_aside, args=(name,), name="adapter-reader", daemon=True
+            ).start()
+        return outcomes
+
+    def _make_room(self, num_bytes: int) -> bool:
+        """Evict idle adapters. If that is not enough, drain busy ones, or this one might never load."""
+        excess = self.resident_bytes + num_bytes - self._max_bytes
+        for name in sorted(self._resident, key=lambda name: bool(self._resident[name].users)):
+            if excess <= 0:
+                break
+            resident = self._resident[name]
+            excess -= resident.num_bytes
+            if resident.users:
+                resident.draining = True
+            else:
+                self._evict(name)
+        return self.resident_bytes + num_bytes <= self._max_bytes
+
+    def _install(self, name: str, read: _Read) -> str | None:
+        try:
+            self._resident[name] = _Resident(self._decoder.add_adapter(name, read.adapter), read.digest)
+        except BackendError as error:
+            return str(error)
+        return None
+
+    def _evict(self, name: str) -> None:
+        self._decoder.remove_adapter(name)
+        del self._resident[name]
+
+    def _read_aside(self, name: str) -> None:
+        result: _Read | str
+        try:
+            result = _measure(self._read(name))
+            if result.num_bytes > self._max_bytes:
+                result = f"it takes {result.num_bytes / 2**20:.1f} MB, more than adapter_memory_mb allows"
+        except Exception as error:
+            result = str(error)
+        self._result = result
+        self.has_news = True
+        self.wake()
+
+
+def _measure(adapter: Adapter) -> _Read:
+    """Sized as float32, the widest form in which a backend holds it."""
+    digest, num_bytes = hashlib.sha256(), 0
+    for name, pair in sorted(adapter.matrices.items()):
+        digest.update(name.encode())
+        for matrix in pair:
+            values = matrix.float().contiguous().numpy()
+            digest.update(values.data)
+            num_bytes += values.nbytes
+    return _Read(adapter, num_bytes, digest.hexdigest())

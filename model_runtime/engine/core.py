@@ -1,0 +1,182 @@
+"""The engine without its thread: each call of `step` plans, runs and records."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from model_runtime.engine.adapters import AdapterStore
+from model_runtime.engine.block_pool import BlockPool
+from model_runtime.engine.block_table import window_blocks
+from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, FairQueue
+from model_runtime.engine.jobs import Jobs
+from model_runtime.engine.pacing import Pacer
+from model_runtime.engine.plan import Assignment
+from model_runtime.engine.runner import Flight, launch
+from model_runtime.engine.scheduler import Scheduler, StepLimits
+from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
+from model_runtime.engine.slots import Slots
+from model_runtime.engine.speculation import Speculator
+from model_runtime.request import TokenLogprobs
+from model_runtime.sampling.guard import SamplerGuard
+from model_runtime.text.vocabulary import Vocabulary
+from slotwise_kernels.backend import Decoder
+from slotwise_kernels.sampling import Drawn
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineConfig:
+    window: int
+    trained_tokens: int
+    num_slots: int
+    num_blocks: int  # at least one window's
+    limits: StepLimits
+    doubling_context: float  # the context at which attention doubles a token's cost
+    speculation: bool = True
+    description: str = ""
+
+
+class EngineCore:
+    """One thread owns all of it. `clock` times steps, and decides only their size."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        decoder: Decoder,
+        guard: SamplerGuard,
+        vocabulary: Vocabulary,
+        adapters: AdapterStore,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
+        self.adapters = adapters
+        self.pool = BlockPool(config.num_blocks)
+        self.queue = FairQueue()
+        self.slots = Slots(config.num_slots, self.pool, self.queue)
+        self.jobs = Jobs(vocabulary, self.pool, self.queue, self.slots, adapters)
+        self.speculator = Speculator() if config.speculation else None
+        self._pacer = Pacer(config.doubling_context)
+        self._scheduler = Scheduler(
+            config.limits, self.pool, self.queue, self.slots, self._pacer, self.speculator, self.jobs.admitted
+        )
+        self._clock = clock
+        self._landed_at = clock()
+        self.in_flight: Flight | None = None
+
+    def step(self) -> bool:
+        """Advance by one step. False if nothing can happen before a request, a deadline or an adapter comes.
+
+        With a decoder that overlaps, a step is launched before the one before it is recorded.
+        """
+        self.jobs.expire(time.time())
+        overlaps = self.guard.overlaps(self.decoder)
+        earlier, planned_at, plan = self.in_flight, self._clock(), None
+        if earlier is None:
+            if self.adapters.has_news:
+                self.jobs.load_adapters()
+            plan = self._scheduler.plan()
+        elif overlaps and not self.adapters.has_news:
+            plan = self._scheduler.plan_ahead(earlier.plan)
+        flight = self.in_flight = launch(plan, self.decoder, self.guard, planned_at) if plan else None
+        if earlier is not None:
+            self._land(earlier)
+        if flight is not None and not overlaps:
+            self.in_flight = None
+            self._land(flight)
+        return earlier is not None or flight is not None or self.adapters.has_news
+
+    def check_integrity(self) -> None:
+        sequences = [sequence for job in self.jobs.open for sequence in job.sequences]
+        self.pool.check_integrity(sequence.table.blocks for sequence in sequences)
+        assert len(self.slots.running) <= self.config.num_slots
+        tenants = self.queue.tenants.values()
+        assert set(self.slots.running) == {sequence for tenant in tenants for sequence in tenant.running}
+        assert len(sequences) == sum(len(tenant.running) + len(tenant.waiting) for tenant in tenants)
+        for sequence in sequences:
+            assert sequence.has_slot == (sequence in self.slots.running)
+            assert sequence.has_slot != (sequence in sequence.tenant.waiting)
+            assert sequence.has_slot or bool(sequence.table.blocks) == (sequence in self.slots.paused)
+            # A step that is planned ahead comes before the blocks of the last shift are freed.
+            assert self.in_flight or len(sequence.table.blocks) <= window_blocks(sequence.policy.n_ctx)
+
+    def _land(self, flight: Flight) -> None:
+        drawn = flight.step.result() if flight.step else []
+        now = self._clock()
+        seconds, self._landed_at = now - max(flight.planned_at, self._landed_at), now
+        self._pacer.record(flight.plan, seconds)
+        if self.speculator is not None:
+            self.speculator.record(flight.plan, seconds)
+        start = 0
+        for assignment in flight.plan.assignments:
+            end = start + assignment.num_scores + assignment.num_draws
+            if not assignment.sequence.ended:
+                self._record(assignment, drawn[start:end])
+            start = end
+
+    def _record(self, assignment: Assignment, drawn: list[Drawn]) -> None:
+        sequence, error = assignment.sequence, assignment.error
+        output = sequence.output
+        if assignment.num_scores:
+            scores, drawn = drawn[: assignment.num_scores], drawn[assignment.num_scores :]
+            error = next((score.error for score in scores if score.error), None)
+            output.prompt_logprobs += [
+                TokenLogprobs(score.token, score.logprob, score.top) for score in scores
+            ]
+        if error is None:
+            if sequence.reached < sequence.given_tokens:
+                self._charge_prompt(sequence, min(assignment.end, sequence.given_tokens) - sequence.reached)
+            written = assignment.end
+            if drawn:
+                known = len(sequence.tokens)
+                error = self._accept(sequence, drawn, assignment.drafts)
+                if assignment.drafts:  # those that were right are written too
+                    written = sequence.launched = written + max(len(sequence.tokens) - known - 1, 0)
+            sequence.reached = max(sequence.reached, written)
+
+        if error is not None:
+            self.jobs.end_sequence(sequence, Ending("error", error))
+            return
+        sequence.table.commit(written)
+        if output.ended:
+            self.jobs.end_sequence(sequence, Ending(output.ended))
+        elif drawn:
+            self.jobs.send(sequence.job, output.take_delta())
+        if sequence.job.unstarted and written >= output.prompt_tokens:
+            self.jobs.start_next_choice(sequence.job, after=sequence)
+
+    def _charge_prompt(self, sequence: Sequence, count: int) -> None:
+        """Each choice's own work counts against its tenant's share, but a prompt is billed only once."""
+        count = max(count, 0)
+        self.queue.charge(sequence, count)
+        if sequence.pays_for_prompt:
+            sequence.computed_tokens += count
+            sequence.tenant.prompt_tokens += count
+
+    def _accept(self, sequence: Sequence, drawn: list[Drawn], drafts: list[int]) -> str | None:
+        """Take each draw for as long as the drafts before it were right. Returns an error, if any."""
+        output, tenant = sequence.output, sequence.tenant
+        sequence.undrawn -= 1
+        sequence.replaying = False
+        sequence.first_token_at = sequence.first_token_at or time.monotonic()
+        known, shifts, error = len(sequence.tokens), output.shifts, None
+        for index, draw in enumerate(drawn):
+            if draw.error is not None and output.limit:
+                error = draw.error
+                break
+            output.accept(draw)
+            if output.ended:
+                break
+            try:
+                sequence.sampler.accept(draw)
+            except Exception as failure:
+                error = sampler_failure(failure)
+                break
+            if index == len(drafts) or draw.token != drafts[index]:
+                break
+        count = len(sequence.tokens) - known
+        self.queue.charge(sequence, OUTPUT_TOKEN_COST * count)
+        tenant.output_tokens += count
+        tenant.shifts += output.shifts - shifts
+        if drafts and self.speculator is not None:
+            self.speculator.drafted += len(drafts)
+            self.speculator.accepted += max(count - 1, 0)
+        return error

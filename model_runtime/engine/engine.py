@@ -1,0 +1,137 @@
+"""One model's engine: a thread that steps, and the calls that other threads may make."""
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+
+from model_runtime.engine.core import EngineCore
+from model_runtime.engine.sequence import Ending, Job, Sink
+from model_runtime.engine.validation import validate
+from model_runtime.engine.waiting import WaitingRoom
+from model_runtime.request import EngineStopped, GenerationRequest
+from model_runtime.sampling.state import SamplerFactory
+from model_runtime.status import EngineStatus
+
+logger = logging.getLogger(__name__)
+
+CLOSE_TIMEOUT_S = 5.0
+# Deadlines are in wall-clock time, which can jump.
+LONGEST_SLEEP_S = 1.0
+
+
+class Engine:
+    """Every method is safe on any thread, and none waits for a step."""
+
+    def __init__(self, core: EngineCore) -> None:
+        self.window = core.config.window
+        self.description = core.config.description
+        self._core = core
+        self._samplers = SamplerFactory(core.vocabulary)
+        self._room = WaitingRoom()
+        # A job to add, the id of a request to cancel, or None to look for other news.
+        self._inbox: queue.SimpleQueue[Job | str | None] = queue.SimpleQueue()
+        self._inbox_lock = threading.Lock()  # no job enters the inbox once `_stopped` is set
+        self._stopped: str | None = None
+        self._failure: str | None = None
+        self._advanced_at: float | None = None  # None while idle
+        core.adapters.wake = lambda: self._inbox.put(None)
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: GenerationRequest, sink: Sink) -> None:
+        """Accept a request, or raise InvalidRequest, Overloaded or EngineStopped.
+
+        May block briefly, to compile a grammar. `sink` is called on the engine's thread, and must not block.
+        Each choice ends with a delta that has a `finish`, whatever happens.
+        """
+        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
+        self._room.enter(request.share.tenant)
+        try:
+            job = Job(request, self._samplers.prepare(request), sink, self._room)
+            with self._inbox_lock:
+                if self._stopped is not None:
+                    raise EngineStopped(self._stopped)
+                self._inbox.put(job)
+        except BaseException:
+            self._room.leave(request.share.tenant)
+            raise
+
+    def cancel(self, request_id: str) -> None:
+        """End a request after the current step. An unknown id is ignored."""
+        if self._stopped is None:
+            self._inbox.put(request_id)
+
+    def status(self) -> EngineStatus:
+        """Read without a lock, so that a stalled engine can still tell of it. Figures may be a step apart."""
+        core, advanced_at = self._core, self._advanced_at
+        free, cached = core.pool.num_free, core.pool.num_cached
+        has_work = bool(core.jobs.open) or not self._inbox.empty()
+        return EngineStatus(
+            num_slots=core.config.num_slots,
+            slots=tuple(sequence.status() for sequence in core.slots.running.copy()),
+            waiting=self._room.by_tenant(),
+            free_blocks=free,
+            cached_blocks=cached,
+            used_blocks=max(core.pool.num_blocks - free - cached, 0),
+            step_age_s=0.0 if advanced_at is None or not has_work else time.monotonic() - advanced_at,
+            work={name: tenant.work() for name, tenant in core.queue.tenants.copy().items()},
+            preemptions=core.slots.preemptions,
+            sampler_faults=core.guard.faults,
+            failure=self._failure,
+        )
+
+    def close(self) -> None:
+        """Cancel what is open, and end the threads. A stalled step is left behind after a few seconds."""
+        self._stop("the engine is closed")
+        self._inbox.put(None)
+        self._thread.join(CLOSE_TIMEOUT_S)
+
+    def _stop(self, reason: str) -> None:
+        with self._inbox_lock:
+            self._stopped = self._stopped or reason
+
+    def _run(self) -> None:
+        try:
+            while self._stopped is None:
+                self._advanced_at = time.monotonic()
+                self._read_inbox()
+                if not self._core.step():
+                    self._sleep()
+            self._read_inbox()
+            for job in list(self._core.jobs.open):
+                self._core.jobs.end_job(job, Ending("cancelled"))
+            self._advanced_at = None
+        except BaseException as error:
+            logger.exception("The engine has failed")
+            self._fail(f"the engine has failed: {type(error).__name__}: {error}")
+        finally:
+            self._core.guard.wait()
+            self._core.decoder.close()
+
+    def _read_inbox(self) -> None:
+        for _ in range(self._inbox.qsize()):
+            self._handle(self._inbox.get())
+
+    def _sleep(self) -> None:
+        self._advanced_at = None
+        deadline = self._core.jobs.next_deadline
+        timeout = None if deadline is None else min(max(deadline - time.time(), 0), LONGEST_SLEEP_S)
+        with contextlib.suppress(queue.Empty):
+            self._handle(self._inbox.get(timeout=timeout))
+
+    def _handle(self, message: Job | str | None) -> None:
+        if isinstance(message, Job):
+            self._core.jobs.add(message)
+        elif message is not None:
+            self._core.jobs.cancel(message)
+
+    def _fail(self, failure: str) -> None:
+        """Tell every open request. The pool and the queues may be inconsistent, so they are left alone."""
+        self._failure = failure
+        self._stop(failure)
+        unread = [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for job in [*self._core.jobs.open, *(message for message in unread if isinstance(message, Job))]:
+            with contextlib.suppress(Exception):
+                job.abandon(Ending("error", "the engine has failed", replica_failed=True))

@@ -1,0 +1,129 @@
+"""The life of a request inside the engine: from its arrival to each choice's last delta."""
+
+import heapq
+import itertools
+import logging
+
+from model_runtime.engine.adapters import AdapterStore
+from model_runtime.engine.block_pool import BlockPool
+from model_runtime.engine.block_table import BlockTable, cache_root
+from model_runtime.engine.fairness import FairQueue
+from model_runtime.engine.output import Output
+from model_runtime.engine.sequence import Ending, Job, Sequence, sampler_failure
+from model_runtime.engine.slots import Slots
+from model_runtime.request import Delta
+from model_runtime.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+class Jobs:
+    """Whatever ends a choice goes through here, so that it gives back all that it held, once."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, pool: BlockPool, queue: FairQueue, slots: Slots, adapters: AdapterStore
+    ) -> None:
+        self._vocabulary, self._pool, self._queue, self._slots = vocabulary, pool, queue, slots
+        self._adapters = adapters
+        self.open: dict[Job, int] = {}  # to its serial number
+        self._by_serial: dict[int, Job] = {}
+        self._by_id: dict[str, list[Job]] = {}
+        self._deadlines: list[tuple[float, int]] = []  # a heap of (Unix time, serial); some have ended
+        self._serials = itertools.count()
+
+    @property
+    def next_deadline(self) -> float | None:
+        return self._deadlines[0][0] if self.open else None
+
+    def add(self, job: Job) -> None:
+        serial = self.open[job] = next(self._serials)
+        self._by_serial[serial] = job
+        self._by_id.setdefault(job.request.request_id, []).append(job)
+        if len(self._deadlines) > 2 * len(self.open) + 64:
+            self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._by_serial)
+        heapq.heappush(self._deadlines, (job.request.deadline, serial))
+        if self._adapters.acquire(job):
+            self._begin(job)
+
+    def cancel(self, request_id: str) -> None:
+        for job in list(self._by_id.get(request_id, ())):
+            self.end_job(job, Ending("cancelled"))
+
+    def expire(self, now: float) -> None:
+        while self._deadlines and self._deadlines[0][0] <= now:
+            if job := self._by_serial.get(heapq.heappop(self._deadlines)[1]):
+                self.end_job(job, Ending("timeout"))
+
+    def load_adapters(self) -> None:
+        for job, error in self._adapters.advance():
+            if error is None:
+                self._begin(job)
+            else:
+                self.end_job(job, Ending("error", error))
+
+    def admitted(self, sequence: Sequence) -> None:
+        if not sequence.is_first:
+            self.start_next_choice(sequence.job, after=sequence)
+
+    def start_next_choice(self, job: Job, after: Sequence | None) -> None:
+        """Does nothing if a choice was started since `after`."""
+        while job.unstarted and job.newest is after:
+            request, resume = job.request, job.unstarted[0]
+            output = Output(request, self._vocabulary, resume)
+            table = BlockTable(self._pool, request.context, output.tokens, job.cache_root)
+            try:
+                sequence = Sequence(job, self._queue.tenant(request.share), resume, output, table)
+            except Exception as error:
+                self.end_job(job, Ending("error", sampler_failure(error)))
+                return
+            job.unstarted.popleft()
+            job.sequences[sequence] = None
+            if output.ended:  # it was complete when its replica died
+                self._end(sequence, Ending(output.ended))
+            else:
+                job.newest = sequence
+                self._queue.enqueue(sequence, front=after is not None)
+
+    def end_sequence(self, sequence: Sequence, ending: Ending) -> None:
+        self._end(sequence, ending)
+        self.start_next_choice(sequence.job, after=sequence)
+
+    def end_job(self, job: Job, ending: Ending) -> None:
+        while job.sequences:
+            self._end(next(iter(job.sequences)), ending)
+        while job.unstarted:
+            delta = job.unstarted_delta(job.unstarted.popleft(), ending)
+            self._close_if_done(job)
+            self.send(job, delta)
+
+    def send(self, job: Job, delta: Delta) -> None:
+        try:
+            job.sink(delta)
+        except Exception:
+            logger.exception("Request %s is cancelled, since its sink failed", job.request.request_id)
+            job.sink = lambda delta: None
+            self.end_job(job, Ending("cancelled"))
+
+    def _begin(self, job: Job) -> None:
+        job.cache_root = cache_root(job.request, self._adapters.digest(job.request.adapter))
+        self.start_next_choice(job, after=None)
+
+    def _end(self, sequence: Sequence, ending: Ending) -> None:
+        job = sequence.job
+        sequence.ended = True
+        self._slots.release(sequence)
+        del job.sequences[sequence]
+        self._close_if_done(job)
+        self.send(job, sequence.last_delta(ending))
+
+    def _close_if_done(self, job: Job) -> None:
+        job.update_waiting()
+        if job.is_open:
+            return
+        job.newest = None  # so that its memory goes now, and not with the next garbage collection
+        del self._by_serial[self.open.pop(job)]
+        namesakes = self._by_id[job.request.request_id]
+        namesakes.remove(job)
+        if not namesakes:
+            del self._by_id[job.request.request_id]
+        self._adapters.release(job)

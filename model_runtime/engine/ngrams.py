@@ -1,0 +1,64 @@
+"""Guesses a sequence's next tokens from its own earlier text."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+
+NGRAM = 3
+# The longer a passage has matched, the likelier it goes on. Each band has its own record.
+BAND_STARTS = (5, 9, 16)
+FIRST_HIT_RATES = (0.3, 0.5, 0.75, 0.9)
+LEARNING_RATE = 0.1
+
+
+class NgramDrafter:
+    """Follows the latest earlier passage that ends in the same three tokens, for as long as it matches.
+
+    Every guess is scored against the token that comes, whether or not it was used as a draft, so that the
+    hit rates are known at no cost. A token takes constant time.
+    """
+
+    def __init__(self, tokens: list[int]) -> None:
+        """`tokens` stays the sequence's, which only ever appends to it."""
+        self._tokens = tokens
+        self._num_read = max(len(tokens) - 1, NGRAM - 1)
+        read = tokens[: self._num_read]
+        ngrams = zip(*(read[offset:] for offset in range(NGRAM)), strict=False)
+        # An n-gram's hash -> the position after its latest occurrence. A collision is only a bad guess.
+        self._after = dict(zip(map(hash, ngrams), range(NGRAM, len(read) + 1), strict=True))
+        self._source = 0  # the position of the token that is expected next; 0 is none
+        self._matched = 0
+        self._hit_rates = list(FIRST_HIT_RATES)
+
+    def catch_up(self) -> bool:
+        """Read the new tokens, and tell whether there is a guess."""
+        tokens = self._tokens
+        for position in range(self._num_read, len(tokens)):
+            if self._source:
+                hit = tokens[self._source] == tokens[position]
+                band = bisect_right(BAND_STARTS, self._matched)
+                self._hit_rates[band] += LEARNING_RATE * (hit - self._hit_rates[band])
+                self._source = self._source + 1 if hit else 0
+                self._matched += 1
+            end = self._num_read = position + 1
+            key = hash(tuple(tokens[end - NGRAM : end]))
+            if not self._source and key in self._after:
+                self._source = self._after[key]
+                self._matched = self._common_length(self._source, end)
+            self._after[key] = end
+        return self._source > 0
+
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        """Each next token, and the chance that it and all before it are right. Needs `catch_up` first."""
+        period = len(self._tokens) - self._source  # a guess that reaches the present goes round again
+        chance, count = 1.0, 0
+        while True:
+            chance *= self._hit_rates[bisect_right(BAND_STARTS, self._matched + count)]
+            yield self._tokens[self._source + count % period], chance
+            count += 1
+
+    def _common_length(self, earlier_end: int, end: int) -> int:
+        tokens, length = self._tokens, NGRAM
+        longest = min(earlier_end, BAND_STARTS[-1])
+        while length < longest and tokens[earlier_end - 1 - length] == tokens[end - 1 - length]:
+            length += 1
+        return length

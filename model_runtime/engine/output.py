@@ -1,0 +1,106 @@
+"""What a choice has produced, what its client has yet to hear, and why it ends."""
+
+from model_runtime.engine.loop_guard import CHECK_INTERVAL, ends_in_cycle
+from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason, TokenLogprobs
+from model_runtime.text.detokenizer import Detokenizer
+from model_runtime.text.vocabulary import Vocabulary
+from slotwise_kernels.sampling import Drawn
+
+
+def output_limit(request: GenerationRequest) -> tuple[int, StopReason]:
+    """The first of the caps that are known in advance, in output tokens."""
+    policy, max_shifts, prompt_tokens = request.context, request.settings.max_shifts, len(request.prompt)
+    limits: list[tuple[int, StopReason]] = [(request.max_tokens, "max_tokens")]
+    if not policy.shift:
+        limits.append((policy.n_ctx - prompt_tokens, "context_full"))
+    elif max_shifts is not None:
+        # The last token is drawn but never evaluated, so it may stand where the next shift would happen.
+        limits.append((policy.n_ctx + max_shifts * policy.n_discard + 1 - prompt_tokens, "max_shifts"))
+    return min(limits, key=lambda limit: limit[0])
+
+
+class Output:
+    """One choice's tokens and text. `ended` is set by the token that completes it."""
+
+    def __init__(self, request: GenerationRequest, vocabulary: Vocabulary, resume: Resume) -> None:
+        settings = request.settings
+        self.choice = resume.choice
+        self.tokens = list(request.prompt)  # then the output
+        self.prompt_tokens = len(request.prompt)
+        self.limit, self._limit_reason = output_limit(request)
+        self.ended: StopReason | None = None
+        self.prompt_logprobs: list[TokenLogprobs] = []  # sent with the next delta
+        self._policy = request.context
+        self._eos_ids = vocabulary.eos_ids
+        self._detokenizer = Detokenizer(vocabulary, settings.stop, request.visible_tokens)
+        self._wants_logprobs = settings.top_logprobs is not None
+        self._guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
+        self._named_a_cap = settings.max_tokens is not None and settings.max_tokens >= 0
+        self._mirostat_mu = resume.mirostat_mu
+        self._unsent_logprobs: list[TokenLogprobs] = []
+        self._unsent_text: list[str] = []
+        for token in resume.tokens:
+            self._append(token)
+            if self.ended:
+                break
+        self._unsent_text = ["".join(self._unsent_text)[resume.characters_sent :]]
+        self._num_sent = len(self.tokens)
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
+
+    @property
+    def shifts(self) -> int:
+        """Those that preceded the latest token's draw."""
+        return self._policy.shifts(len(self.tokens) - 2)
+
+    @property
+    def stop_text(self) -> str | None:
+        return self._detokenizer.stop_text
+
+    def accept(self, drawn: Drawn) -> None:
+        """Take the next token. A choice with a limit of 0 has only had its prompt evaluated, and ends."""
+        if not self.limit:
+            self.ended = self._limit_reason
+            return
+        self._mirostat_mu = drawn.mirostat_mu
+        if self._wants_logprobs:
+            self._unsent_logprobs.append(TokenLogprobs(drawn.token, drawn.logprob, drawn.top))
+        self._append(drawn.token)
+
+    def take_delta(self, finish: Finish | None = None) -> Delta:
+        """All that is new since the last call."""
+        # Another replica goes on from the characters sent, so those that are held back must stay unsent.
+        if finish is not None and not finish.replica_failed:
+            self._unsent_text.append(self._detokenizer.flush())
+        complete = len(self.prompt_logprobs) == self.prompt_tokens - 1
+        delta = Delta(
+            self.choice,
+            "".join(self._unsent_text),
+            tuple(self.tokens[self._num_sent :]),
+            tuple(self._unsent_logprobs),
+            tuple(self.prompt_logprobs) if complete else (),
+            self._mirostat_mu,
+            finish,
+        )
+        self._num_sent = len(self.tokens)
+        self._unsent_text.clear()
+        self._unsent_logprobs.clear()
+        self.prompt_logprobs.clear()
+        return delta
+
+    def _append(self, token: int) -> None:
+        self.tokens.append(token)
+        self._unsent_text.append(self._detokenizer.push(token))
+        count = len(self.tokens) - self.prompt_tokens
+        if token in self._eos_ids:
+            self.ended = "eos"
+        elif self._detokenizer.stop_text is not None:
+            self.ended = "stop"
+        elif count >= self.limit:
+            self.ended = self._limit_reason
+        elif self._guarded and not count % CHECK_INTERVAL:
+            shifted = self.shifts > 0
+            if (shifted or not self._named_a_cap) and ends_in_cycle(self.tokens, count, self._policy.n_ctx):
+                self.ended = "shift_loop" if shifted else "repetition"

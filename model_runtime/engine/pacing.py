@@ -1,0 +1,43 @@
+"""Sizes prompt chunks by time, so that a long prompt does not hold up the streams beside it."""
+
+import math
+
+from model_runtime.engine.plan import StepPlan
+from model_runtime.engine.sequence import Sequence
+
+TARGET_STEP_S = 0.125
+# A step may take this long if that is what an efficient chunk needs.
+LONGEST_STEP_S = 0.22
+EFFICIENT_TOKENS = 64
+FEWEST_TOKENS = 4  # prompts advance even when decoding alone takes too long
+
+
+class Pacer:
+    """Learns what work costs. The unit of work is one token with no context to attend to."""
+
+    def __init__(self, doubling_context: float) -> None:
+        """A token with `doubling_context` tokens in its window costs two units."""
+        self._doubling_context = doubling_context
+        self._unit_s: float | None = None
+
+    def token_work(self, sequence: Sequence, position: int) -> float:
+        return 1 + min(position, sequence.policy.n_ctx) / self._doubling_context
+
+    def spare_work(self, decoding: list[Sequence]) -> float:
+        """The prompt work that a step may hold beside these sequences."""
+        if not decoding or self._unit_s is None:
+            return math.inf
+        taken = sum(self.token_work(sequence, sequence.launched) for sequence in decoding)
+        efficient = min(EFFICIENT_TOKENS, LONGEST_STEP_S / self._unit_s - taken)
+        return max(TARGET_STEP_S / self._unit_s - taken, efficient)
+
+    def record(self, plan: StepPlan, seconds: float) -> None:
+        if not plan.prompts and self._unit_s is not None:
+            return
+        work = sum((a.end - a.start) * self.token_work(a.sequence, a.start) for a in plan.assignments)
+        unit_s = max(seconds, 1e-9) / work
+        if self._unit_s is not None and unit_s < self._unit_s:
+            self._unit_s = math.sqrt(unit_s * self._unit_s)
+        # A short step's time is mostly fixed cost, and so no sign that the machine has become slower.
+        elif self._unit_s is None or seconds > TARGET_STEP_S / 2:
+            self._unit_s = unit_s

@@ -1,0 +1,78 @@
+"""Decides which guesses are worth a row of the step, from their chances and the row's measured cost."""
+
+from model_runtime.engine.ngrams import NgramDrafter
+from model_runtime.engine.plan import StepPlan
+from model_runtime.engine.sequence import Sequence
+
+MAX_DRAFTS = 15
+LOWEST_CHANCE = 0.3
+MARGIN = 1.1  # a row must be expected to earn this many times its cost
+# While every step has drafts, one in this many goes without, to see what that would cost.
+BASELINE_INTERVAL = 64
+# While none has, the cost of a row fades by this factor a step, so that it is tried again one day.
+FADING = 0.998
+
+
+class Speculator:
+    """Drafts never change the output, only its speed, so these estimates need not be exact."""
+
+    def __init__(self) -> None:
+        self.drafted = self.accepted = 0
+        self._plain_rows = 0  # the batch size that `_plain_s` is known for
+        self._plain_s = 0.0
+        self._steps_since_plain = 0
+        # Fading sums of the time that steps took beyond a plain one, and of their draft rows.
+        self._extra_s = 0.0
+        self._extra_rows = 1.0
+
+    def propose(self, decoding: list[Sequence], max_rows: int) -> dict[Sequence, list[int]]:
+        """Drafts for a step that holds these sequences and no prompt."""
+        guessing = []
+        for sequence in decoding:
+            if sequence.drafter is None:
+                sequence.drafter = NgramDrafter(sequence.tokens)
+            if sequence.drafter.catch_up():
+                guessing.append((sequence, sequence.drafter))
+        if len(decoding) != self._plain_rows or self._steps_since_plain >= BASELINE_INTERVAL:
+            return {}
+
+        row_s = max(self._extra_s, 0.0) / self._extra_rows
+        step_s, expected_tokens = self._plain_s, float(len(decoding))
+        proposals = {}
+        for sequence, drafter in guessing:
+            if sequence.job.request.settings.mirostat:  # each of its draws depends on the logits before
+                continue
+            position = len(sequence.tokens) - 1
+            end = min(sequence.end, sequence.policy.next_shift(position))
+            room = min(MAX_DRAFTS, max_rows, end - position - 1)
+            drafts: list[int] = []
+            for token, chance in drafter.guesses():
+                pays = chance * step_s > MARGIN * row_s * expected_tokens
+                if len(drafts) >= room or chance < LOWEST_CHANCE or not pays:
+                    break
+                drafts.append(token)
+                step_s += row_s
+                expected_tokens += chance
+            if drafts:
+                proposals[sequence] = drafts
+                max_rows -= len(drafts)
+        return proposals
+
+    def record(self, plan: StepPlan, seconds: float) -> None:
+        if plan.prompts:
+            return
+        rows = len(plan.decodes)
+        draft_rows = sum(len(assignment.drafts) for assignment in plan.decodes)
+        if draft_rows:
+            # No row costs much more than the average one; anything beyond that is noise.
+            most_s = 2 * draft_rows * self._plain_s / rows
+            self._extra_s = 0.9 * self._extra_s + min(seconds - self._plain_s, most_s)
+            self._extra_rows = 0.9 * self._extra_rows + draft_rows
+            self._steps_since_plain += 1
+            return
+        if rows == self._plain_rows:
+            self._plain_s += 0.25 * (min(seconds, 2 * self._plain_s) - self._plain_s)
+        else:
+            self._plain_rows, self._plain_s = rows, seconds
+        self._extra_s *= FADING
+        self._steps_since_plain = 0

@@ -1,0 +1,66 @@
+"""Turns tokens into text as they come, never sending half a character or part of a stop string."""
+
+from bisect import bisect_left
+from codecs import utf_8_decode
+from collections.abc import Iterable
+
+from model_runtime.text.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """One choice's text. A token costs the same however long the text has become.
+
+    Bytes that are not UTF-8 become U+FFFD. Control tokens have no text unless they are `visible`.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, stops: Iterable[str] = (), visible: frozenset[int] = frozenset()
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._visible = visible
+        self._stops = sorted({stop for stop in stops if stop}, key=len)
+        self._stops_by_spelling = sorted(self._stops)
+        self._partial_character = b""
+        self._held = ""  # the longest end of the text that a stop string starts with
+        self.stop_text: str | None = None  # once set, the text is complete
+
+    def push(self, token: int) -> str:
+        """The text that `token` makes safe to send."""
+        data = self._vocabulary.token_bytes[token]
+        hidden = token in self._vocabulary.special_ids or token in self._vocabulary.eos_ids
+        if hidden and token not in self._visible:
+            name = data.decode(errors="replace")
+            if name not in self._stops:
+                return ""
+            text = self.flush()
+            self.stop_text = self.stop_text or name
+            return text
+        data = self._partial_character + data
+        text, used = utf_8_decode(data, "replace", False)
+        self._partial_character = data[used:]
+        return self._screen(text) if self._stops else text
+
+    def flush(self) -> str:
+        """What was held back, now that no token follows."""
+        if self.stop_text is not None:
+            return ""
+        text = self._screen(self._partial_character.decode(errors="replace")) + self._held
+        self._partial_character, self._held = b"", ""
+        return text
+
+    def _screen(self, new_text: str) -> str:
+        text = self._held + new_text
+        if found := [stop for stop in self._stops if stop in text]:
+            self.stop_text, self._held = min(found, key=text.index), ""
+            return text[: text.index(self.stop_text)]
+        # Each character is passed once, since the start of the held text only moves on.
+        safe = 0
+        while safe < len(text) and not self._starts_a_stop(text[safe:]):
+            safe += 1
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _starts_a_stop(self, text: str) -> bool:
+        stops = self._stops_by_spelling
+        index = bisect_left(stops, text)
+        return index < len(stops) and stops[index].startswith(text)
