@@ -78,10 +78,11 @@ def _same(drawn: Drawn, expected: Drawn) -> bool:
 
 
 def _same_logprobs(drawn: Drawn, expected: Drawn) -> bool:
+    top = dict(drawn.top)  # two that round to the same value may come in either order
     return (
         _close(drawn.logprob, expected.logprob)
         and len(drawn.top) == len(expected.top)
-        and all(a[0] == b[0] and _close(a[1], b[1]) for a, b in zip(drawn.top, expected.top, strict=True))
+        and all(_close(top.get(token), logprob) for token, logprob in expected.top)
     )
 
 

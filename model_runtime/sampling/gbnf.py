@@ -23,7 +23,9 @@ def gbnf_to_lark(source: str) -> str:
         raise ValueError(f"there is no rule named {min(missing)!r}")
 
     # A rule without recursion beneath it is regular, and so can run in the lexer, which is far faster.
-    names = {name: f"rule_{index}_{re.sub('[^a-z0-9]', '_', name.lower())}" for name in rules}
+    names = {
+        name: f"rule_{index}_{re.sub('[^a-z0-9]', '_', name.lower())}" for index, name in enumerate(rules)
+    }
     for name in _without_recursion(uses):
         names[name] = names[name].upper()
     lines = [f"start: {names['root']}"]

@@ -1,4 +1,4 @@
-"""Keeps a fused sampler honest: checks it against the reference, and takes it out of service if they differ."""
+"""Checks a fused sampler against the reference, and takes it out of service if they differ."""
 
 import logging
 import threading

@@ -88,7 +88,7 @@ def sample_row(logits: Tensor, draw: Draw) -> Drawn:
         return Drawn(0, error=NOT_FINITE)
     model = model_candidates(logits)
     if not len(model):
-        return Drawn(0, error=NOT_FINITE)
+        return Drawn(0, error=draw.dead_end)
     if draw.scored_token is not None:
         return _report(Drawn(draw.scored_token), model, draw.chain.top_logprobs or 0)
 
