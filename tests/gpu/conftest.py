@@ -13,3 +13,8 @@ if not torch.cuda.is_available():
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

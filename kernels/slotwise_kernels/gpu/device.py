@@ -1,0 +1,126 @@
+"""The device, its memory, and all calls into CUDA. Under Triton's interpreter the CPU stands in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from slotwise_kernels.backend import BackendError
+from slotwise_kernels.gpu.language import INTERPRETED
+
+Forward = Callable[[], Tensor]
+
+_OLDEST_CAPABILITY = (8, 0)  # the first with bfloat16 tensor cores
+_INTERPRETER_BYTES = 2**31
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB"
+
+
+class HostDevice:
+    """Runs each operation at once on CPU tensors, and captures a function by keeping it."""
+
+    torch_device = torch.device("cpu")
+
+    def free_bytes(self) -> int:
+        """What this replica may still take."""
+        return _INTERPRETER_BYTES
+
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        """Run `work`; returns the most that it held beyond what it keeps."""
+        work()
+        return 0
+
+    def stage(self, data: NDArray[np.int64]) -> Tensor:
+        """`data`, where a copy with non_blocking=True does not wait, and may outlive the result."""
+        return torch.from_numpy(data)
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that waits for the work launched until now, and raises its errors."""
+        return lambda: None
+
+    def capture(self, forward: Forward) -> Forward:
+        """Returns a replay of `forward`, whose result is valid until the next replay of any capture.
+
+        `forward` may run now, so running it twice must do no harm.
+        """
+        return forward
+
+
+class CudaDevice:
+    """The first visible GPU: Ray shows a replica only its own. `HostDevice` describes the methods."""
+
+    torch_device = torch.device("cuda", 0)
+
+    def __init__(self, fraction: float) -> None:
+        self._fraction = fraction
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return max(0, min(free, int(total * self._fraction) - torch.cuda.memory_reserved()))
+
+    def peak_bytes(self, work: Callable[[], None]) -> int:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_reserved()
+        torch.cuda.empty_cache()
+        return peak - torch.cuda.memory_reserved()
+
+    def stage(self, data: NDArray[np.int64]) -> Tensor:
+        # PyTorch keeps pinned buffers for reuse, and hands one out again only once its copy has ended.
+        return torch.from_numpy(data).pin_memory()
+
+    def mark(self) -> Callable[[], None]:
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
+    def capture(self, forward: Forward) -> Forward:
+        forward()  # a capture may not load a kernel, nor create this thread's cuBLAS handle
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+            result = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+Device = HostDevice | CudaDevice
+
+
+def find_device(fraction: float) -> Device:
+    if INTERPRETED:
+        return HostDevice()
+    if not torch.cuda.is_available():
+        cause = "no CUDA device is visible" if torch.version.cuda else "this PyTorch was built without CUDA"
+        raise BackendError(
+            f"the gpu kernels need an NVIDIA GPU and a CUDA build of PyTorch, but {cause}; "
+            "use --kernels cpu to run without one"
+        )
+    capability = torch.cuda.get_device_capability()
+    if capability < _OLDEST_CAPABILITY:
+        raise BackendError(
+            "the gpu kernels need compute capability 8.0 (Ampere) or later, "
+            f"but the {torch.cuda.get_device_name()} has {capability[0]}.{capability[1]}"
+        )
+    return CudaDevice(fraction)
+
+
+@contextmanager
+def explain_exhaustion(message: str) -> Iterator[None]:
+    """Running out of memory leaves the device usable, unlike any other CUDA error."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BackendError(message) from error

@@ -1,0 +1,50 @@
+"""Which models the GPU backend can run, decided before any weight is read."""
+
+from slotwise_kernels.backend import BackendError
+from slotwise_kernels.gpu.device import gibibytes
+from slotwise_kernels.gpu.experts import MAX_EXPERTS
+from slotwise_kernels.gpu.language import HEAD_DIMS
+from slotwise_kernels.gpu.matmul import INT8_GROUP
+from slotwise_kernels.gpu.pointwise import MAX_HIDDEN_SIZE
+from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
+
+_WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP}
+
+
+def check_supported(spec: DecoderSpec, weight_format: WeightFormat) -> None:
+    if weight_format not in _WEIGHT_BYTES:
+        raise BackendError(
+            f"the gpu kernels have no {weight_format} weights; use --weights int8, bf16 or fp32"
+        )
+    for name, value, limit in (
+        ("head size", spec.head_dim, max(HEAD_DIMS)),
+        ("hidden size", spec.hidden_size, MAX_HIDDEN_SIZE),
+        ("number of experts", spec.experts.total if spec.experts else 0, MAX_EXPERTS),
+    ):
+        if value > limit:
+            raise BackendError(f"the model's {name} is {value}, and the gpu kernels take at most {limit}")
+
+
+def check_fits(spec: DecoderSpec, weights: Weights, weight_format: WeightFormat, free_bytes: int) -> None:
+    count = count_weights(spec, weights)
+    needed, smallest = count * _WEIGHT_BYTES[weight_format], count * _WEIGHT_BYTES["int8"]
+    if needed > free_bytes:
+        remedy = (
+            f"--weights int8 needs {gibibytes(smallest)}" if smallest < free_bytes else "use a larger one"
+        )
+        raise BackendError(
+            f"the model needs {gibibytes(needed)} for {weight_format} weights alone, but this replica has "
+            f"{gibibytes(free_bytes)} of GPU memory; a model must fit one GPU: {remedy}"
+        )
+
+
+def count_weights(spec: DecoderSpec, weights: Weights) -> int:
+    """The values in all matrices; norms and biases are negligible."""
+    rows = spec.vocab_size * (2 if "head" in weights else 1)  # each as long as the hidden size
+    for layer in range(spec.num_layers):
+        rows += 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
+        if spec.experts and f"layers.{layer}.router" in weights:
+            rows += spec.experts.total * (1 + 3 * spec.experts.intermediate_size)
+        else:
+            rows += (3 if f"layers.{layer}.gate" in weights else 2) * spec.intermediate_size
+    return rows * spec.hidden_size

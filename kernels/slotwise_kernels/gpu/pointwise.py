@@ -1,0 +1,127 @@
+"""Norms and activations: one pass over each row, in float32."""
+
+from typing import get_args
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from slotwise_kernels.gpu.language import absent, ceil_div, kernel
+from slotwise_kernels.spec import Activation
+from slotwise_kernels.torch_ops import Norm
+
+# A row stays in registers: widest row -> (rows in a program, warps).
+_NORM_TILES = {1024: (4, 4), 4096: (1, 8), 8192: (1, 16)}
+MAX_HIDDEN_SIZE = max(_NORM_TILES)
+
+_ACTIVATIONS = get_args(Activation)
+_GELU = tl.constexpr(_ACTIVATIONS.index("gelu"))
+_GELU_TANH = tl.constexpr(_ACTIVATIONS.index("gelu_tanh"))
+
+
+@kernel("num_rows", "adds", "centered", "biased")
+def _norm_kernel(
+    result: tl.tensor,
+    total: tl.tensor,
+    residual: tl.tensor,
+    branch: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    adds: tl.tensor,
+    centered: tl.tensor,
+    biased: tl.tensor,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    in_row = columns < width
+    inside, at = (rows < num_rows) & in_row, rows * width + columns
+    added = inside & (columns < adds * width)
+    gain = tl.load(weight + columns, in_row, 0.0)
+    offset = tl.load(bias + columns, columns < biased * width, 0.0)
+    x = tl.load(residual + at, inside, 0.0).to(tl.float32)
+    x += tl.load(branch + at, added, 0.0).to(tl.float32)
+    rounded = x.to(total.dtype.element_ty)
+    tl.store(total + at, rounded, added)
+    x = rounded.to(tl.float32)
+    if centered != 0:
+        x = tl.where(in_row, x - tl.sum(x, 1)[:, None] / width, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / width + eps)
+    tl.store(result + at, x * gain + offset, inside)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    return _normalize(x, None, norm)[1]
+
+
+def add_normalize(residual: Tensor, branch: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    return _normalize(residual, branch, norm)
+
+
+def _normalize(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    x = x.contiguous()
+    width = x.shape[-1]
+    num_rows = x.numel() // width
+    padded_width = next(size for size in _NORM_TILES if size >= width)
+    rows, warps = _NORM_TILES[padded_width]
+    result = torch.empty_like(x)
+    total = x if branch is None else torch.empty_like(x)
+    _norm_kernel[(ceil_div(num_rows, rows),)](
+        result,
+        total,
+        x,
+        x if branch is None else branch.contiguous(),
+        norm.weight,
+        absent(torch.float32, x.device) if norm.bias is None else norm.bias,
+        num_rows,
+        width,
+        norm.eps,
+        adds=int(branch is not None),
+        centered=int(norm.centered),
+        biased=int(norm.bias is not None),
+        ROWS=rows,
+        WIDTH=padded_width,
+        num_warps=warps,
+    )
+    return total, result
+
+
+@kernel("num_rows", "activation", "gated")
+def _activation_kernel(
+    result: tl.tensor,
+    inputs: tl.tensor,
+    num_rows: tl.tensor,
+    width: tl.tensor,
+    input_stride: tl.tensor,
+    activation: tl.tensor,
+    gated: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows < num_rows) & (columns < width)
+    gates = inputs + rows * input_stride + columns
+    x = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + width, inside & (columns < gated * width), 1.0).to(tl.float32)
+    if activation == _GELU:
+        share = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        logit = tl.where(activation == _GELU_TANH, 1.5957691216057308 * (x + 0.044715 * x * x * x), x)
+        share = 1.0 / (1.0 + tl.exp(tl.minimum(-logit, 80.0)))
+    tl.store(result + rows * width + columns, x * share * up, inside)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    num_rows, width = len(x), x.shape[1] // 2 if gated else x.shape[1]
+    result = x.new_empty(num_rows, width)
+    rows, columns = 8, 128
+    _activation_kernel[ceil_div(num_rows, rows), ceil_div(width, columns)](
+        result, x, num_rows, width, x.stride(0), _ACTIVATIONS.index(activation), int(gated), rows, columns
+    )
+    return result

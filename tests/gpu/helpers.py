@@ -1,0 +1,98 @@
+"""Small inputs for the kernels, without a checkpoint."""
+
+import random
+from dataclasses import fields, replace
+
+import torch
+
+from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.gpu.step import StepPacker
+from slotwise_kernels.spec import AttentionKind, DecoderSpec
+from slotwise_kernels.torch_ops import Norm
+
+# The interpreter truncates to bfloat16 where a GPU rounds, which doubles that error.
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+
+
+def assert_close(actual, expected, dtype=torch.float32):
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(actual.cpu().float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+
+def moved(record, device):
+    """A copy of a dataclass, with its tensors on `device`."""
+    if record is None:
+        return None
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    return replace(record, **{name: x.to(device) for name, x in values.items() if torch.is_tensor(x)})
+
+
+def random_norm(width, centered):
+    return Norm(1 + 0.3 * torch.randn(width), torch.randn(width) if centered else None, 1e-5, centered)
+
+
+def attention_kind(pairs, **options):
+    return AttentionKind(tuple(10_000 ** (-pair / pairs) for pair in range(pairs)), **options)
+
+
+def small_spec(heads=4, kv_heads=2, head_dim=32, kind=None, **options):
+    defaults = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "layer_kinds": (0,)}
+    return DecoderSpec(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        kinds=(kind or attention_kind(head_dim // 2),),
+        attention_scale=head_dim**-0.5,
+        trained_tokens=2048,
+        **defaults | options,
+    )
+
+
+def shuffled_blocks(count, seed=0):
+    return random.Random(seed).sample(range(count), count)
+
+
+def chunk_at(free, start, length, n_keep=0, dropped=0, **options):
+    """A chunk whose table takes blocks from `free`, and leaves out those that a shift has released."""
+    gap = max(0, (n_keep + dropped) // BLOCK_TOKENS - -(-n_keep // BLOCK_TOKENS))
+    blocks = [free.pop() for _ in range((start + length - 1) // BLOCK_TOKENS + 1 - gap)]
+    return Chunk([0] * length, start, blocks, length, n_keep, dropped, gap, **options)
+
+
+def gpu_step(chunks, spec, dtype, device, addresses=None, **options):
+    packer = StepPacker(spec, dtype, **options)
+    packed = packer.pack(chunks, addresses or {})
+    return packer.unpack(packed.shape, torch.from_numpy(packed.data).to(device))
+
+
+class RandomWeights(dict):
+    """A Llama of the spec's shape, or a Mixtral if it has experts."""
+
+    fingerprint = "random"
+
+    def __init__(self, spec):
+        hidden, queries, keys = (
+            spec.hidden_size,
+            spec.num_heads * spec.head_dim,
+            spec.num_kv_heads * spec.head_dim,
+        )
+        shapes = {"embed": (spec.vocab_size, hidden), "final_norm": (hidden,)}
+        for number in range(spec.num_layers):
+            layer = {"attn_norm": (hidden,), "mlp_norm": (hidden,), "o": (hidden, queries)}
+            layer |= {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
+            mlps, inner = [""], spec.intermediate_size
+            if spec.experts:
+                layer["router"] = (spec.experts.total, hidden)
+                mlps, inner = (
+                    [f"experts.{e}." for e in range(spec.experts.total)],
+                    spec.experts.intermediate_size,
+                )
+            for mlp in mlps:
+                layer |= {
+                    mlp + "gate": (inner, hidden),
+                    mlp + "up": (inner, hidden),
+                    mlp + "down": (hidden, inner),
+                }
+            shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
+        for name, shape in shapes.items():
+            self[name] = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) / shape[1] ** 0.5
