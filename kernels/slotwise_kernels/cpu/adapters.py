@@ -1,0 +1,52 @@
+"""LoRA adapters in the layout that the fused products read."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from slotwise_kernels.cpu.formats import FORMAT_CODES, GROUP, PANEL
+from slotwise_kernels.cpu.packing import interleaved, pack_panels, padded
+from slotwise_kernels.cpu.program import Site
+from slotwise_kernels.cpu.records import LORA, address_of
+from slotwise_kernels.spec import Adapter, WeightFormat
+
+
+class PackedAdapter:
+    """One LORA record for each of the program's sites."""
+
+    def __init__(self, adapter: Adapter, sites: list[Site], form: WeightFormat) -> None:
+        self._arrays: list[NDArray[Any]] = []
+        self._records = np.zeros(len(sites), LORA)
+        for index, site in enumerate(sites):
+            if any(name in adapter.matrices for name in site.parts):
+                self._records[index] = self._pack(adapter, site, form)
+        self.address = address_of(self._records)
+        self.size_bytes = sum(array.nbytes for array in self._arrays)
+        self.widest_rank = PANEL * int(self._records["down_panels"].max())
+
+    def _pack(self, adapter: Adapter, site: Site, form: WeightFormat) -> tuple[int, ...]:
+        pairs = [adapter.matrices.get(name) for name in site.parts]
+        down = padded(torch.cat([padded(pair[0].float(), PANEL, 1) for pair in pairs if pair]), 1, GROUP)
+        blocks = [
+            padded(pair[1].float(), 1, PANEL) if pair else torch.zeros(outputs, 0)
+            for pair, outputs in zip(pairs, site.parts.values(), strict=True)
+        ]
+        up = torch.block_diag(*blocks)
+        up = interleaved(up.split(list(site.parts.values()))) if site.activated else padded(up, PANEL, 1)
+
+        # Keep of each panel only the columns of the parts that it belongs to.
+        panels = up.reshape(-1, PANEL, len(down))
+        used = (panels.reshape(len(panels), PANEL, -1, PANEL) != 0).any(3).any(1).numpy()  # [panel, 16 ranks]
+        first, end = used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)
+        rank = PANEL * int(np.where(used.any(1), end - first, 1).max())
+        starts = np.minimum(PANEL * first, len(down) - rank)
+        narrow = torch.cat(
+            [panel[:, start : start + rank] for panel, start in zip(panels, starts, strict=True)]
+        )
+
+        arrays = pack_panels(down, form), pack_panels(narrow, form), np.where(used.any(1), starts, -1)
+        self._arrays += arrays
+        down_at, up_at, offsets_at = (address_of(array) for array in arrays)
+        return down_at, len(down) // PANEL, up_at, rank, offsets_at, FORMAT_CODES[form]

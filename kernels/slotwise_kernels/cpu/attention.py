@@ -1,0 +1,259 @@
+"""Paged attention over regions.
+
+Keys fall into segments by region and absolute position. A query's segments are summed separately and merged
+in that order, whether one task does them all or each has its own; masked keys add exact zeros. So a result
+does not depend on chunking, neighbours or the number of threads.
+
+A partial result is [padded_head_dim] weighted values, then the largest score and the sum of weights.
+"""
+
+import math
+from typing import Any
+
+from slotwise_kernels.batch import BLOCK_TOKENS, MAX_REGIONS, REGION_END, REGION_NEAR, REGION_START
+from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
+from slotwise_kernels.cpu.formats import FP16, FP32
+from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.records import (
+    FLOAT_TILE_ROWS,
+    KIND_BYTES,
+    QUERY_ROWS,
+    SEGMENT_TOKENS,
+    TILE_BYTES,
+    kind_at,
+    rows_at,
+    tile_at,
+)
+from slotwise_kernels.cpu.rotary import head_offset, region_of, restore_keys, rotate_head
+from slotwise_kernels.cpu.rows import quantize_row, row_address
+from slotwise_kernels.cpu.simd import LANES
+
+PARTIAL_EXTRA = LANES  # floats after a partial result's values
+_SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
+_SCORES_STRIDE = 4 * SEGMENT_TOKENS + 64  # off a power of two, which would crowd one cache set
+# Scratch memory: two lists of block addresses, scores, then what depends on the head's size.
+_KEYS, _VALUES, _SCORES = 0, 16 * _SEGMENT_BLOCKS, 32 * _SEGMENT_BLOCKS
+_RESULTS = _SCORES + FLOAT_TILE_ROWS * _SCORES_STRIDE
+
+
+def scratch_bytes(padded_head_dim: int, queries_per_kv_head: int) -> int:
+    vectors = FLOAT_TILE_ROWS + SEGMENT_TOKENS + QUERY_ROWS * queries_per_kv_head
+    return _RESULTS + vectors * 4 * (padded_head_dim + PARTIAL_EXTRA)
+
+
+@inline
+def _partial_bytes(state: Any) -> int:
+    return int(4 * (state.padded_head_dim + PARTIAL_EXTRA))
+
+
+@inline
+def _partial(state: Any, part: int, head: int) -> int:
+    return int(state.partials + (part * state.num_heads + head) * _partial_bytes(state))
+
+
+@inline
+def _score_body(
+    rows: int, form: int, queries: int, stride: int, head_dim: int, keys: int, count: int, out: int
+) -> None:
+    blocks = simd.int64_at(keys)
+    for block in range(count):
+        # The next block's keys and values lie together, anywhere in the pool.
+        sums = accumulate(
+            rows, form, zero_sums(), queries, stride, blocks[block], head_dim, blocks[block + 1]
+        )
+        store_sums(rows, sums, out + 64 * block, _SCORES_STRIDE)
+
+
+@inline
+def _weigh_body(
+    rows: int, form: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
+) -> None:
+    blocks = simd.int64_at(values)
+    for lane in range(0, head_dim, LANES):
+        sums = zero_sums()
+        for block in range(count):
+            columns, ahead = (
+                blocks[block] + lane * vector_bytes(form),
+                blocks[block + 1] + lane * vector_bytes(form),
+            )
+            sums = accumulate(
+                rows, form, sums, weights + 64 * block, _SCORES_STRIDE, columns, BLOCK_TOKENS, ahead
+            )
+        store_sums(rows, sums, out + 4 * lane, stride)
+
+
+_score, _weigh = specialized(_score_body, FP16), specialized(_weigh_body, FP16)
+
+
+@inline
+def _softmax(scores: int, count: int, start: int, end: int, statistics: Any) -> None:
+    """Turn `count` vectors of scores into unnormalized weights, zero outside [start, end)."""
+    hidden = simd.splat(-math.inf)
+    peaks = hidden
+    for first in range(0, count * LANES, LANES):
+        value = simd.load(scores + 4 * first)
+        if first < start or first + LANES > end:
+            lanes = simd.lane_numbers() + simd.splat_int(first)
+            after_start = simd.greater_ints(lanes, simd.splat_int(start - 1))
+            value = simd.select(
+                simd.both(after_start, simd.greater_ints(simd.splat_int(end), lanes)), value, hidden
+            )
+            simd.store(scores + 4 * first, value)
+        peaks = simd.maximum(value, peaks)
+    peak = simd.splat(max(simd.lane_max(peaks), -3e38))
+    total = simd.splat(0.0)
+    for at in range(scores, scores + 64 * count, 64):
+        weights = simd.exp(simd.load(at) - peak)
+        simd.store(at, weights)
+        total = total + weights
+    statistics[0], statistics[1] = simd.first_lane(peak), simd.lane_sum(total)
+
+
+@helper
+def _merge(state: Any, into: int, partial: int) -> None:
+    size = 4 * state.padded_head_dim
+    ours, theirs = simd.float32_at(into + size), simd.float32_at(partial + size)
+    if theirs[1] == 0:
+        return
+    if ours[1] == 0:
+        for offset in range(0, size + 64, 64):
+            simd.store(into + offset, simd.load(partial + offset))
+        return
+    one, smaller = simd.splat(1.0), simd.exp(simd.splat(-abs(ours[0] - theirs[0])))
+    keep, add = (one, smaller) if ours[0] >= theirs[0] else (smaller, one)
+    for offset in range(0, size, 64):
+        simd.store(into + offset, simd.fma(simd.load(into + offset), keep, simd.load(partial + offset) * add))
+    ours[1] = ours[1] * simd.first_lane(keep) + theirs[1] * simd.first_lane(add)
+    ours[0] = max(ours[0], theirs[0])
+
+
+@helper
+def _reach(kind: Any, region: int, first_row: int, end_row: int, low: int, high: int) -> tuple[int, int]:
+    """The positions within [low, high) that any of these rows sees in `region`."""
+    start, end = high, low
+    for row in range(first_row, end_row):
+        bounds = region_of(kind, row, region)
+        if max(bounds[REGION_START], low) < min(bounds[REGION_END], high):
+            start, end = min(start, bounds[REGION_START]), max(end, bounds[REGION_END])
+    return max(start, low), min(end, high)
+
+
+@helper
+def _list_blocks(
+    state: Any, op: Any, tile: Any, kv_head: int, start: int, end: int, restored: int, scratch: int
+) -> None:
+    """Note where the keys and values of [start, end) lie. Near keys are first restored to `restored`."""
+    keys, values = simd.int64_at(scratch + _KEYS), simd.int64_at(scratch + _VALUES)
+    pairs = kind_at(state.kinds + op.kind * KIND_BYTES).pairs
+    for number in range(start // BLOCK_TOKENS, (end - 1) // BLOCK_TOKENS + 1):
+        entry, index = (
+            number if number < tile.kept_blocks else number - tile.gap_blocks,
+            number % _SEGMENT_BLOCKS,
+        )
+        block = state.cache + simd.int64_at(tile.blocks)[entry] * state.block_bytes
+        keys[index] = block + head_offset(state, op.layer, kv_head)
+        values[index] = keys[index] + state.head_bytes // 2
+        if restored:
+            out = restored + 64 * state.head_dim * index
+            restore_keys(state, pairs, keys[index], simd.int64_at(tile.near_tables)[entry], out)
+            keys[index] = out
+        keys[index + 1], values[index + 1] = keys[index], values[index]  # the last block prefetches itself
+
+
+@helper
+def _attend_segment(
+    state: Any,
+    kind: Any,
+    tile: Any,
+    kv_head: int,
+    region: int,
+    low: int,
+    key_form: int,
+    queries: int,
+    scratch: int,
+) -> None:
+    sharing, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
+    scores, results = scratch + _SCORES, scratch + _RESULTS
+    for first in range(0, tile.num_rows * sharing, FLOAT_TILE_ROWS):
+        count = min(FLOAT_TILE_ROWS, tile.num_rows * sharing - first)
+        first_row, last_row = (
+            tile.first_row + first // sharing,
+            tile.first_row + (first + count - 1) // sharing,
+        )
+        start, end = _reach(kind, region, first_row, last_row + 1, low, low + SEGMENT_TOKENS)
+        if start >= end:
+            continue
+        skipped = (start - low) // BLOCK_TOKENS
+        blocks, origin = (end - 1 - low) // BLOCK_TOKENS + 1 - skipped, low + skipped * BLOCK_TOKENS
+        keys, values = scratch + _KEYS + 8 * skipped, scratch + _VALUES + 8 * skipped
+        _score(count, key_form, queries + first * size, size, state.head_dim, keys, blocks, scores)
+        for index in range(count):
+            bounds = region_of(kind, tile.first_row + (first + index) // sharing, region)
+            seen_start = min(max(bounds[REGION_START] - origin, 0), SEGMENT_TOKENS)
+            seen_end = min(max(bounds[REGION_END] - origin, 0), SEGMENT_TOKENS)
+            statistics = simd.float32_at(results + index * size + 4 * state.padded_head_dim)
+            _softmax(scores + index * _SCORES_STRIDE, blocks, seen_start, seen_end, statistics)
+        _weigh(count, state.cache_format, scores, state.head_dim, values, blocks, results, size)
+        for index in range(count):
+            row, head = (
+                tile.first_row + (first + index) // sharing,
+                kv_head * sharing + (first + index) % sharing,
+            )
+            _merge(
+                state,
+                _partial(state, simd.int64_at(kind.first_part)[row] + tile.part, head),
+                results + index * size,
+            )
+
+
+@helper
+def attend(state: Any, op: Any, task: int, scratch: int) -> None:
+    """One tile of queries against one KV head."""
+    kind = kind_at(state.kinds + op.kind * KIND_BYTES)
+    tile, kv_head = tile_at(kind.tiles + task // state.num_kv_heads * TILE_BYTES), task % state.num_kv_heads
+    sharing, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
+    first_row, end_row = tile.first_row, tile.first_row + tile.num_rows
+    restored = scratch + _RESULTS + FLOAT_TILE_ROWS * size
+    queries = restored + SEGMENT_TOKENS * size
+    for row in range(first_row, end_row):
+        for head in range(kv_head * sharing, (kv_head + 1) * sharing):
+            partial = _partial(state, simd.int64_at(kind.first_part)[row] + tile.part, head)
+            simd.float32_at(partial)[state.padded_head_dim + 1] = 0.0
+
+    for region in range(MAX_REGIONS):
+        low, high = 0, 1 << 62
+        if tile.region >= 0:
+            if region != tile.region:
+                continue
+            low, high = tile.segment * SEGMENT_TOKENS, (tile.segment + 1) * SEGMENT_TOKENS
+        start, end = _reach(kind, region, first_row, end_row, low, high)
+        if start >= end:
+            continue
+        for query in range(tile.num_rows * sharing):
+            row, head = first_row + query // sharing, kv_head * sharing + query % sharing
+            rotate_head(state, op, row, head, region, state.attention_scale, queries + query * size)
+        near = region_of(kind, first_row, region)[REGION_NEAR]
+        for low in range(start - start % SEGMENT_TOKENS, end, SEGMENT_TOKENS):
+            first, last = max(start, low), min(end, low + SEGMENT_TOKENS)
+            _list_blocks(state, op, tile, kv_head, first, last, restored if near else 0, scratch)
+            key_form = FP32 if near else state.cache_format
+            _attend_segment(state, kind, tile, kv_head, region, low, key_form, queries, scratch)
+
+
+@helper
+def merge_heads(state: Any, op: Any, row: int) -> None:
+    """Finish one token's softmax, and lay its heads side by side for the output projection."""
+    first_part = simd.int64_at(kind_at(state.kinds + op.kind * KIND_BYTES).first_part)
+    target = rows_at(op.target)
+    for head in range(state.num_heads):
+        total = _partial(state, first_part[row], head)
+        for part in range(first_part[row] + 1, first_part[row + 1]):
+            _merge(state, total, _partial(state, part, head))
+        inverse = simd.splat(1.0) / simd.splat(simd.float32_at(total)[state.padded_head_dim + 1])
+        out = row_address(target, row) + 4 * head * state.head_dim
+        for offset in range(0, 4 * state.head_dim, 64):
+            simd.store(out + offset, simd.load(total + offset) * inverse)
+    # A head that is no whole number of vectors spills into the next, and the last one into the padding.
+    simd.store(row_address(target, row) + 4 * target.width, simd.splat(0.0))
+    quantize_row(target, row)

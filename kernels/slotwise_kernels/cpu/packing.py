@@ -1,0 +1,175 @@
+"""Turn checkpoint tensors into the layouts of `formats`."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from slotwise_kernels.backend import Progress
+from slotwise_kernels.cpu.formats import GROUP, INT4_GROUP, PANEL, round_up
+from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
+
+Bytes = NDArray[np.uint8]
+Section = tuple[str, Iterator[Bytes]]
+
+_SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds temporary memory
+_INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
+_NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm")
+
+
+def float_format(weights: WeightFormat) -> WeightFormat:
+    """For what is not quantized: the embedding table and adapters."""
+    return "fp32" if weights == "fp32" else "bf16"
+
+
+def head_format(weights: WeightFormat) -> WeightFormat:
+    """The output projection's errors reach the logits undamped, so it keeps at least 8 bits."""
+    return "int8" if weights == "int4" else weights
+
+
+def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """With zeros, up to multiples of these."""
+    extra = (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
+    return torch.nn.functional.pad(matrix, extra) if any(extra) else matrix
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(torch.uint8)
+
+
+def quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., group] -> levels of that shape, and bf16 scales [...]."""
+    scales = (groups.abs().amax(-1) / 127).bfloat16()
+    return (groups / scales.float().clamp_min(1e-30)[..., None]).round().clamp(-128, 127), scales
+
+
+def quantize_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """As `quantize_int8`. A scale's sign sends the largest weight to the longer, negative side."""
+    peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+    unit = groups / -peaks.where(peaks.abs() > 1e-30, 1.0)
+    scales, gains = [], []
+    for level in _INT4_PEAKS:
+        levels = (unit * level).round_().clamp_(-8, 7)
+        match = (levels * groups).sum(-1)
+        scales.append(match / (levels * levels).sum(-1).clamp_min(1))  # least squares
+        gains.append(match * scales[-1])
+    best = torch.stack(scales, -1).gather(-1, torch.stack(gains, -1).argmax(-1, keepdim=True)).bfloat16()
+    return (groups / best.float().where(best != 0, 1.0)).round_().clamp_(-8, 7), best[..., 0]
+
+
+def pack_panels(matrix: Tensor, form: WeightFormat) -> Bytes:
+    """[whole panels, inputs] -> bytes. The integer formats need whole groups of inputs."""
+    panels = matrix.shape[0] // PANEL
+    if form in ("fp32", "bf16"):
+        values = matrix.to(torch.float32 if form == "fp32" else torch.bfloat16)
+        return _bytes(values.reshape(panels, PANEL, -1).transpose(1, 2)).numpy().ravel()
+    if form == "int8":
+        levels, scales = quantize_int8(matrix.float().reshape(panels, PANEL, -1, GROUP))
+        words = levels.to(torch.int8).contiguous().view(torch.int16).permute(0, 2, 3, 1)
+    else:
+        levels, scales = quantize_int4(matrix.float().reshape(panels, PANEL, -1, INT4_GROUP))
+        # [panel][output][group][word][nibble][input of the pair]
+        nibbles = (levels.to(torch.int16) & 15).reshape(panels, PANEL, -1, 4, 4, 2).unbind(4)
+        words = (nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12).permute(0, 2, 3, 1, 4)
+    return torch.cat([_bytes(words).flatten(2), _bytes(scales.transpose(1, 2))], dim=2).numpy().ravel()
+
+
+def interleaved(parts: Sequence[Tensor]) -> Tensor:
+    """Alternate groups of gate and up rows, so that one task has all that a group of results needs."""
+    groups = [padded(part, GROUP, 1).unflatten(0, (-1, GROUP)) for part in parts]
+    return torch.stack(groups, dim=1).flatten(0, 2)
+
+
+def _slabs(matrix: Tensor) -> Iterator[Tensor]:
+    yield from matrix.split(round_up(_SLAB_VALUES // matrix.shape[1] + 1, PANEL))
+
+
+def _matrix(matrix: Tensor, form: WeightFormat) -> Iterator[Bytes]:
+    for slab in _slabs(matrix):
+        yield pack_panels(padded(slab, PANEL, GROUP), form)
+
+
+def _vector(vector: Tensor) -> Iterator[Bytes]:
+    yield _bytes(padded(vector.float().reshape(1, -1), 1, GROUP)).numpy().ravel()
+
+
+def _table(table: Tensor, form: WeightFormat) -> Iterator[Bytes]:
+    for slab in _slabs(table):
+        yield (
+            _bytes(padded(slab, 1, GROUP).to(torch.float32 if form == "fp32" else torch.bfloat16))
+            .numpy()
+            .ravel()
+        )
+
+
+def _fused(weights: Weights, names: Sequence[str], activated: bool) -> Tensor:
+    parts = [weights[name] for name in names]
+    return interleaved(parts) if activated else parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
+def _product(
+    weights: Weights, name: str, parts: Sequence[str], form: WeightFormat, activated: bool = False
+) -> Iterator[Section]:
+    yield name, _matrix(_fused(weights, parts, activated), form)
+    if any(f"{part}.bias" in weights for part in parts):
+        biases = [
+            weights[f"{part}.bias"].float() if f"{part}.bias" in weights else torch.zeros(len(weights[part]))
+            for part in parts
+        ]
+        yield (
+            f"{name}.bias",
+            _vector(interleaved([b[:, None] for b in biases]) if activated else torch.cat(biases)),
+        )
+
+
+def _experts(
+    weights: Weights, layer: str, count: int, parts: Sequence[str], form: WeightFormat
+) -> Iterator[Bytes]:
+    for expert in range(count):
+        names = [f"{layer}.experts.{expert}.{part}" for part in parts]
+        yield from _matrix(_fused(weights, names, activated=len(parts) > 1), form)
+
+
+def _norm(weights: Weights, name: str) -> Iterator[Section]:
+    for key in (name, f"{name}.bias"):
+        if key in weights:
+            yield key, _vector(weights[key])
+
+
+def pack_model(
+    spec: DecoderSpec, weights: Weights, form: WeightFormat, progress: Progress
+) -> Iterator[Section]:
+    """All of a model's sections, in the order in which a step reads them."""
+    yield "embed", _table(weights["embed"], float_format(form))
+    for number in range(spec.num_layers):
+        progress("packing", number, spec.num_layers + 1)
+        layer = f"layers.{number}"
+        for norm in _NORMS:
+            yield from _norm(weights, f"{layer}.{norm}")
+        yield from _product(weights, f"{layer}.qkv", [f"{layer}.{part}" for part in "qkv"], form)
+        yield from _product(weights, f"{layer}.o", [f"{layer}.o"], form)
+        if spec.experts and f"{layer}.router" in weights:
+            # Rounding would change which experts are chosen.
+            yield from _product(weights, f"{layer}.router", [f"{layer}.router"], "fp32")
+            yield f"{layer}.up", _experts(weights, layer, spec.experts.total, ("gate", "up"), form)
+            yield f"{layer}.down", _experts(weights, layer, spec.experts.total, ("down",), form)
+        else:
+            parts = [name for name in (f"{layer}.gate", f"{layer}.up") if name in weights]
+            yield from _product(weights, f"{layer}.up", parts, form, activated=True)
+            yield from _product(weights, f"{layer}.down", [f"{layer}.down"], form)
+    yield from _norm(weights, "final_norm")
+    yield "head", _matrix(weights["head" if "head" in weights else "embed"], head_format(form))
+    if "head.bias" in weights:
+        yield "head.bias", _vector(weights["head.bias"])
+    progress("packing", spec.num_layers + 1, spec.num_layers + 1)
+
+
+def packed_bytes(spec: DecoderSpec, form: WeightFormat) -> int:
+    """About what `pack_model` will yield, taking every layer for gated and, with experts, for a mixture."""
+    per_weight = {"fp32": 4, "bf16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / INT4_GROUP}
+    width = spec.experts.total * spec.experts.intermediate_size if spec.experts else spec.intermediate_size
+    layer = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim + 3 * width
+    tables = spec.vocab_size * (per_weight[float_format(form)] + per_weight[head_format(form)])
+    return int(spec.hidden_size * (spec.num_layers * layer * per_weight[form] + tables))

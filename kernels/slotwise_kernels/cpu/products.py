@@ -1,0 +1,210 @@
+"""Matrix products, with bias, LoRA and the activation applied while the result is still in cache."""
+
+from typing import Any
+
+from numba import types
+
+from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
+from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, BF16, GROUP, GROUP_BYTES, INT4, INT8, PANEL
+from slotwise_kernels.cpu.integer_tile import MAX_ROWS, emit_tile
+from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.records import (
+    ASSIGNMENTS,
+    BLOCK_ROWS,
+    FLOAT_TILE_ROWS,
+    GELU,
+    LORA_BYTES,
+    RUN_BYTES,
+    SILU,
+    lora_at,
+    rows_at,
+    run_at,
+)
+from slotwise_kernels.cpu.rows import quantize_group, quantized_address, row_address
+from slotwise_kernels.cpu.target import host
+
+_GROUP_PANELS = GROUP // PANEL
+_UNIT_STRIDE = 2 * 4 * GROUP  # a row of gate and up values in scratch memory
+_LORA_SCRATCH = BLOCK_ROWS * _UNIT_STRIDE
+SCRATCH_BYTES = _LORA_SCRATCH + FLOAT_TILE_ROWS * 64
+# Large tasks keep memory streaming; small ones keep threads level when one is interrupted.
+_TASK_WORK = 1 << 22  # multiply-adds
+_MEMORY_ROWS = 4  # reading a weight costs about as much as using it this often
+
+
+def _integer_tiles(bits: int) -> Any:
+    one, two, three, four = (
+        simd.operation(types.void, *[types.int64] * 5)(
+            lambda builder, *values, rows=rows: emit_tile(builder, host(), bits, rows, *values)
+        )
+        for rows in range(1, MAX_ROWS + 1)
+    )
+
+    @helper
+    def multiply(panel: int, inputs: int, groups: int, num_rows: int, out: int, stride: int) -> None:
+        for _ in range(num_rows // MAX_ROWS):
+            four(panel, inputs, groups, out, stride)
+            inputs += MAX_ROWS * groups * ACTIVATION_GROUP_BYTES
+            out += MAX_ROWS * stride
+        if num_rows % MAX_ROWS == 3:
+            three(panel, inputs, groups, out, stride)
+        elif num_rows % MAX_ROWS == 2:
+            two(panel, inputs, groups, out, stride)
+        elif num_rows % MAX_ROWS == 1:
+            one(panel, inputs, groups, out, stride)
+
+    return multiply
+
+
+_multiply_int8, _multiply_int4 = _integer_tiles(8), _integer_tiles(4)
+
+
+@inline
+def _float_tile(
+    rows: int, form: int, inputs: int, in_stride: int, panel: int, count: int, out: int, stride: int
+) -> None:
+    sums = zero_sums()
+    for first in range(0, count, PANEL):
+        columns = panel + first * vector_bytes(form)
+        sums = accumulate(rows, form, sums, inputs + 4 * first, in_stride, columns, PANEL, columns + 2048)
+    store_sums(rows, sums, out, stride)
+
+
+_multiply_floats = specialized(_float_tile, BF16)
+
+
+@helper
+def _multiply_panel(op: Any, panel: int, first_row: int, num_rows: int, out: int, stride: int) -> None:
+    source = rows_at(op.source)
+    if op.format == INT8:
+        _multiply_int8(panel, quantized_address(source, first_row), source.groups, num_rows, out, stride)
+    elif op.format == INT4:
+        _multiply_int4(panel, quantized_address(source, first_row), source.groups, num_rows, out, stride)
+    else:
+        for row in range(0, num_rows, FLOAT_TILE_ROWS):
+            _multiply_floats(
+                min(FLOAT_TILE_ROWS, num_rows - row), op.format, row_address(source, first_row + row),
+                source.stride_bytes, panel, source.groups * GROUP, out + row * stride, stride,
+            )  # fmt: skip
+
+
+@helper
+def lora_down(state: Any, op: Any, task: int) -> None:
+    """The first half of LoRA, for one run of rows with the same adapter."""
+    run = run_at(state.adapter_runs + task * RUN_BYTES)
+    lora, source = lora_at(run.owner + op.site * LORA_BYTES), rows_at(op.source)
+    out = state.lora_rows + run.first_row * state.lora_stride_bytes
+    for panel in range(lora.down_panels):
+        _multiply_floats(
+            run.num_rows, lora.format, row_address(source, run.first_row), source.stride_bytes,
+            lora.down + panel * source.groups * GROUP_BYTES[lora.format], source.groups * GROUP,
+            out + 64 * panel, state.lora_stride_bytes,
+        )  # fmt: skip
+
+
+@helper
+def _add_lora(
+    state: Any, op: Any, panel: int, first_row: int, num_rows: int, out: int, stride: int, scratch: int
+) -> None:
+    for index in range(state.num_adapter_runs):
+        run = run_at(state.adapter_runs + index * RUN_BYTES)
+        lora = lora_at(run.owner + op.site * LORA_BYTES)
+        start, end = max(run.first_row, first_row), min(run.first_row + run.num_rows, first_row + num_rows)
+        if start >= end or not lora.rank or simd.int64_at(lora.offsets)[panel] < 0:
+            continue
+        inputs = state.lora_rows + start * state.lora_stride_bytes + 4 * simd.int64_at(lora.offsets)[panel]
+        up = lora.up + panel * lora.rank * vector_bytes(lora.format)
+        _multiply_floats(
+            end - start, lora.format, inputs, state.lora_stride_bytes, up, lora.rank, scratch, 64
+        )
+        for row in range(start, end):
+            at = out + (row - first_row) * stride
+            simd.store(at, simd.load(at) + simd.load(scratch + 64 * (row - start)))
+
+
+@inline
+def _activate(activation: int, x: Any) -> Any:
+    one, zero = simd.splat(1.0), simd.splat(0.0)
+    if activation == GELU:
+        # erfc by Abramowitz and Stegun's 7.1.26, within 1.5e-7.
+        z = simd.maximum(x, zero - x) * simd.splat(0.7071067811865476)
+        t = one / simd.fma(z, simd.splat(0.3275911), one)
+        series = simd.fma(
+            simd.fma(t, simd.splat(1.061405429), simd.splat(-1.453152027)), t, simd.splat(1.421413741)
+        )
+        series = simd.fma(simd.fma(series, t, simd.splat(-0.284496736)), t, simd.splat(0.254829592))
+        tail = series * t * simd.exp(zero - z * z) * simd.splat(0.5)
+        return x * simd.select(simd.greater(x, zero), one - tail, tail)
+    # GELU's tanh form is x * sigmoid(a cubic), as SiLU is x * sigmoid(x).
+    logit = (
+        x if activation == SILU else x * simd.fma(x * x, simd.splat(0.0713548163), simd.splat(1.5957691216))
+    )
+    return x / (one + simd.exp(simd.minimum(simd.splat(87.0), zero - logit)))
+
+
+@helper
+def _activate_group(op: Any, group: int, first_row: int, num_rows: int, scratch: int) -> None:
+    target = rows_at(op.target)
+    for row in range(num_rows):
+        values, out = scratch + row * _UNIT_STRIDE, row_address(target, first_row + row) + 4 * GROUP * group
+        for offset in range(0, 4 * GROUP, 64):
+            value = _activate(op.activation, simd.load(values + offset))
+            if op.gated:
+                value = value * simd.load(values + 4 * GROUP + offset)
+            simd.store(out + offset, value)
+        if target.quantized:
+            quantize_group(out, quantized_address(target, first_row + row) + group * ACTIVATION_GROUP_BYTES)
+
+
+@inline
+def _unit_panels(op: Any) -> int:
+    """Panels that one thread must compute together: with an activation, those of one group of results."""
+    if not op.activation:
+        return 1
+    return 2 * _GROUP_PANELS if op.gated else _GROUP_PANELS
+
+
+@inline
+def _row_blocks(state: Any, op: Any, num_rows: int) -> int:
+    return int(state.num_expert_runs) if op.over == ASSIGNMENTS else (num_rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+
+
+@helper
+def count_product_tasks(state: Any, op: Any, num_rows: int) -> int:
+    blocks = _row_blocks(state, op, num_rows)
+    if not blocks:
+        return 0
+    work = op.panels * PANEL * rows_at(op.source).groups * GROUP * max(num_rows // blocks, _MEMORY_ROWS)
+    columns = (work // (_TASK_WORK * state.threads) + 1) * state.threads
+    return int(blocks * min(columns, op.panels // _unit_panels(op)))
+
+
+@helper
+def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scratch: int) -> None:
+    """One task of a product: a block of rows times a range of panels."""
+    columns = num_tasks // _row_blocks(state, op, all_rows)
+    block, column = task // columns, task % columns
+    weights, first_row = op.weights, block * BLOCK_ROWS
+    num_rows = min(BLOCK_ROWS, all_rows - first_row)
+    if op.over == ASSIGNMENTS:
+        run = run_at(state.expert_runs + block * RUN_BYTES)
+        weights, first_row, num_rows = weights + run.owner * op.expert_bytes, run.first_row, run.num_rows
+
+    target, unit_panels = rows_at(op.target), _unit_panels(op)
+    panel_bytes = rows_at(op.source).groups * GROUP_BYTES[op.format]
+    units = op.panels // unit_panels
+    for unit in range(units * column // columns, units * (column + 1) // columns):
+        for index in range(unit_panels):
+            panel = unit * unit_panels + index
+            out, stride = row_address(target, first_row) + 64 * panel, target.stride_bytes
+            if op.activation:
+                out, stride = scratch + 64 * index, _UNIT_STRIDE
+            _multiply_panel(op, weights + panel * panel_bytes, first_row, num_rows, out, stride)
+            if op.bias:
+                for at in range(out, out + num_rows * stride, stride):
+                    simd.store(at, simd.load(at) + simd.load(op.bias + 64 * panel))
+            if state.num_adapter_runs and op.site >= 0:
+                _add_lora(state, op, panel, first_row, num_rows, out, stride, scratch + _LORA_SCRATCH)
+        if op.activation:
+            _activate_group(op, unit, first_row, num_rows, scratch)

@@ -1,0 +1,89 @@
+"""The structures that Python fills in and compiled code reads. Unmarked fields are counts or addresses."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numpy.typing import NDArray
+
+from slotwise_kernels.cpu.simd import operation
+
+# What an operation does.
+EMBED, NORM, PRODUCT, LORA_DOWN, WRITE_CACHE, ATTEND, MERGE, ROUTE, GATHER, COMBINE, SAMPLE = range(11)
+# Which rows it runs over: the step's tokens, those that get logits, or (token, expert) pairs.
+TOKENS, OUTPUTS, ASSIGNMENTS = range(3)
+NO_ACTIVATION, SILU, GELU, GELU_TANH = range(4)
+
+BLOCK_ROWS = 64  # rows of one task in a product
+FLOAT_TILE_ROWS = 6  # 12 of AVX2's 16 registers hold sums
+QUERY_ROWS = 16  # tokens of one task in attention
+SEGMENT_TOKENS = 256  # attention sums over aligned segments of keys, and merges these in order
+
+
+def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in reals.split()]
+    return np.dtype(fields, align=True)
+
+
+def _reader(dtype: np.dtype[np.void]) -> Any:
+    pointer = ir.ArrayType(ir.IntType(8), dtype.itemsize).as_pointer()
+    return operation(from_dtype(dtype), types.int64)(lambda builder, at: builder.inttoptr(at, pointer))
+
+
+# A buffer of float32 rows, zero beyond `width`. If `quantized` is set, writers keep that copy current.
+ROWS = _record("values stride_bytes width groups quantized")
+
+OP = _record(
+    """
+    code over source target
+    weights bias format panels expert_bytes activation gated site
+    branch post_weights post_bias
+    layer kind
+    """
+)
+
+# One adapter's part in one product. Panel p reads `rank` of the down products, from `offsets[p]` on.
+LORA = _record("down down_panels up rank offsets format")
+
+# Consecutive rows that share something: an expert's index, or the address of an adapter's LORA records.
+RUN = _record("first_row num_rows owner")
+
+# Queries of one chunk. `region` is -1 for all keys, or names the region of the one `segment` to attend to.
+QUERY_TILE = _record("first_row num_rows blocks near_tables kept_blocks gap_blocks region segment part")
+
+# For one AttentionKind. Row r's partial results are numbers first_part[r] up to first_part[r + 1].
+KIND = _record("frequencies pairs rotations key_positions regions tiles num_tiles first_part", "amplitude")
+
+STATE = _record(
+    """
+    ops num_ops kinds num_kinds threads scratch scratch_bytes
+    num_heads num_kv_heads head_dim padded_head_dim centered
+    cache cache_format block_bytes head_bytes
+    num_experts active_experts renormalize expert_runs num_expert_runs assigned_rows assignments shares
+    num_tokens token_ids slots num_outputs output_rows partials
+    adapter_runs num_adapter_runs lora_rows lora_stride_bytes
+    num_draws sampler sampler_argument
+    """,
+    "norm_eps embedding_scale attention_scale",
+)
+
+rows_at, op_at, lora_at, run_at, tile_at, kind_at, state_at = (
+    _reader(dtype) for dtype in (ROWS, OP, LORA, RUN, QUERY_TILE, KIND, STATE)
+)
+OP_BYTES, LORA_BYTES, RUN_BYTES, TILE_BYTES, KIND_BYTES = (
+    dtype.itemsize for dtype in (OP, LORA, RUN, QUERY_TILE, KIND)
+)
+
+
+def address_of(array: NDArray[Any]) -> int:
+    """Valid only while the caller holds `array`."""
+    return array.ctypes.data
+
+
+def make(dtype: np.dtype[np.void], **fields: float) -> NDArray[np.void]:
+    """One record, zero in all other fields."""
+    record = np.zeros(1, dtype)
+    for name, value in fields.items():
+        record[name] = value
+    return record

@@ -1,0 +1,100 @@
+"""Operations on one row at a time: embedding, residual sums, norms and quantizing."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
+from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, ACTIVATION_LIMIT, GROUP
+from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.records import OUTPUTS, rows_at
+from slotwise_kernels.cpu.simd import LANES
+
+
+@inline
+def row_address(rows: Any, row: int) -> int:
+    return int(rows.values + row * rows.stride_bytes)
+
+
+@inline
+def quantized_address(rows: Any, row: int) -> int:
+    return int(rows.quantized + row * rows.groups * ACTIVATION_GROUP_BYTES)
+
+
+@inline
+def quantize_group(values: int, out: int) -> None:
+    # Comparing bits, not floats, lets a NaN win; it then reaches the logits through the scale.
+    largest = simd.splat_int(0)
+    for lane in range(0, GROUP, LANES):
+        largest = simd.maximum_ints(largest, simd.load_ints(values + 4 * lane) & simd.splat_int(0x7FFFFFFF))
+    peak = simd.maximum(simd.splat(1e-30), simd.as_floats(simd.splat_int(simd.lane_max_ints(largest))))
+    inverse = simd.splat(ACTIVATION_LIMIT) / peak
+    for lane in range(0, GROUP, LANES):
+        rounded = simd.fma(simd.load(values + 4 * lane), inverse, simd.splat(simd.ROUNDER))
+        simd.store_int16(out + 2 * lane, simd.as_ints(rounded))
+    simd.float32_at(out + 2 * GROUP)[0] = simd.first_lane(peak) * np.float32(1 / ACTIVATION_LIMIT)
+
+
+@helper
+def quantize_row(rows: Any, row: int) -> None:
+    if rows.quantized:
+        values, out = row_address(rows, row), quantized_address(rows, row)
+        for group in range(rows.groups):
+            quantize_group(values + 4 * GROUP * group, out + ACTIVATION_GROUP_BYTES * group)
+
+
+@inline
+def _centered_lanes(source: int, lane: int, width: int, mean: Any) -> Any:
+    inside = simd.greater_ints(simd.splat_int(width - lane), simd.lane_numbers())
+    return simd.select(inside, simd.load(source + 4 * lane) - mean, simd.splat(0.0))
+
+
+@helper
+def normalize(state: Any, source: int, target: int, width: int, weights: int, bias: int) -> None:
+    """RMSNorm or LayerNorm. Writes whole vectors, zero beyond `width`."""
+    mean = simd.splat(0.0)
+    if state.centered:
+        total = simd.splat(0.0)
+        for lane in range(0, width, LANES):
+            total = total + _centered_lanes(source, lane, width, mean)
+        mean = simd.splat(simd.lane_sum(total) / width)
+    squares = simd.splat(0.0)
+    for lane in range(0, width, LANES):
+        value = _centered_lanes(source, lane, width, mean)
+        squares = simd.fma(value, value, squares)
+    scale = simd.splat(1.0 / math.sqrt(simd.lane_sum(squares) / width + state.norm_eps))
+    for lane in range(0, width, LANES):
+        value = _centered_lanes(source, lane, width, mean) * scale * simd.load(weights + 4 * lane)
+        if bias:
+            value = value + simd.load(bias + 4 * lane)
+        simd.store(target + 4 * lane, value)
+
+
+@helper
+def embed(state: Any, op: Any, row: int) -> None:
+    hidden = rows_at(op.target)
+    vectors = hidden.groups * GROUP // LANES
+    source = op.weights + simd.int64_at(state.token_ids)[row] * vectors * vector_bytes(op.format)
+    for vector in range(vectors):
+        value = load_as(op.format, source + vector * vector_bytes(op.format))
+        simd.store(row_address(hidden, row) + 64 * vector, value * simd.splat(state.embedding_scale))
+
+
+@helper
+def add_and_normalize(state: Any, op: Any, row: int) -> None:
+    """source += post_norm(branch), then target = norm(source); each part only if the operation has it."""
+    hidden = rows_at(op.source)
+    token = simd.int64_at(state.output_rows)[row] if op.over == OUTPUTS else row
+    residual = row_address(hidden, token)
+    if op.branch:
+        branch = row_address(rows_at(op.branch), token)
+        if op.post_weights:
+            normalize(state, branch, branch, hidden.width, op.post_weights, op.post_bias)
+        for offset in range(0, 4 * hidden.width, 4 * LANES):
+            simd.store(residual + offset, simd.load(residual + offset) + simd.load(branch + offset))
+    if op.weights:
+        target = rows_at(op.target)
+        normalize(state, residual, row_address(target, row), hidden.width, op.weights, op.bias)
+        quantize_row(target, row)

@@ -1,0 +1,175 @@
+"""A whole step as one native call: a list of operations, each split into tasks that threads claim.
+
+There is no barrier. Whoever finishes an operation's last task opens the next, so a thread that the system
+has given to the ingress delays nobody unless it holds a task.
+"""
+
+import os
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from slotwise_kernels.cpu import attention, experts, products, rotary, rows, simd, threads
+from slotwise_kernels.cpu import records as r
+from slotwise_kernels.cpu.jit import entry_point, helper, inline
+
+# Words of the control block. Tickets only grow, so a thread that arrives late finds nothing to claim.
+# Each busy word has a cache line to itself.
+_TICKET, _DONE, _LIMIT, _FIRST, _OP, _RUNNING, _STOPPED, _PIPE_BYTE = 0, 16, 32, 33, 34, 35, 36, 48
+_CONTROL_WORDS = 64
+_SPINS = 4000  # about 100 microseconds; then sleep, so that an interrupted thread can take this core
+_TASK_ROWS = 16  # at most, in an operation on rows
+_SERIAL_ROWS = 4  # so few are done sooner than shared out
+
+
+@inline
+def _count_rows(state: Any, op: Any) -> int:
+    if op.over == r.OUTPUTS:
+        return int(state.num_outputs)
+    return int(state.num_tokens * (state.active_experts if op.over == r.ASSIGNMENTS else 1))
+
+
+@helper
+def _count_tasks(state: Any, op: Any) -> int:
+    num_rows = _count_rows(state, op)
+    if op.code == r.PRODUCT:
+        return products.count_product_tasks(state, op, num_rows)
+    if op.code == r.ATTEND:
+        return int(r.kind_at(state.kinds + op.kind * r.KIND_BYTES).num_tiles * state.num_kv_heads)
+    if op.code == r.LORA_DOWN:
+        return int(state.num_adapter_runs)
+    if op.code == r.SAMPLE:
+        return int(state.num_draws)
+    if op.code == r.ROUTE or num_rows <= _SERIAL_ROWS:
+        return 1
+    return int(max(num_rows // _TASK_ROWS, min(state.threads, num_rows // 2)))
+
+
+@helper
+def _run_task(state: Any, op: Any, task: int, num_tasks: int, thread: int) -> None:
+    num_rows, scratch = _count_rows(state, op), state.scratch + thread * state.scratch_bytes
+    if op.code == r.PRODUCT:
+        products.multiply(state, op, task, num_tasks, num_rows, scratch)
+    elif op.code == r.ATTEND:
+        attention.attend(state, op, task, scratch)
+    elif op.code == r.LORA_DOWN:
+        products.lora_down(state, op, task)
+    elif op.code == r.SAMPLE:
+        threads.call_task(state.sampler, state.sampler_argument, task, thread)
+    elif op.code == r.ROUTE:
+        experts.route(state, op, scratch)
+    else:
+        for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
+            if op.code == r.NORM:
+                rows.add_and_normalize(state, op, row)
+            elif op.code == r.WRITE_CACHE:
+                rotary.write_cache(state, op, row, scratch)
+            elif op.code == r.MERGE:
+                attention.merge_heads(state, op, row)
+            elif op.code == r.GATHER:
+                experts.gather(state, op, row)
+            elif op.code == r.COMBINE:
+                experts.combine(state, op, row)
+            else:
+                rows.embed(state, op, row)
+                rotary.compute_rotations(state, row)
+
+
+@helper
+def _open_from(state: Any, control: int, first_op: int, thread: int) -> None:
+    """Offer the next operation that is worth sharing, doing those before it; or end the step."""
+    words = simd.int64_at(control)
+    for index in range(first_op, state.num_ops):
+        op = r.op_at(state.ops + index * r.OP_BYTES)
+        num_tasks = _count_tasks(state, op)
+        if num_tasks == 1:
+            _run_task(state, op, 0, 1, thread)
+        elif num_tasks:
+            words[_OP], words[_FIRST] = index, words[_LIMIT]
+            threads.store_release(control + 8 * _LIMIT, words[_LIMIT] + num_tasks)
+            return
+    threads.store_release(control + 8 * _RUNNING, 0)
+
+
+@helper
+def _work(state: Any, control: int, thread: int) -> None:
+    words, idle = simd.int64_at(control), 0
+    while threads.load_acquire(control + 8 * _RUNNING):
+        ticket, limit = (
+            threads.load_acquire(control + 8 * _TICKET),
+            threads.load_acquire(control + 8 * _LIMIT),
+        )
+        if ticket < limit and threads.compare_and_swap(control + 8 * _TICKET, ticket, ticket + 1):
+            # The operation cannot change while one of its tasks is unfinished.
+            index, first, idle = words[_OP], words[_FIRST], 0
+            _run_task(state, r.op_at(state.ops + index * r.OP_BYTES), ticket - first, limit - first, thread)
+            if threads.fetch_add(control + 8 * _DONE, 1) + 1 == limit:
+                _open_from(state, control, index + 1, thread)
+        elif idle < _SPINS:
+            idle += 1
+            threads.pause()
+        else:
+            threads.sleep_microseconds(20)
+
+
+def _take_part(state_address: int, control: int, thread: int, pipe: int) -> None:
+    """Thread 0 runs one step. The others wait on the pipe and help with every step, until stopped."""
+    state = r.state_at(state_address)
+    while not threads.load_acquire(control + 8 * _STOPPED):
+        if thread:
+            threads.read_bytes(pipe, control + 8 * _PIPE_BYTE, 1)
+        else:
+            threads.store_release(control + 8 * _RUNNING, 1)
+            threads.write_bytes(pipe, state.scratch, state.threads - 1)
+            _open_from(state, control, 0, thread)
+        _work(state, control, thread)
+        if not thread:
+            return
+
+
+@cache
+def compiled_step() -> Any:
+    """Slow on a machine's first call; afterwards it is read from disk."""
+    sources = (
+        "attention experts float_tile formats integer_tile llvm products records rotary rows simd step target"
+    )
+    names = [f"{name}.py" for name in (*sources.split(), "threads", "../batch")]
+    return entry_point(_take_part, "void(int64, int64, int64, int64)", *names)
+
+
+class StepThreads:
+    """The threads that run steps on one STATE record, which must outlive them."""
+
+    def __init__(self, state_address: int, count: int) -> None:
+        self._take_part = compiled_step()
+        self._control = np.zeros(_CONTROL_WORDS, np.int64)
+        self._addresses = (state_address, r.address_of(self._control))
+        self._wait_end, self._wake_end = os.pipe()
+        os.set_blocking(self._wake_end, False)  # a full pipe already holds enough wake-ups
+        self._helpers = [
+            threading.Thread(
+                target=self._take_part,
+                args=(*self._addresses, thread, self._wait_end),
+                name="kernel",
+                daemon=True,
+            )
+            for thread in range(1, count)
+        ]
+        for thread in self._helpers:
+            thread.start()
+
+    def run(self) -> None:
+        if self._control[_STOPPED]:
+            raise RuntimeError("the decoder is closed")
+        self._take_part(*self._addresses, 0, self._wake_end)
+
+    def close(self) -> None:
+        if self._control[_STOPPED]:
+            return
+        self._control[_STOPPED] = 1
+        os.close(self._wake_end)
+        for thread in self._helpers:
+            thread.join()
+        os.close(self._wait_end)
