@@ -1,0 +1,54 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+BIN := .venv/bin
+# The GPU targets also run where nothing can be installed, on the machine's own Python.
+GPU_PYTHON = PYTHONPATH=.:kernels $(if $(wildcard .venv/.dev),$(BIN)/python,python3)
+# Tests run in a network namespace that holds only loopback, where one can be made.
+ISOLATED = $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
+
+.PHONY: serve install test test-slow test-gpu test-inputs lint bench bench-gpu soak
+
+serve: .venv/.runtime
+	@exec $(BIN)/slotwise serve $(MODEL) $(ARGS)
+
+install: .venv/.dev
+
+.venv/.runtime: pyproject.toml
+	scripts/install .venv -e .
+	@touch $@
+
+# Triton comes with PyTorch's CUDA build. Beside the CPU build it still interprets and compiles kernels.
+.venv/.dev: pyproject.toml
+	scripts/install .venv
+	[ "$$(uname)" != Linux ] || $(BIN)/pip show -q triton 2>/dev/null || $(BIN)/pip install --no-deps 'triton>=3.6,<3.10'
+	@touch $@ .venv/.runtime
+
+test-inputs: install
+	scripts/install-test-tools
+	$(BIN)/python scripts/fetch-test-models
+
+# Triton chooses its interpreter at import, so the GPU tests have a process of their own.
+test: test-inputs
+	$(ISOLATED) $(BIN)/python -m pytest -q tests/gpu
+	$(ISOLATED) $(BIN)/python -m pytest -q --ignore tests/gpu $(ARGS)
+
+test-slow: test-inputs
+	$(ISOLATED) $(BIN)/python -m pytest -q --ignore tests/gpu -m slow $(ARGS)
+
+test-gpu:
+	$(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+soak: install
+	$(BIN)/python -m benchmarks.soak $(ARGS)
