@@ -23,12 +23,15 @@ from serve_app.cluster.settings import REPLICA_ENVIRONMENT
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 80 * 1024**2  # about Ray's minimum; requests travel by gRPC, not through the store
 _MAX_TEMP_PATH = 24  # Ray's socket paths add 80 bytes, and the limit is 107
+# A raylet must have an agent, and dies with it. This one does nothing, and ends with the raylet's pipe.
+_IDLE_AGENT = """sh -c 'trap "" INT TERM HUP; exec cat'"""
 
 _ENVIRONMENT = {
     **REPLICA_ENVIRONMENT,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: bind to loopback
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would copy the working folder
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
@@ -71,7 +74,9 @@ class EmbeddedRay:
 
         import ray
 
-        self._node = _start_node(folder, workers)
+        # Ray starts a worker for each CPU that it is told of; no deployment here reserves any.
+        system_config = _SYSTEM_CONFIG | {"worker_maximum_startup_concurrency": workers}
+        self._node = start_node(folder, num_cpus=workers, _system_config=system_config)
         serve_import = threading.Thread(target=import_module, args=("ray.serve",), daemon=True)
         serve_import.start()
         ray.init(
@@ -90,29 +95,47 @@ class EmbeddedRay:
             raise StartError(f"Ray's {name} has died; --verbose keeps its logs")
 
 
-def _start_node(folder: Path, workers: int) -> Any:
-    """What `ray.init` does, without the processes that only a cluster or a dashboard needs."""
+def start_node(folder: Path, **parameters: object) -> Any:
+    """A node as `ray.init` starts it, less the dashboard, its agent, and the two monitors."""
+    from ray import _raylet
+    from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
+
+    start_process = services.start_ray_process
+
+    def start_without_agent(command: list[str], *arguments: object, **options: object) -> Any:
+        flag = "--dashboard_agent_command="
+        command = [flag + _IDLE_AGENT if word.startswith(flag) else word for word in command]
+        return start_process(command, *arguments, **options)
 
     class BareNode(Node):  # type: ignore[misc]
         def start_api_server(self, **options: object) -> None:
             """Even with the dashboard and statistics off, this process asks for cloud metadata."""
 
-    parameters = RayParams(
+        def start_raylet(self, *arguments: object, **options: object) -> None:
+            # The raylet waits for the agent's ports; -1 is how a minimal install says that it has none.
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                _raylet.persist_port(
+                    self._session_dir, self._node_id, getattr(_raylet, f"{port}_PORT_NAME"), -1
+                )
+            with (
+                mock.patch.object(services, "start_ray_process", start_without_agent),
+                mock.patch("ray._private.utils.get_dashboard_dependency_error"),  # it imports the dashboard
+            ):
+                super().start_raylet(*arguments, **options)
+
+    settings = RayParams(
         node_ip_address=_LOOPBACK,
-        num_cpus=workers,  # Ray starts a worker for each; no deployment here reserves any
         resources={"TPU": 0},  # detecting these asks Google's metadata server
         object_store_memory=_OBJECT_STORE_BYTES,
         temp_dir=str(folder),
         no_monitor=True,
         include_log_monitor=False,
-        _system_config=dict(_SYSTEM_CONFIG),
+        **parameters,
     )
-    # As in a minimal install of Ray, the node's agent then opens no ports and samples no statistics.
-    with mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()):
-        # `spawn_reaper` has the system end Ray when this process dies, however it dies.
-        return BareNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=True)
+    # `spawn_reaper` has the system end Ray when this process dies, however it dies.
+    return BareNode(settings, head=settings.gcs_address is None, shutdown_at_exit=False, spawn_reaper=True)
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ class ModelReplica:
         model = self._model
         progress = partial(console.progress, model.name)
         path = resolve(model.model, model.revision, progress)
-        progress("loading", 0, 0)
+        progress("starting", 0, 0)
         threads = model.threads or max(1, allowed_cores() // (model.replicas.max if site.embedded else 1))
         if checkpoint_kind(path) == "embedding":
             import torch
