@@ -69,6 +69,20 @@ def write_tiny_model(folder, family="llama", tokenizer=False, seed=0, **config) 
     return Path(shutil.copytree(cached, folder, dirs_exist_ok=True))
 
 
+def write_tiny_adapter(folder, model_path, seed=0, **options):
+    """Fill `folder` with a random LoRA adapter, written by PEFT; returns PEFT's adapted model."""
+    import peft
+    import torch
+
+    from tests.dense import load_transformers
+
+    torch.manual_seed(seed)
+    defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+    model = peft.get_peft_model(load_transformers(model_path), peft.LoraConfig(**defaults | options))
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model.eval()
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -2,6 +2,7 @@
 
 import glob
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -56,7 +57,10 @@ def _fetch(model: str, revision: str | None, progress: Progress) -> Path:
         raise StartError(f"the model {model!r} is not a folder, a .gguf file or a Hub id")
     folder = hub.cached_snapshot(model, revision, "config.json")
     if folder and not _lack(folder):
-        return folder
+        # Another program may have filled the cache, and left out modules.json.
+        with suppress(StartError):
+            _check_config(folder, model)
+            return folder
     # The weights come last: an unsupported model is refused before them, and with them all else is there.
     folder = hub.download(model, revision, _SMALL_FILES)
     _check_config(folder, model)

@@ -28,11 +28,18 @@ _REFUSED = (
 )
 
 
-def parse_config(settings: Mapping[str, Any]) -> Any:
+def describe(settings: Mapping[str, Any], window: int | None) -> tuple[DecoderSpec, set[str]]:
+    """The spec, and the names of its family's tensors that this config turns off."""
+    family = family_of(settings)
+    config = _parse(settings, family)
+    absent = {*family.absent(config), *(["head"] if config.tie_word_embeddings else [])}
+    return _spec(config, family, settings["model_type"], window), absent
+
+
+def _parse(settings: Mapping[str, Any], family: Family) -> Any:
     """transformers' config of the decoder, which fills in defaults and translates older spellings."""
     from transformers import CONFIG_MAPPING
 
-    family = family_of(settings)
     config = CONFIG_MAPPING[settings["model_type"]].from_dict(copy.deepcopy(dict(settings))).get_text_config()
     given = settings.get("text_config") or settings
     for option in (*_REFUSED, *family.refused):
@@ -43,7 +50,7 @@ def parse_config(settings: Mapping[str, Any]) -> Any:
     return config
 
 
-def describe(config: Any, family: Family, model_type: str, window: int | None) -> DecoderSpec:
+def _spec(config: Any, family: Family, model_type: str, window: int | None) -> DecoderSpec:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     activation = getattr(config, "hidden_activation", None) or config.hidden_act
     if activation not in _ACTIVATIONS:
@@ -57,6 +64,8 @@ def describe(config: Any, family: Family, model_type: str, window: int | None) -
     for layer_type in distinct:
         parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
         table = rotary_table(parameters, head_dim, config.max_position_embeddings, window)
+        if 2 * len(table.frequencies) < head_dim and not family.partial_rotary:
+            raise StartError(f"the option partial_rotary_factor of this {model_type} model is not supported")
         width = config.sliding_window if layer_type == "sliding_attention" else 0
         kinds.append(AttentionKind(tuple(table.frequencies.tolist()), table.amplitude, width))
         reaches.append(table.trained_tokens)
@@ -87,13 +96,15 @@ def describe(config: Any, family: Family, model_type: str, window: int | None) -
 def _layer_types(config: Any, family: Family) -> list[str]:
     if config.num_hidden_layers < 1:
         raise StartError("num_hidden_layers must be at least 1")
-    width = (config.sliding_window or 0) if family.sliding else 0
+    width = getattr(config, "sliding_window", None) or 0
     if width < 0:
         raise StartError("sliding_window must be positive")
     # A window that covers all that the model knows is none, and would only keep Self-Extend off the layer.
     slides = width > 0 and (
         width < config.max_position_embeddings or "sliding_attention" in config.rope_parameters
     )
+    if slides and not family.sliding:
+        raise StartError(f"the option sliding_window of this {config.model_type} model is not supported")
     listed = getattr(config, "layer_types", None)
     if not listed:
         return ["sliding_attention" if slides else "full_attention"] * config.num_hidden_layers

@@ -29,6 +29,7 @@ class Family:
     norm_offset: float = 0.0  # added to each norm's weight
     spec: Callable[[Any], dict[str, Any]] = lambda config: {}  # fields of DecoderSpec that differ
     absent: Callable[[Any], Collection[str]] = lambda config: ()  # names of `layer` that the config turns off
+    partial_rotary: bool = False  # whether the config's partial_rotary_factor applies
     sliding: bool = False  # whether the config's sliding_window and layer_types apply
     refused: tuple[str, ...] = ()  # options of the config that we do not implement
     unused: tuple[str, ...] = ()  # how the names of tensors begin that are no part of the decoder
@@ -73,6 +74,7 @@ FAMILIES: Mapping[str, Family] = {
         | {"attn_norm": "input_layernorm", "o": "attention.dense", "mlp_norm": "post_attention_layernorm"}
         | {"up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"},
         fused_by_head=True,
+        partial_rotary=True,
         spec=lambda config: _layer_norm(config, config.use_parallel_residual),
     ),
     "phi": Family(
@@ -82,16 +84,19 @@ FAMILIES: Mapping[str, Family] = {
         | {"q_norm": "self_attn.q_layernorm", "k_norm": "self_attn.k_layernorm"},
         spec=lambda config: _layer_norm(config, parallel_residual=True),
         absent=lambda config: () if config.qk_layernorm else _QK_NORM,
+        partial_rotary=True,
     ),
     "stablelm": Family(
         spec=lambda config: _layer_norm(config, config.use_parallel_residual),
         absent=lambda config: ("mlp_norm",) if config.use_parallel_residual else (),
+        partial_rotary=True,
         refused=("qk_layernorm",),  # it has another weight for each head
     ),
     "phi3": Family(
         layer=_LAYER
         | dict.fromkeys("qkv", "self_attn.qkv_proj")
         | dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
+        partial_rotary=True,
         sliding=True,
     ),
     "gemma3_text": _GEMMA3,
@@ -128,6 +133,6 @@ def family_of(settings: Mapping[str, Any]) -> Family:
         )
     if settings.get("quantization_config"):
         raise StartError(
-            "quantization_config is not supported: use the unquantized checkpoint with --weights, or a GGUF file"
+            "quantization_config is not supported: use the plain checkpoint with --weights, or a GGUF file"
         )
     return FAMILIES[model_type]

@@ -22,11 +22,15 @@ def refusing(what: str) -> Iterator[None]:
         raise StartError(f"{what}: {reason[:300] or type(error).__name__}") from error
 
 
+def read_json_value(path: Path) -> Any:
+    with refusing(f"cannot read {path}"):
+        return json.loads(path.read_bytes())
+
+
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     if not required and not path.exists():
         return {}
-    with refusing(f"cannot read {path}"):
-        content = json.loads(path.read_bytes())
+    content = read_json_value(path)
     if not isinstance(content, dict):
         raise StartError(f"cannot read {path}: it is not a JSON object")
     return content

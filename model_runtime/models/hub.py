@@ -7,6 +7,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from model_runtime.models.files import refusing
@@ -22,7 +23,7 @@ def cached_snapshot(repository: str, revision: str | None, filename: str) -> Pat
 
 def is_repository_id(name: str) -> bool:
     try:
-        huggingface_hub.utils.validate_repo_id(name)  # type: ignore[attr-defined]
+        validate_repo_id(name)
     except errors.HFValidationError:
         return False
     return True
@@ -34,13 +35,17 @@ def download(
     """Fetch the files that match `patterns`; returns their folder. Progress is in bytes."""
 
     class Reporter(tqdm):  # type: ignore[type-arg]
+        furthest = 0
+
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
 
         def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            if self.unit == "B" and self.total:
-                progress("downloading", int(self.n), int(self.total))
+            # The library keeps several bars: of files, of bytes received and of bytes written.
+            if self.unit == "B" and self.total and self.n > Reporter.furthest:
+                Reporter.furthest = int(min(self.n, self.total))
+                progress("downloading", Reporter.furthest, int(self.total))
 
     with refusing(f"cannot download {repository}"):
         try:
@@ -58,8 +63,6 @@ def download(
                 f"{repository} is neither a folder nor a repository on the Hub (a private one needs HF_TOKEN)"
             ) from error
         except errors.LocalEntryNotFoundError as error:
-            raise StartError(
-                f"{repository} is not a folder, is not in the cache, and cannot be had from the Hub"
-                f" ({'HF_HUB_OFFLINE is set' if huggingface_hub.is_offline_mode() else 'no answer, or a refusal'})"
-            ) from error
+            why = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else "the Hub did not give it"
+            raise StartError(f"{repository} is not a folder, is not in the cache, and {why}") from error
     return Path(folder)

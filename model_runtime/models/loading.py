@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_runtime.models.description import describe, parse_config
-from model_runtime.models.families import family_of
+from model_runtime.models.checkpoint import gguf_paths, is_gguf
+from model_runtime.models.description import describe
+from model_runtime.models.families import FAMILIES
 from model_runtime.models.files import fingerprint, read_json, refusing, safetensors_paths
+from model_runtime.models.gguf_config import gguf_settings
+from model_runtime.models.gguf_file import read_gguf
+from model_runtime.models.gguf_source import GgufSource, gguf_family, nearest_format, with_stored_frequencies
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
 from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
@@ -20,14 +24,21 @@ class Checkpoint:
 
 def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
     """`path` is from `checkpoint.resolve`. `ctx_size` fixes rotary tables that depend on the length."""
-    config_path, paths = path / "config.json", safetensors_paths(path)
-    settings = read_json(config_path)
-    family = family_of(settings)
-    with refusing(f"cannot use {config_path}"):
-        config = parse_config(settings)
-        spec = describe(config, family, settings["model_type"], ctx_size)
-    absent = {*family.absent(config), *(["head"] if config.tie_word_embeddings else [])}
+    with refusing(f"cannot load {path}"):
+        return _open_gguf(path, ctx_size) if is_gguf(path) else _open_folder(path, ctx_size)
+
+
+def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
+    settings, paths = read_json(folder / "config.json"), safetensors_paths(folder)
+    spec, absent = describe(settings, ctx_size)
     source = SafetensorsSource(paths)
-    return Checkpoint(
-        spec, CheckpointWeights(source, spec, family, absent, fingerprint([config_path, *paths]))
-    )
+    stamp = fingerprint([folder / "config.json", *paths])
+    return Checkpoint(spec, CheckpointWeights(source, spec, FAMILIES[spec.family], absent, stamp))
+
+
+def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
+    file = read_gguf(path)
+    spec, absent = describe(gguf_settings(file), ctx_size)
+    source, family = GgufSource(file, spec.head_dim), gguf_family(file, FAMILIES[spec.family])
+    weights = CheckpointWeights(source, spec, family, absent, fingerprint(gguf_paths(path)))
+    return Checkpoint(with_stored_frequencies(spec, file), weights, nearest_format(file))

@@ -19,12 +19,13 @@ class SafetensorsSource:
         for path in paths:
             with refusing(f"{path} is truncated or damaged"), safe_open(path, "pt", backend="pread") as file:
                 for name in file.keys():  # noqa: SIM118 (it is not iterable)
-                    self.shapes[name], self._paths[name] = tuple(file.get_slice(name).get_shape()), path
+                    entry = file.get_slice(name)
+                    if name.endswith(".weight") and entry.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                        raise StartError(f"{name} has the type {entry.get_dtype()}, which is not supported")
+                    self.shapes[name], self._paths[name] = tuple(entry.get_shape()), path
 
     def read(self, name: str) -> Tensor:
         path = self._paths[name]
         with refusing(f"cannot read {name} from {path}"), safe_open(path, "pt", backend="pread") as file:
             tensor: Tensor = file.get_tensor(name)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise StartError(f"the tensor {name} has the type {tensor.dtype}, which is not supported")
         return tensor

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from model_runtime.models.checkpoint import is_gguf
 from model_runtime.models.files import read_json, refusing
 from model_runtime.options import StartError
 
@@ -17,6 +18,11 @@ _END_TOKENS = (
     "<|endoftext|>",
     "<|end_of_text|>",
 )
+_GGUF_SAMPLING = {
+    "temp": "temperature",
+    "penalty_repeat": "repetition_penalty",
+    **{name: name for name in ("top_k", "top_p", "min_p")},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,8 @@ class ModelTokenizer:
 def load_tokenizer(path: Path) -> ModelTokenizer:
     """`path` is from `checkpoint.resolve`."""
     with refusing(f"cannot load the tokenizer of {path}"):
+        if is_gguf(path):
+            return _load_from_gguf(path)
         pretrained = read_pretrained(path)
         config = read_json(path / "config.json")
         defaults = read_json(path / "generation_config.json", required=False)
@@ -51,6 +59,21 @@ def read_pretrained(folder: Path) -> Any:
     pretrained.backend_tokenizer.no_truncation()
     pretrained.backend_tokenizer.no_padding()
     return pretrained
+
+
+def _load_from_gguf(path: Path) -> ModelTokenizer:
+    from model_runtime.models.gguf_file import read_gguf
+    from model_runtime.models.gguf_tokenizer import gguf_tokenizer
+
+    file = read_gguf(path)
+    declared = [file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eot", "eom")]
+    defaults = {
+        name: round(file.metadata[f"general.sampling.{key}"], 6)  # stored as float32
+        for key, name in _GGUF_SAMPLING.items()
+        if f"general.sampling.{key}" in file.metadata
+    }
+    vocab_size = file.tensors["token_embd.weight"].shape[0]
+    return _complete(gguf_tokenizer(file.metadata), declared, vocab_size, defaults)
 
 
 def _default_vocab_size(config: dict[str, Any]) -> int:

@@ -8,6 +8,7 @@ from model_runtime.context import ContextPolicy
 from model_runtime.models.loading import open_checkpoint
 from tests.decoders import NO_SHIFT, Feed, logprob_error, random_tokens, run_sequence, run_together
 from tests.dense import dense_logits, load_transformers, transformers_logits
+from tests.models.rotary_configs import LLAMA3, LONGROPE, ORIGINAL, YARN_OPTIONS, scaled
 from tests.tiny_models import FAMILIES, randomize, write_tiny_model
 
 TOKENS = random_tokens(90)
@@ -16,33 +17,15 @@ POLICIES = [
     ContextPolicy(n_ctx=4096, n_keep=4, n_discard=12, group=3, neighbours=10),
     ContextPolicy(n_ctx=41, n_keep=19, n_discard=8, group=4, neighbours=18),
 ]
-ORIGINAL = {"original_max_position_embeddings": 64}
-LONGROPE = {
-    "max_position_embeddings": 256,
-    "rope_scaling": {
-        "type": "longrope",
-        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0],
-        "long_factor": [1.5, 2.0, 3.0, 4.0, 6.0, 8.0],
-    },
-} | ORIGINAL
-
-
-def scaled(rope_type, **options):
-    return {
-        "rope_scaling": {"rope_type": rope_type, "factor": 4.0, **options},
-        "max_position_embeddings": 256,
-    }
-
-
 MODELS = {family: (family, {}) for family in FAMILIES} | {
     "biases, untied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}),
     "one kv head": ("llama", {"num_key_value_heads": 1}),
     "odd sizes": ("llama", {"hidden_size": 120, "num_attention_heads": 3, "num_key_value_heads": 3}
                   | {"intermediate_size": 100, "vocab_size": 389}),
     "linear": ("llama", scaled("linear")),
-    "llama3": ("llama", scaled("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+    "llama3": ("llama", LLAMA3),
     "yarn": ("qwen2", scaled("yarn", **ORIGINAL)),
-    "yarn options": ("llama", scaled("yarn", mscale=1.0, mscale_all_dim=0.5, beta_fast=4.0, truncate=False, **ORIGINAL)),
+    "yarn options": ("llama", scaled("yarn", **YARN_OPTIONS, **ORIGINAL)),
     "partial yarn": ("gpt_neox", scaled("yarn", **ORIGINAL) | {"rotary_pct": 0.5}),
     "serial neox": ("gpt_neox", {"use_parallel_residual": False}),
     "phi qk norm": ("phi", {"qk_layernorm": True}),

@@ -1,0 +1,100 @@
+"""Embeddings equal those of the sentence-transformers library."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+
+from model_runtime.errors import InvalidRequest
+from model_runtime.models import embedding
+from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.models.embedding import EmbeddingModel
+from model_runtime.options import StartError
+from tests.resources import real_text
+from tests.tiny_models import edit_json, randomize
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+TEXTS = ["A cat sat on the mat.", real_text()[:500], "", "  Naïve 日本語 🦙\n", "Dogs bark"]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    return EmbeddingModel(resolve(MINILM))
+
+
+def write_tiny_embedder(folder, pooling="mean", heads=(), **options):
+    config = transformers.BertConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    randomize(transformers.BertModel(config)).save_pretrained(folder / "encoder")
+    transformers.AutoTokenizer.from_pretrained(resolve(MINILM)).save_pretrained(folder / "encoder")
+    stages = [modules.Transformer(str(folder / "encoder")), modules.Pooling(16, pooling), *heads]
+    model = SentenceTransformer(modules=stages, device="cpu", **options)
+    model.save(str(folder / "model"), create_model_card=False)
+    return folder / "model", model
+
+
+def test_minilm_equals_sentence_transformers(minilm, monkeypatch):
+    monkeypatch.setattr(embedding, "_BATCH_TOKENS", 40)
+    library = SentenceTransformer(str(resolve(MINILM)), device="cpu")
+    token_ids = library.tokenizer(TEXTS)["input_ids"]
+    vectors, tokens = minilm.embed(TEXTS, None)
+    assert checkpoint_kind(resolve(MINILM)) == "embedding"
+    assert (vectors.dtype, tokens) == (np.float32, sum(map(len, token_ids)))
+    np.testing.assert_allclose(vectors, library.encode(TEXTS), atol=1e-5)
+    np.testing.assert_array_equal(minilm.embed(token_ids, None)[0], vectors)
+    shortened = library.encode(TEXTS, truncate_dim=32, normalize_embeddings=True)
+    np.testing.assert_allclose(minilm.embed(TEXTS, 32)[0], shortened, atol=1e-5)
+
+
+def test_every_pooling_a_dense_head_and_a_default_prompt_equal_sentence_transformers(tmp_path):
+    torch.manual_seed(0)
+    modes = modules.Pooling.POOLING_MODES[::-1]
+    heads = [modules.Dense(16 * len(modes), 24)]
+    prompts = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
+    path, library = write_tiny_embedder(tmp_path, modes, heads, **prompts)
+    np.testing.assert_allclose(EmbeddingModel(path).embed(TEXTS)[0], library.encode(TEXTS), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "dimensions", "param", "reason"),
+    [
+        (["fine", "word " * 255], None, "input", "257 tokens.* at most 256"),
+        ([[]], None, "input", "empty"),
+        ([[101, 30522]], None, "input", "outside 0 to 30521"),
+        ([[-1]], None, "input", "outside"),
+        (["\ud800"], None, "input", "Unicode"),
+        (["fine"], 385, "dimensions", "between 1 and 384"),
+    ],
+)
+def test_bad_input_is_refused_by_name(minilm, inputs, dimensions, param, reason):
+    with pytest.raises(InvalidRequest, match=reason) as refusal:
+        minilm.embed(inputs, dimensions)
+    assert refusal.value.param == param
+
+
+def test_code_pickles_and_missing_weights_are_refused(tmp_path):
+    path, _ = write_tiny_embedder(tmp_path)
+    stages = json.loads((path / "modules.json").read_text())
+
+    def pickle_weights():
+        torch.save(load_file(path / "model.safetensors"), path / "pytorch_model.bin")
+        (path / "model.safetensors").unlink()
+
+    for damage, reason in [
+        (lambda: edit_json(path / "config.json", num_hidden_layers=2), r"lacks the tensor encoder\.layer\.1"),
+        (pickle_weights, r"model\.safetensors"),
+        (lambda: edit_json(path / "config.json", auto_map={"AutoModel": "own.Model"}), "never run"),
+        (
+            lambda: (path / "modules.json").write_text(json.dumps([stages[0] | {"type": "own.Transformer"}])),
+            "own.Transformer",
+        ),
+    ]:
+        damage()
+        with pytest.raises(StartError, match=reason):
+            EmbeddingModel(path)

@@ -1,0 +1,86 @@
+"""Published checkpoints against transformers. `pytest -s` shows the figures."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.loading import open_checkpoint
+from model_runtime.models.tokenizer import load_tokenizer
+from tests.decoders import logprob_error, mean_kl, run_sequence
+from tests.dense import load_transformers, transformers_logits
+from tests.resources import SMOL, real_text, shared
+
+LARGER = [
+    pytest.param(f"HuggingFaceTB/SmolLM2-{size}-Instruct", marks=pytest.mark.slow)
+    for size in ("360M", "1.7B")
+]
+
+
+def sample_of(model):
+    path = resolve(model)
+    tokens = load_tokenizer(path).pretrained.encode(real_text()[:1000])[:64]
+    return path, tokens, transformers_logits(path, tokens)
+
+
+def run(decoder, tokens):
+    return run_sequence(decoder, tokens, chunk_sizes=(47, 1, 16))
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return sample_of(SMOL)
+
+
+@pytest.fixture(scope="module", params=LARGER)
+def larger(request):
+    return sample_of(request.param)
+
+
+def check_fp32(sample, decoder_for):
+    path, tokens, expected = sample
+    error = np.abs(run(decoder_for(path), tokens) - expected).max()
+    print(f"largest difference of a logit: {error:.1e}")
+    assert error < 1e-3
+
+
+def test_smollm_in_fp32(smol, decoder_for):
+    check_fp32(smol, decoder_for)
+
+
+def test_larger_smollms_in_fp32(larger, decoder_for):
+    check_fp32(larger, decoder_for)
+
+
+def test_smollm_in_int8(smol, decoder_for):
+    path, tokens, expected = smol
+    divergence = mean_kl(expected, run(decoder_for(path, weights="int8"), tokens))
+    print(f"mean KL: {divergence:.4f}")
+    assert divergence <= 0.005
+
+
+def test_pythia_in_fp32(decoder_for):
+    """Its activations are so large that float32 itself is the limit, so float64 is the judge of both."""
+    path, tokens, theirs = sample_of("EleutherAI/pythia-70m")
+    exact = transformers_logits(load_transformers(path).double(), tokens)
+    ours = run(decoder_for(path), tokens)
+    errors = logprob_error(ours, exact), logprob_error(theirs, exact)
+    print("log probabilities differ from float64 by {:.1e}; transformers' by {:.1e}".format(*errors))
+    assert errors[0] < max(1e-3, 3 * errors[1])
+    assert mean_kl(theirs, ours) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "default", "limit"), [("f16", None, 1e-6), ("q8_0", "int8", 0.005)])
+def test_smollm_as_gguf(tmp_path, smol, decoder_for, stored, default, limit):
+    (folder, tokens, expected), path = smol, tmp_path / "smol.gguf"
+    subprocess.run([sys.executable, shared("tools/to_gguf.py"), SMOL, path, stored], check=True)
+    assert open_checkpoint(path).default_format == default
+    chat = [{"role": "user", "content": real_text() + " 12345 naïve  🦙\n\n 7"}]
+    ours, original = (load_tokenizer(each).pretrained.apply_chat_template(chat) for each in (path, folder))
+    assert ours["input_ids"] == original["input_ids"]
+    divergence = mean_kl(expected, run(decoder_for(path, weights=default or "fp32"), tokens))
+    print(f"mean KL: {divergence:.1e}")
+    assert divergence < limit
