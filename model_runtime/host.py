@@ -4,8 +4,6 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 
@@ -19,6 +17,8 @@ def allowed_cores() -> int:
 
 
 def available_bytes() -> int:
+    import psutil  # a bare GPU machine may lack it, and never asks
+
     limits = [_numbers(group / "memory.max") + _anonymous(group, "anon") for group in _groups()]
     legacy = CGROUPS / "memory"
     limits.append(_numbers(legacy / "memory.limit_in_bytes") + _anonymous(legacy, "total_rss"))

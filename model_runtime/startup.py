@@ -10,9 +10,10 @@ from model_runtime import host, sizing
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.engine import Engine
+from model_runtime.models.adapters import read_adapter
 from model_runtime.models.checkpoint import resolve
-from model_runtime.models.loading import open_checkpoint
-from model_runtime.models.tokenizer import load_tokenizer
+from model_runtime.models.loading import Checkpoint, open_checkpoint
+from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer
 from model_runtime.options import RuntimeOptions, StartError
 from model_runtime.sampling.backends import sample_function
 from model_runtime.sampling.guard import SamplerGuard
@@ -29,14 +30,24 @@ def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> E
 
 def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> EngineCore:
     """An engine without its thread. The caller closes its decoder."""
+    _choose_kernels(options.kernels)  # a refusal should not wait for a download
+    path = resolve(options.model, options.revision, progress)
+    return assemble_core(options, open_checkpoint(path, options.ctx_size), load_tokenizer(path), progress)
+
+
+def assemble_core(
+    options: RuntimeOptions,
+    checkpoint: Checkpoint,
+    tokenizer: ModelTokenizer,
+    progress: Progress = no_progress,
+) -> EngineCore:
+    """Like `build_core`, for a model that is already open."""
     kernels = _choose_kernels(options.kernels)
     on_gpu = kernels == "gpu" and torch.cuda.is_available()
-    path = resolve(options.model, options.revision, progress)
-    checkpoint = open_checkpoint(path, options.ctx_size)
     spec = checkpoint.spec
     window = sizing.wanted_window(options, spec.trained_tokens)
     slots, limits = sizing.choose_slots(options, on_gpu)
-    vocabulary = Vocabulary(load_tokenizer(path))
+    vocabulary = Vocabulary(tokenizer)
     decoder_options = DecoderOptions(
         options.weights or _default_format(kernels, checkpoint.default_format),
         max_step_tokens=limits.tokens,
@@ -52,7 +63,11 @@ def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> Eng
         try:
             decoder = _decoder_class(kernels)(spec, checkpoint.weights, decoder_options, progress)
             on_failure.callback(decoder.close)
-            free = decoder.free_bytes() if on_gpu else min(decoder.free_bytes(), host.available_bytes())
+            free = (
+                decoder.free_bytes()
+                if kernels == "gpu"
+                else min(decoder.free_bytes(), host.available_bytes())
+            )
             free = max(free - (adapter_bytes if options.adapters else 0), 0)
             window, blocks = sizing.choose_pool(options, window, slots, decoder.block_bytes, free, on_gpu)
             decoder.allocate(blocks)
@@ -68,8 +83,6 @@ def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> Eng
         on_failure.pop_all()
 
     def read(name: str) -> Adapter:
-        from model_runtime.models.adapters import read_adapter
-
         return read_adapter(options.adapters[name], spec, base=options.model)
 
     threads = "" if kernels == "gpu" else f" on {decoder_options.threads} threads"

@@ -1,0 +1,196 @@
+"""A decoder whose output is a hash of all that it reads through the real block table.
+
+A stale, foreign or missing block changes every log probability after it. `expected` computes the same
+from the definition of a shift alone, with no blocks.
+"""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+from model_runtime.engine.adapters import AdapterStore
+from model_runtime.engine.core import EngineConfig, EngineCore
+from model_runtime.engine.scheduler import StepLimits
+from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.sampling import Drawn
+from tests.engine.rig import Rig
+
+EOS, CONTROL, FIRST_BYTE = 0, 1, 2
+VOCABULARY = SimpleNamespace(
+    size=FIRST_BYTE + 256,
+    eos_ids=frozenset({EOS}),
+    special_ids=frozenset({EOS, CONTROL}),
+    token_bytes=[b"<eos>", b"<tool>", *(bytes([byte]) for byte in range(256))],
+)
+
+
+def encode(text):
+    return [FIRST_BYTE + byte for byte in text.encode()]
+
+
+def noise(length, seed=0):
+    return random.Random(seed).choices(range(FIRST_BYTE, VOCABULARY.size), k=length)
+
+
+# What a model says, given a random number that stands for its context, and the output position.
+def babble(state, position):
+    return FIRST_BYTE + state % 256
+
+
+def stammer(state, position):
+    """Mostly a cycle, so that drafts are proposed, and some are wrong."""
+    return FIRST_BYTE + (position % 5 if state % 11 else state % 256)
+
+
+def recite(tokens):
+    return lambda state, position: tokens[position] if position < len(tokens) else EOS
+
+
+def _score(state):
+    return -(state % 2**40) / 2**37
+
+
+def _cell(token, position, seen, adapter, group, neighbours):
+    return hash((token, position, *seen, len(adapter or ""), group, neighbours))
+
+
+def _draw(model, cell, seed, choice, position):
+    state = hash((cell, seed, choice, position)) >> 8
+    return model(state, position), _score(state)
+
+
+def expected(request, count, choice=0, model=babble):
+    """The prompt's scores, and the first `count` output tokens with theirs."""
+    policy, tokens, cells, output = request.context, list(request.prompt), [], []
+    for position in range(len(tokens) + max(count - 1, 0)):
+        past_end = position - policy.n_ctx
+        dropped = 0 if past_end < 0 else (past_end // policy.n_discard + 1) * policy.n_discard
+        seen = cells[: policy.n_keep] + cells[policy.n_keep + dropped :]
+        cells.append(
+            _cell(tokens[position], position, seen, request.adapter, policy.group, policy.neighbours)
+        )
+        if position == len(tokens) - 1 and count:
+            output.append(_draw(model, cells[-1], request.seed, choice, len(output)))
+            tokens.append(output[-1][0])
+    return [(token, _score(cell)) for token, cell in zip(request.prompt[1:], cells, strict=False)], output
+
+
+class FakeStep:
+    def __init__(self, decoder, chunks, draws):
+        self.decoder, self.draws, self.drawn = decoder, draws, None
+        self.chunks = [replace(chunk, blocks=list(chunk.blocks)) for chunk in chunks]
+        self.before = decoder.latest
+
+    def result(self):
+        """The work happens as late as it may, as on a device with a queue."""
+        if self.drawn is None:
+            earlier = self.before.result() if self.before else []
+            self.drawn, self.before = self.decoder.compute(self.chunks, self.draws, earlier), None
+        return self.drawn
+
+
+class HashingDecoder:
+    """It also keeps a clock, on which a step takes `step_cost(tokens)` seconds."""
+
+    def __init__(self, config, model, overlaps, step_cost, reads):
+        self.config, self.model, self.overlaps, self.step_cost = config, model, overlaps, step_cost
+        self.reads = reads  # False skips attention, for tests of scheduling alone
+        self.memory = [0] * (config.num_blocks * BLOCK_TOKENS)
+        self.latest, self.now, self.closed = None, 0.0, False
+        self.step_tokens, self.placeholders, self.adapters = [], 0, {}
+
+    def launch(self, chunks, draws):
+        tokens = [token for chunk in chunks for token in chunk.token_ids]
+        assert len(tokens) <= self.config.limits.tokens
+        assert len(draws) == sum(chunk.num_outputs for chunk in chunks) <= self.config.limits.outputs
+        assert self.overlaps or min(tokens) >= 0
+        self.step_tokens.append(len(tokens))
+        self.placeholders += sum(token < 0 for token in tokens)
+        self.latest = FakeStep(self, chunks, draws)
+        return self.latest
+
+    def compute(self, chunks, draws, earlier):
+        self.now += self.step_cost(sum(len(chunk.token_ids) for chunk in chunks))
+        cells = []
+        for chunk in chunks:
+            assert chunk.adapter is None or chunk.adapter in self.adapters
+            own = [
+                self._write(chunk, position, token if token >= 0 else earlier[-1 - token].token)
+                for position, token in enumerate(chunk.token_ids, chunk.start)
+            ]
+            cells += own[len(own) - chunk.num_outputs :]
+        return [
+            Drawn(*_draw(self.model, cell, draw.seed, draw.choice, draw.position))
+            if draw.scored_token is None
+            else Drawn(draw.scored_token, _score(cell))
+            for cell, draw in zip(cells, draws, strict=True)
+        ]
+
+    def _write(self, chunk, position, token):
+        def slot(at):
+            return chunk.blocks[chunk.table_index(at // BLOCK_TOKENS)] * BLOCK_TOKENS + at % BLOCK_TOKENS
+
+        seen = []
+        if self.reads:
+            visible = [*range(min(chunk.n_keep, position)), *range(chunk.n_keep + chunk.dropped, position)]
+            seen = [self.memory[slot(at)] for at in visible]
+        cell = _cell(token, position, seen, chunk.adapter, chunk.group, chunk.neighbours)
+        self.memory[slot(position)] = cell
+        return cell
+
+    def add_adapter(self, name, adapter):
+        self.adapters[name] = sum(a.nbytes + b.nbytes for a, b in adapter.matrices.values())
+        return self.adapters[name]
+
+    def remove_adapter(self, name):
+        del self.adapters[name]
+
+    def close(self):
+        self.closed = True
+
+
+# The real guard would find that these draws are not the reference sampler's.
+TRUSTING_GUARD = SimpleNamespace(
+    faults=0,
+    overlaps=lambda decoder: decoder.overlaps,
+    launch=lambda decoder, chunks, draws: decoder.launch(chunks, draws),
+    wait=lambda: None,
+)
+
+
+def small_cpu_cost(tokens):
+    """Bound by memory for a few rows, and then by arithmetic."""
+    return max(0.0055, 0.0015 + 0.001 * tokens)
+
+
+def fake_core(
+    window=128,
+    slots=4,
+    blocks=256,
+    step_tokens=64,
+    model=babble,
+    overlaps=False,
+    speculation=True,
+    step_cost=small_cpu_cost,
+    reads=True,
+    adapters=None,
+    adapter_bytes=0,
+    trained_tokens=2**20,
+):
+    """`adapters` maps names to the functions that read them."""
+    config = EngineConfig(
+        window=window,
+        trained_tokens=trained_tokens,
+        num_slots=slots,
+        num_blocks=blocks,
+        limits=StepLimits(tokens=step_tokens, outputs=min(step_tokens, slots + 16)),
+        doubling_context=1e9,
+        speculation=speculation,
+    )
+    decoder = HashingDecoder(config, model, overlaps, step_cost, reads)
+    store = AdapterStore(decoder, adapters or (), lambda name: adapters[name](), adapter_bytes)
+    return EngineCore(config, decoder, TRUSTING_GUARD, VOCABULARY, store, clock=lambda: decoder.now)
+
+
+def fake_rig(checked=True, **options):
+    return Rig(fake_core(**options), checked)

@@ -1,0 +1,91 @@
+"""Sizes follow the machine, and a start that cannot work says why in one line."""
+
+import os
+
+import pytest
+import torch
+
+from model_runtime import host
+from model_runtime.options import RuntimeOptions, StartError
+from model_runtime.sizing import choose_pool
+from model_runtime.startup import start_engine
+from tests.tiny_models import write_tiny_model
+
+MB = 2**20
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return str(write_tiny_model(tmp_path_factory.mktemp("tiny"), tokenizer=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "window"),
+    [({}, 2048), ({"ctx_size": 10, "kv_tokens": 42}, 10), ({"ctx_size": 6656, "grp_attn_n": 4}, 6656)],
+)
+def test_the_window(model, options, window):
+    engine = start_engine(RuntimeOptions(model=model, kernels="reference", threads=1, **options))
+    engine.close()
+    assert engine.window == window and f"window of {window:,} tokens" in engine.description
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ctx_size": 2049}, "reach of 2048 .* --grp-attn-n"),
+        ({"ctx_size": 6657, "grp_attn_n": 4}, "reach of 6656"),
+        ({"ctx_size": 7}, "--ctx-size must be at least 8"),
+        ({"ctx_size": 10, "kv_tokens": 41}, "--kv-tokens 41 .* raise it to 42"),
+        ({"kv_tokens": 10**13}, "Too little memory: .* lower --kv-tokens"),
+        ({"slots": 16, "step_tokens": 8}, "--step-tokens 8"),
+        ({"kernels": "gpu"}, "no GPU"),
+    ],
+)
+def test_refusals(model, options, cause, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(StartError, match=cause) as refusal:
+        start_engine(RuntimeOptions(model=model, **{"kernels": "reference", "threads": 1} | options))
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("ctx_size", "free_mb", "on_gpu", "window", "blocks"),
+    [
+        (None, 99_000, False, 8192, 16 * 514),
+        (None, 99_000, True, 8192, 94_050),
+        (None, 2000, False, 8192, 1000),
+        (None, 500, False, 3968, 250),
+        (8192, 600, False, 8192, 514),
+    ],
+)
+def test_the_pool_follows_free_memory(ctx_size, free_mb, on_gpu, window, blocks):
+    options = RuntimeOptions(model="", ctx_size=ctx_size)
+    assert choose_pool(options, 8192, 16, MB, free_mb * MB, on_gpu) == (window, blocks)
+
+
+def test_a_window_that_was_asked_for_is_never_lowered():
+    with pytest.raises(StartError, match=r"needs 514 MB, but 500 MB are free; lower --ctx-size"):
+        choose_pool(RuntimeOptions(model="", ctx_size=8192), 8192, 16, MB, 500 * MB, False)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores", "spare_mb"),
+    [
+        ({"pod/box/cpu.max": "max 100000", "pod/cpu.max": "250000 100000"}, 2, None),
+        ({"pod/box/cpu.max": "50000 100000", "pod/box/memory.max": "max"}, 1, None),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8, None),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3, None),
+        ({"memory.max": 9 * MB, "memory.stat": f"anon {2 * MB}\nfile {5 * MB}"}, 8, 7),
+        ({"memory/memory.limit_in_bytes": 9 * MB, "memory/memory.stat": f"total_rss {MB}"}, 8, 8),
+    ],
+)
+def test_a_containers_limits_count(tmp_path, monkeypatch, files, cores, spare_mb):
+    for name, text in (files | {"membership": "0::/pod/box\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
+    assert host.allowed_cores() == cores
+    assert host.available_bytes() == spare_mb * MB if spare_mb else host.available_bytes() > 9 * MB
