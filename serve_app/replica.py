@@ -109,7 +109,8 @@ class ReplicaService:
         job = _Job(request, choices, outbox, tally, lease, asyncio.Future(), time.monotonic())
         # A task of its own sees the request to its end, whatever becomes of this generator.
         life = in_background(self._see_through(job))
-        life.add_done_callback(lambda _: (life.cancelled() or life.exception(), outbox.due.set()))
+        life.add_done_callback(lambda _: outbox.due.set())
+        life.add_done_callback(lambda _: life.cancelled() or life.exception())  # unread after a hang-up
         try:
             while True:
                 await outbox.due.wait()
@@ -287,7 +288,7 @@ class ReplicaService:
         counts.add(metrics.SAMPLER_FAULTS, (model,), faults)
         for tenant, work in status.work.items():
             old = before.work.get(tenant, nothing) if before else nothing
-            if work is not old:
+            if work != old:
                 counts.add(metrics.TOKENS, (model, tenant, "prompt"), work.prompt_tokens - old.prompt_tokens)
                 counts.add(metrics.TOKENS, (model, tenant, "cached"), work.cached_tokens - old.cached_tokens)
                 counts.add(metrics.TOKENS, (model, tenant, "output"), work.output_tokens - old.output_tokens)

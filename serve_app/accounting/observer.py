@@ -61,7 +61,7 @@ class Observer:
 
     def rejected(self, model: str | None, tenant: str | None, reason: Rejection) -> None:
         self.start()
-        model = model if model in self._models else ""
+        model = model if model and model in self._models else ""
         self._reporter.counts.add(metrics.REJECTED, (model, tenant or "", reason))
         self._reporter.hurry()
         logger.warning(

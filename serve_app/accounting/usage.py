@@ -101,7 +101,7 @@ class Tally:
         cached = min(finishes[0].cached_tokens, len(request.prompt)) if finishes else 0
         computed = len(request.prompt) - cached  # if there is output, whichever replica read the prompt
         if not self.output_tokens:
-            computed = min(computed, sum(finish.computed_tokens for finish in finishes))
+            computed = min(computed, sum(finish.work.prompt_tokens for finish in finishes))
         return Usage(
             request_id=request.request_id,
             tenant=request.share.tenant,

@@ -199,7 +199,7 @@ async def test_health_follows_the_replicas_and_not_the_ledger(gate):
 
 
 def test_the_manual_lists_exactly_the_metrics():
-    rows = re.findall(r"^\| `(\w+)` \| (\w+) \|([^|]*)\|", (ROOT / "docs/metrics.md").read_text(), re.M)
+    rows = re.findall(r"^\| `(\w+)` \| ([a-z]+) \|([^|]*)\|", (ROOT / "docs/metrics.md").read_text(), re.M)
     listed = {name: (kind, tuple(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows}
     assert listed == {metric.name: (metric.kind, metric.labels) for metric in metrics.METRICS}
 

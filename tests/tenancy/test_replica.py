@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from model_runtime.request import EngineStopped, InvalidRequest, Overloaded, Resume, Share
+from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota
 from serve_app.accounting.ledger import SILENCE_S, Ledger
 from serve_app.accounting.observer import Observer
@@ -222,7 +223,7 @@ async def test_a_prompt_that_was_not_finished_is_charged_in_part(rig, computed, 
     engine, service = await rig.replica()
     reader = Reader(service, make_request(share=METERED))
     await until(lambda: engine.open)
-    engine.end(engine.open[0], "timeout", cached_tokens=cached, computed_tokens=computed)
+    engine.end(engine.open[0], "timeout", cached_tokens=cached, work=TenantWork(computed, cached))
     await reader.task
     assert rig.records()[0]["tokens"] == {"prompt": computed, "cached": cached, "output": 0}
     assert await rig.charged() == computed

@@ -1,0 +1,243 @@
+"""What tenants do to each other, on a real server on Ray with 1,000 tenants.
+
+scripts/loopback-only python -m benchmarks.tenancy [--only flood weights crowd cost] [--model ID]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.soak import resident_bytes
+from benchmarks.tenant_load import ADMIN, Answer, Client, Findings, allow_many_sockets, connect, write_tenants
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT
+from tests.resources import SMOL
+from tests.servers import Server
+
+SLOTS = 16
+CROWD = [f"t{index}" for index in range(1000)]
+NEVER_REACHED = {"requests_per_minute": 10**6, "tokens_per_minute": 10**9}
+TENANTS = {
+    "quiet": {},
+    "flood": {},
+    "one": {"weight": 1},
+    "three": {"weight": 3},
+    "limited": NEVER_REACHED | {"max_slots": SLOTS},
+    **dict.fromkeys(CROWD, NEVER_REACHED),
+}
+_random = random.Random(0)
+
+
+@dataclass
+class Bench:
+    server: Server
+    client: Client
+    findings: Findings
+    seconds: float
+
+    async def complete(self, tenant: str, prompt: int, output: int, answer: Answer | None = None) -> Answer:
+        """Random token ids, so that neither the cache nor speculation helps."""
+        body = {
+            "prompt": [_random.randrange(10, 380) for _ in range(prompt)],
+            "max_tokens": output,
+            "stream": True,
+            "ignore_eos": True,
+            "temperature": 0.8,
+            "top_k": 40,
+            "top_p": 0.95,
+        }
+        return await self.client.post(tenant, "/v1/completions", body, answer)
+
+    async def must_complete(self, tenant: str, prompt: int, output: int) -> Answer:
+        answer = await self.complete(tenant, prompt, output)
+        if answer.final.get("usage", {}).get("completion_tokens") != output:
+            raise RuntimeError(f"a request of {tenant} failed: {answer.status} {answer.final}")
+        return answer
+
+    @contextlib.asynccontextmanager
+    async def busy(self, tenant: str, streams: int, prompt: int, output: int) -> AsyncIterator[None]:
+        """Keep that many requests of `tenant` open."""
+
+        async def repeat() -> None:
+            await self.must_complete(
+                tenant, prompt, _random.randint(1, output)
+            )  # out of step with the others
+            while True:
+                await self.must_complete(tenant, prompt, output)
+
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(repeat()) for _ in range(streams)]
+            yield
+            for task in tasks:
+                task.cancel()
+
+
+def p95(values: list[float]) -> float:
+    return statistics.quantiles(values, n=20, method="inclusive")[-1]
+
+
+async def flood(bench: Bench) -> None:
+    async def first_tokens(seconds: float) -> list[float]:
+        times, end = [], time.monotonic() + seconds
+        while time.monotonic() < end or len(times) < 20:
+            await asyncio.sleep(_random.uniform(0, 0.1))
+            times.append((await bench.must_complete("quiet", 128, 2)).first_token_s)
+        return times
+
+    alone = await first_tokens(bench.seconds / 3)
+    async with bench.busy("flood", 10 * SLOTS, 128, 128):
+        await asyncio.sleep(bench.seconds / 4)
+        beside = await first_tokens(bench.seconds)
+    ratio = p95(beside) / p95(alone)
+    bench.findings.check(
+        ratio <= 3,
+        f"time to first token at p95: {p95(alone) * 1e3:.0f} ms alone, {p95(beside) * 1e3:.0f} ms beside "
+        f"{10 * SLOTS} streams of another tenant ({len(beside)} requests): {ratio:.2f}x (limit 3)",
+    )
+
+
+async def weights(bench: Bench) -> None:
+    async with bench.busy("one", 2 * SLOTS, 8, 64), bench.busy("three", 2 * SLOTS, 8, 64):
+        await asyncio.sleep(bench.seconds / 4)
+        before = await bench.client.scrape()
+        await asyncio.sleep(bench.seconds)
+        after = await bench.client.scrape()
+    one, three = (
+        after.total("tokens_total", tenant=tenant, kind="output")
+        - before.total("tokens_total", tenant=tenant, kind="output")
+        for tenant in ("one", "three")
+    )
+    finding = f"weights 1 and 3 got {one:.0f} and {three:.0f} output tokens: {three / one:.2f} (2.7 to 3.3)"
+    bench.findings.check(abs(three / one / 3 - 1) <= 0.1, finding)
+
+
+async def scrape(bench: Bench) -> None:
+    """Slowest after every tenant has been active, since unchanged series keep their text."""
+
+    async def timed() -> tuple[float, float, int]:
+        began = time.perf_counter()
+        lines = (await bench.client.scrape()).text.count(b"\n")
+        return began, time.perf_counter(), lines
+
+    for start in range(0, len(CROWD), 100):
+        await asyncio.gather(*(bench.must_complete(name, 1, 2) for name in CROWD[start : start + 100]))
+    stream = Answer()
+    streaming = asyncio.create_task(bench.complete("quiet", 8, 30_000, stream))
+    await asyncio.sleep(3)
+    began, ended, lines = await timed()
+    again = await timed()
+    await asyncio.sleep(0.5)
+    streaming.cancel()
+    bench.findings.check(
+        ended - began < 1,
+        f"a scrape of {lines} lines, beside a stream: {ended - began:.2f} s with all {len(CROWD)} tenants "
+        f"active since the last (limit 1), {again[1] - again[0]:.2f} s with none",
+    )
+    gaps = list(pairwise(stream.event_times))
+    usual = max(end - start for start, end in gaps if end < began)
+    during = max(end - start for start, end in gaps if end >= began)
+    finding = f"the stream's longest pause: {usual * 1e3:.0f} ms before, {during * 1e3:.0f} ms during"
+    bench.findings.check(during < usual + 0.1, f"{finding} (limit 100 ms more)")
+
+
+async def crowd(bench: Bench) -> None:
+    tasks: list[asyncio.Task[Answer]] = []
+
+    async def open_streams(tenants: list[str]) -> Counter[Any]:
+        """All at once, and too long to end. Gives their statuses."""
+        answers = [Answer() for _ in tenants]
+        opened = [
+            asyncio.create_task(bench.complete(tenant, 8, 30_000, answer))
+            for tenant, answer in zip(tenants, answers, strict=True)
+        ]
+        tasks.extend(opened)
+        while any(
+            answer.status is None and not task.done() for answer, task in zip(answers, opened, strict=True)
+        ):
+            await asyncio.sleep(0.1)
+        return Counter(
+            each.status if each.status == 200 or "Retry-After" in each.headers else "failed"
+            for each in answers
+        )
+
+    async def hang_up() -> bool:
+        for task in tasks:
+            task.cancel()
+        ends = await asyncio.gather(*tasks, return_exceptions=True)
+        tasks.clear()
+        cut = [end for end in ends if isinstance(end, Exception) or "error" in getattr(end, "final", {})]
+        refused = [end for end in cut if getattr(end, "status", None) in (429, 503)]
+        return len(cut) == len(refused) and await bench.client.settled()
+
+    check = bench.findings.check
+    sizes = [resident_bytes(bench.server)["all"]]
+    for half in (CROWD[:500], CROWD[500:]):
+        statuses = await open_streams(half)
+        sizes.append(resident_bytes(bench.server)["all"])
+        check(statuses == {200: 500}, f"500 streams of as many tenants: {dict(statuses)}")
+        check(await hang_up(), "none was cut, and after their hang-up all gauges are back at zero")
+    finding = "memory: {:.0f} MB before, {:.0f} MB with 500 open, {:.0f} MB with the next 500 (limit 5% more)"
+    check(sizes[2] < 1.05 * sizes[1], finding.format(*(size / 1e6 for size in sizes)))
+
+    statuses = await open_streams(["flood"] * (MAX_WAITING_PER_TENANT + SLOTS + 50))
+    check(set(statuses) == {200, 429}, f"one tenant overflows its queue: {dict(statuses)}")
+    statuses = await open_streams(CROWD[: MAX_WAITING - MAX_WAITING_PER_TENANT + 100])
+    check(set(statuses) == {200, 503}, f"many more overflow the replica: {dict(statuses)}")
+    check(await hang_up(), "none was cut, and after their hang-up all gauges are back at zero")
+
+
+async def cost(bench: Bench) -> None:
+    """The workload "sixteen", for a tenant with no quota, which needs no ledger, and for one with all."""
+    rates: dict[str, list[float]] = {"quiet": [], "limited": []}
+    for tenant in ("quiet", "limited", "limited", "quiet", "quiet", "limited"):
+        began = time.perf_counter()
+        await asyncio.gather(*(bench.must_complete(tenant, 128, 128) for _ in range(16)))
+        rates[tenant].append(16 * 128 / (time.perf_counter() - began))
+    free, limited = map(statistics.median, rates.values())
+    finding = f'"sixteen": {free:.0f} tokens/s without quotas, {limited:.0f} with all three'
+    bench.findings.check(limited > 0.97 * free, f"{finding}: {1 - limited / free:.1%} less (limit 3%)")
+
+
+PARTS: dict[str, Callable[[Bench], Awaitable[None]]] = {
+    part.__name__: part for part in (cost, flood, weights, scrape, crowd)
+}
+
+
+async def run(server: Server, parts: list[str], seconds: float) -> Findings:
+    async with connect(server.url) as client:
+        bench = Bench(server, client, Findings(), seconds)
+        await bench.must_complete("quiet", 128, 16)
+        for name in parts:
+            await PARTS[name](bench)
+            if not await client.settled():
+                raise RuntimeError(f"the server did not come to rest after {name}")
+        return bench.findings
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--seconds", type=float, default=12, help="of measuring, for flood and for weights")
+    options = parser.parse_args()
+    allow_many_sockets()
+    with tempfile.TemporaryDirectory() as folder:
+        tenants = write_tenants(Path(folder) / "tenants.yaml", TENANTS)
+        flags = ["--ctx-size", 2048, "--slots", SLOTS, "--kv-tokens", 16384, "--tenants", tenants]
+        with Server(options.model, *flags, key=f"key-{ADMIN}") as server:
+            findings = asyncio.run(run(server, options.only, options.seconds))
+    return bool(findings.missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
