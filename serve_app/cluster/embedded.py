@@ -116,9 +116,8 @@ def start_node(folder: Path, **parameters: object) -> Any:
         def start_raylet(self, *arguments: object, **options: object) -> None:
             # The raylet waits for the agent's ports; -1 is how a minimal install says that it has none.
             for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                _raylet.persist_port(
-                    self._session_dir, self._node_id, getattr(_raylet, f"{port}_PORT_NAME"), -1
-                )
+                name = getattr(_raylet, f"{port}_PORT_NAME")
+                _raylet.persist_port(self._session_dir, self._node_id, name, -1)
             with (
                 mock.patch.object(services, "start_ray_process", start_without_agent),
                 mock.patch("ray._private.utils.get_dashboard_dependency_error"),  # it imports the dashboard

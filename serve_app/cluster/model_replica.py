@@ -15,6 +15,7 @@ from ray.serve.handle import DeploymentHandle
 
 from model_runtime.host import allowed_cores
 from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.options import StartError
 from model_runtime.request import GenerationRequest
 from serve_app.accounting.link import in_background
 from serve_app.accounting.usage import Tally
@@ -66,8 +67,10 @@ class ModelReplica:
             from model_runtime.models.embedding import EmbeddingModel
             from serve_app.embedding_replica import EmbeddingReplicaService
 
-            torch.set_num_threads(threads)
-            embedder = EmbeddingModel(path)
+            on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
+            if model.kernels == "gpu" and not on_gpu:
+                raise StartError("--kernels gpu needs a GPU, and PyTorch finds none")
+            embedder = EmbeddingModel(path, threads, "cuda" if on_gpu else "cpu")
             progress(READY, 1, 1)
             logger.info("%s: replica %s is ready, for embeddings", model.name, self._id)
             return EmbeddingReplicaService(embedder, model.name, self._id, ledger, usage_log=config.usage_log)

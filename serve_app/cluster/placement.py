@@ -1,6 +1,6 @@
 """Which replica should take a request: the one that has its prefix cached, unless that one is too busy."""
 
-import zlib
+import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,12 +22,16 @@ def prefix_keys(request: GenerationRequest) -> tuple[int, ...]:
     """Hashes of ever longer prefixes of the prompt, within its cache scope; equal in every process."""
     if not request.settings.cache_prompt:
         return ()
-    key = zlib.crc32(repr((request.share.tenant, request.settings.cache_salt, request.adapter)).encode())
+    key = _digest(request.share.tenant, request.settings.cache_salt, request.adapter)
     keys = []
     for start, end in _spans(len(request.prompt)):
         key = hash((key, request.prompt[start:end]))  # hashes of integers are not salted
         keys.append(key)
     return tuple(keys)
+
+
+def _digest(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
 def _spans(length: int) -> Iterator[tuple[int, int]]:
@@ -67,7 +71,7 @@ class Placement:
             if holder := by_name.get(self._holders.get(key, "")):
                 return holder
         # Rendezvous hashing: ingresses that have not seen this prefix agree on its home without talking.
-        return max(candidates, key=lambda item: hash((keys[0], zlib.crc32(item.replica.encode()))))
+        return max(candidates, key=lambda item: _digest(keys[0], item.replica))
 
 
 def _worth_the_wait(home: Candidate, idlest: Candidate) -> bool:

@@ -1,0 +1,112 @@
+"""The subcommands, and each way in which `serve` stops before Ray starts."""
+
+import io
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from serve_app.cli import main
+from serve_app.cli.terminal import Terminal
+from serve_app.cluster.console import READY
+from serve_app.tenants.file import load_tenants
+from serve_app.tenants.keys import hash_key
+from tests.servers import SLOTWISE, free_port
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = main([*map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_a_new_key_comes_with_a_tenants_file_that_accepts_it(run, tmp_path):
+    status, out, _ = run("keys", "new", "acme")
+    key = next(word for word in out.split() if word.startswith("sw-"))
+    (tmp_path / "t.yaml").write_text(out[out.index("tenants:") :])
+    assert status == 0 and load_tenants("t.yaml").tenants["acme"].keys[0].hash == hash_key(key)
+    assert key not in run("keys", "new", "acme")[1]
+    assert run("check", "t.yaml") == (0, "t.yaml: a valid tenants file, with 1 tenant\n", "")
+    assert run("keys", "new", "a: b")[0] == 2
+
+
+def test_check_names_the_line_in_either_kind_of_file(run, tmp_path):
+    (tmp_path / "t.yaml").write_text("tenants:\n  acme:\n    wieght: 2\n")
+    (tmp_path / "c.yaml").write_text("port: 1\nslots: few\n")
+    (tmp_path / "names-t.yaml").write_text("tenants: t.yaml\n")
+    for file, place in (
+        ("t.yaml", "t.yaml:3"),
+        ("c.yaml", "c.yaml:2"),
+        ("names-t.yaml", "t.yaml:3"),
+        ("no", "no"),
+    ):
+        status, out, err = run("check", file)
+        assert (status, out, err.count("\n")) == (2, "", 1) and f"{place}: " in err
+
+
+def test_check_accepts_a_config_for_another_machine_and_prints_it_without_keys(run, tmp_path):
+    (tmp_path / "c.yaml").write_text(
+        "tenants: /elsewhere/t.yaml\napi-key: hunter2\ngrammar: 'root ::= \"a\"'"
+    )
+    status, out, err = run("check", "c.yaml", "--print")
+    assert (status, json.loads(out)["tenants"]) == (0, "/elsewhere/t.yaml")
+    assert "was not checked" in err and "hunter2" not in out
+
+
+def test_replay_refuses_what_is_no_dump(run, tmp_path):
+    (tmp_path / "fault").write_text("text")
+    status, _, err = run("replay", "fault")
+    assert (status, err.count("\n")) == (2, 1) and "fault" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["./absent"], 1, "is not a folder, a .gguf file or a Hub id"),
+        (["nobody/nothing"], 1, "nobody/nothing"),
+        (["unsupported"], 1, "mamba"),
+        (["--port", "BUSY"], 1, "is in use; choose another with --port"),
+        (["--tenants", "absent.yaml"], 2, "absent.yaml: No such file"),
+        (["--chat-template", "absent.jinja"], 2, "absent.jinja: No such file"),
+        (["--ingress-replicas", "2"], 2, "needs --ray-address"),
+        (["--nonsense"], 2, "--nonsense: no such flag"),
+    ],
+)
+def test_serve_stops_with_one_line(tmp_path, monkeypatch, arguments, status, message):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (tmp_path / "unsupported").mkdir()
+    (tmp_path / "unsupported" / "config.json").write_text('{"model_type": "mamba"}')
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        arguments = [word.replace("BUSY", str(busy.getsockname()[1])) for word in arguments]
+        # The default model is absent too, so that no mistake here could start Ray.
+        monkeypatch.setenv("SLOTWISE_MODEL", "./absent")
+        command = [*SLOTWISE, "serve", "--port", str(free_port()), *arguments]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert (result.returncode, result.stdout) == (status, "")
+    (line,) = result.stderr.splitlines()
+    assert line.startswith("slotwise: ") and message in line
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_is_a_bar_on_a_terminal_and_a_few_lines_elsewhere(monkeypatch, is_terminal):
+    screen = io.StringIO()
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    terminal = Terminal()
+    for done in range(50, 60):
+        terminal.progress("[m]", "downloading", done, 100)
+    terminal.line("[bold]a line")
+    terminal.progress("[m]", "packing", 0, 30)
+    terminal.progress("[m]", READY, 1, 1)
+    if is_terminal:
+        assert all(part in screen.getvalue() for part in ("[m]: downloading", "59%", "━", "[bold]a line"))
+    else:
+        assert screen.getvalue().splitlines() == ["[m]: downloading, 50%", "[bold]a line", "[m]: packing"]

@@ -1,0 +1,134 @@
+"""Placement and the autoscaling policy, without Ray."""
+
+import random
+import subprocess
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from model_runtime.request import Share
+from model_runtime.settings import Settings
+from model_runtime.status import EngineStatus
+from serve_app.cluster import placement, scaling
+from serve_app.cluster.placement import Candidate, Placement, prefix_keys
+from tests.cluster.requests import make_request
+from tests.resources import ROOT
+
+
+def keys_of(prompt, **changes):
+    return prefix_keys(make_request(prompt=tuple(prompt), **changes))
+
+
+def loads(**requests):
+    return [Candidate(name, count, slots=16) for name, count in requests.items()]
+
+
+def test_a_longer_prompt_extends_the_keys_of_its_prefix():
+    short, long = keys_of(range(100)), keys_of(range(128_000))
+    assert short and long[: len(short)] == short and len(long) < 130
+
+
+@pytest.mark.parametrize(
+    "scope", [{"share": Share("other")}, {"settings": Settings(cache_salt="s")}, {"adapter": "lora"}]
+)
+def test_prompts_in_another_cache_scope_share_no_key(scope):
+    assert not set(keys_of(range(100))) & set(keys_of(range(100), **scope))
+
+
+def test_keys_are_the_same_in_another_process():
+    code = "from tests.cluster.test_routing import keys_of; print(keys_of(range(100)))"
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert printed.strip() == str(keys_of(range(100)))
+
+
+def test_without_a_usable_prefix_the_least_loaded_replica_wins():
+    assert keys_of(range(100), settings=Settings(cache_prompt=False)) == keys_of(range(5)) == ()
+    assert Placement().rank((), loads(a=3, b=1, c=2)) == ["b", "c", "a"]
+
+
+def test_separate_ingresses_agree_on_new_prefixes_and_spread_them():
+    homes = Counter()
+    for seed in range(300):
+        keys = keys_of(random.Random(seed).sample(range(9999), 40))
+        home = Placement().rank(keys, loads(a=0, b=1, c=2))[0]
+        assert home == Placement().rank(keys, loads(c=0, a=1, b=2))[0]
+        homes[home] += 1
+    assert min(homes[name] for name in "abc") > 70
+
+
+def test_a_chat_follows_its_own_history_rather_than_the_system_prompt_that_it_shares():
+    system, router = list(range(200)), Placement()
+    router.remember(keys_of([*system, *[7] * 60]), "a")
+    router.remember(keys_of([*system, *[8] * 60]), "b")
+    assert router.rank(keys_of([*system, *[7] * 120]), loads(a=2, b=0))[0] == "a"
+    assert router.rank(keys_of([*system, *[8] * 120]), loads(a=0, b=2))[0] == "b"
+
+
+@pytest.mark.parametrize(
+    ("home", "other", "winner"), [(4, 0, "home"), (5, 0, "other"), (16, 15, "other"), (20, 18, "home")]
+)
+def test_affinity_yields_to_load(home, other, winner):
+    keys, router = keys_of(range(100)), Placement()
+    router.remember(keys, "home")
+    assert router.rank(keys, loads(home=home, other=other))[0] == winner
+    assert router.rank(keys, loads(other=other)) == ["other"]
+
+
+def test_the_oldest_prefixes_are_forgotten(monkeypatch):
+    monkeypatch.setattr(placement, "REMEMBERED_PREFIXES", 10)
+    router, keys = Placement(), keys_of(range(100))
+    unprompted, other = router.rank(keys, loads(a=0, b=0))
+    router.remember(keys, other)
+    assert router.rank(keys, loads(a=0, b=0))[0] == other
+    router.remember(keys_of(range(1, 300)), other)
+    assert router.rank(keys, loads(a=0, b=0))[0] == unprompted
+
+
+def replicas_wanted(*demands, requests=0, target=1):
+    metrics = {scaling.DEMAND: dict(enumerate(demands))} if demands else None
+    context = SimpleNamespace(
+        running_replicas=demands,
+        aggregated_metrics=metrics,
+        total_num_requests=requests,
+        target_num_replicas=target,
+    )
+    return scaling.replicas_for_demand(context)[0]
+
+
+@pytest.mark.parametrize(
+    ("running", "waiting", "used_blocks", "wanted"),
+    [
+        (0, 0, 0, 0),
+        (16, 0, 300, 1),  # full, and nobody waits
+        (16, 1, 300, 2),
+        (16, 40, 300, 4),
+        (4, 0, 950, 2),  # the pool is the limit
+        (4, 12, 890, 4),
+        (2, 50, 100, 1),  # they wait for their tenant's quota
+    ],
+)
+def test_demand_follows_slots_waiting_requests_and_the_pool(running, waiting, used_blocks, wanted):
+    status = EngineStatus(
+        num_slots=16,
+        slots=(None,) * running,
+        waiting={"a": waiting},
+        free_blocks=0,
+        cached_blocks=1000 - used_blocks,  # a full cache is no pressure
+        used_blocks=used_blocks,
+        step_age_s=0,
+        work={},
+        preemptions=0,
+        sampler_faults=0,
+    )
+    assert replicas_wanted(scaling.demand(status)) == wanted
+
+
+def test_replicas_are_merged_when_their_work_fits_fewer():
+    assert replicas_wanted(0.4, 0.5, 0.1) == 1
+    assert replicas_wanted(scaling.IN_USE, 0) == replicas_wanted(0, requests=0.5) == 1
+
+
+def test_a_loading_replica_is_not_taken_for_an_idle_one():
+    assert [replicas_wanted(target=target) for target in (0, 1)] == [0, 1]
