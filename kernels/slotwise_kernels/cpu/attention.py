@@ -58,7 +58,11 @@ def _score_body(
 ) -> None:
     blocks = simd.int64_at(keys)
     for block in range(count):
-        # The next block's keys and values lie together, anywhere in the pool.
+        # Blocks lie anywhere in the pool, so each pass prefetches for the next and memory is never idle:
+        # this one the following keys and the first slice of values, and each slice the next slice.
+        values = simd.int64_at(keys - _KEYS + _VALUES)[block]
+        for offset in range(0, BLOCK_TOKENS * vector_bytes(form), 64):
+            simd.prefetch(values + offset)
         sums = accumulate(
             rows, form, zero_sums(), queries, stride, blocks[block], head_dim, blocks[block + 1]
         )
@@ -69,16 +73,12 @@ def _score_body(
 def _weigh_body(
     rows: int, form: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
 ) -> None:
-    blocks = simd.int64_at(values)
     for lane in range(0, head_dim, LANES):
-        sums = zero_sums()
+        sums, ahead = zero_sums(), BLOCK_TOKENS * vector_bytes(form) if lane + LANES < head_dim else 0
         for block in range(count):
-            columns, ahead = (
-                blocks[block] + lane * vector_bytes(form),
-                blocks[block + 1] + lane * vector_bytes(form),
-            )
+            columns, inputs = simd.int64_at(values)[block] + lane * vector_bytes(form), weights + 64 * block
             sums = accumulate(
-                rows, form, sums, weights + 64 * block, _SCORES_STRIDE, columns, BLOCK_TOKENS, ahead
+                rows, form, sums, inputs, _SCORES_STRIDE, columns, BLOCK_TOKENS, columns + ahead
             )
         store_sums(rows, sums, out + 4 * lane, stride)
 
@@ -158,7 +158,7 @@ def _list_blocks(
             out = restored + 64 * state.head_dim * index
             restore_keys(state, pairs, keys[index], simd.int64_at(tile.near_tables)[entry], out)
             keys[index] = out
-        keys[index + 1], values[index + 1] = keys[index], values[index]  # the last block prefetches itself
+        keys[index + 1] = keys[index]  # the last block prefetches itself
 
 
 @helper

@@ -34,11 +34,11 @@ def zero_sums() -> Any:
 def accumulate(
     rows: int, form: int, sums: Any, inputs: int, stride: int, columns: int, count: int, ahead: int
 ) -> Any:
-    """Add inputs[rows][count] @ columns[count][16], and prefetch `count` cache lines from `ahead` on."""
+    """Add inputs[rows][count] @ columns[count][16], and prefetch as many bytes from `ahead` on."""
     s0, s1, s2, s3, s4, s5 = sums
     for index in range(count):
         column = load_as(form, columns + index * vector_bytes(form))
-        simd.prefetch(ahead + 64 * index)
+        simd.prefetch(ahead + index * vector_bytes(form))
         s0 = simd.fma(simd.splat(simd.float32_at(inputs)[index]), column, s0)
         if rows > 1:
             s1 = simd.fma(simd.splat(simd.float32_at(inputs + stride)[index]), column, s1)

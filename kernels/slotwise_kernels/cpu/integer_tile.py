@@ -3,6 +3,7 @@
 Sums within a group are exact integers, so every path and every tile height gives the same bits.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,64 +14,82 @@ from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, GROUP, INT4_GRO
 from slotwise_kernels.cpu.llvm import FLOATS, I8, I16, I32, I64, INTS, SHORTS, filled
 from slotwise_kernels.cpu.target import Target
 
-MAX_ROWS = 4
+TILE_SUMS = 4  # rows times panels: 8 of AVX2's 16 registers
 _BURST = 16  # inputs for each turn of the innermost loop
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1024
 _PAIR_BYTES = ir.VectorType(I8, 2 * PANEL)
 _PAIR_WORDS = ir.VectorType(I16, 2 * PANEL)
 
 
 def emit_tile(
-    builder: Any, target: Target, bits: int, num_rows: int,
-    panel: Any, activations: Any, num_groups: Any, out: Any, out_stride: Any,
+    builder: Any, target: Target, bits: int, num_rows: int, num_panels: int,
+    weights: Any, activations: Any, num_groups: Any, out: Any, out_stride: Any, spacing: Any,
 ) -> None:  # fmt: skip
-    """Multiply `num_rows` quantized rows by one panel, and store 16 floats for each."""
-    row_stride = builder.mul(num_groups, I64(ACTIVATION_GROUP_BYTES))
+    """Multiply `num_rows` quantized rows by `num_panels` panels that lie `spacing` panels apart.
+
+    A core reads four streams of memory about a quarter faster than one, and then best without software
+    prefetching. That is what several panels are for.
+    """
     span = GROUP if bits == 8 else INT4_GROUP  # inputs that share a weight scale
     span_bytes = PANEL * span * bits // 8
+    group_bytes = GROUP // span * (span_bytes + SCALES_BYTES)
+    row_stride = builder.mul(num_groups, I64(ACTIVATION_GROUP_BYTES))
+    panel_stride = builder.mul(builder.mul(num_groups, I64(group_bytes)), spacing)
+    places = list(itertools.product(range(num_panels), range(num_rows)))
 
     def add_group(group: Any, totals: list[Any]) -> list[Any]:
-        first = _advance(builder, activations, group, ACTIVATION_GROUP_BYTES)
-        rows = [builder.add(first, builder.mul(row_stride, I64(row))) for row in range(num_rows)]
-        spans = _advance(builder, panel, group, GROUP // span * (span_bytes + SCALES_BYTES))
+        rows = _spaced(
+            builder, _advance(builder, activations, group, ACTIVATION_GROUP_BYTES), row_stride, num_rows
+        )
         for part in range(GROUP // span):
-            weights = builder.add(spans, I64(part * (span_bytes + SCALES_BYTES)))
+            first = builder.add(
+                _advance(builder, weights, group, group_bytes), I64(part * (span_bytes + SCALES_BYTES))
+            )
+            panels = _spaced(builder, first, panel_stride, num_panels)
             inputs = [builder.add(row, I64(2 * part * span)) for row in rows]
-            sums = _span_sums(builder, target, bits, span, weights, inputs)
-            llvm.prefetch(builder, weights, _PREFETCH_BYTES + span_bytes)
-            weight_scales = llvm.widen_bf16(builder, llvm.load(builder, weights, SHORTS, span_bytes))
-            for index, row in enumerate(rows):
-                row_scale = llvm.broadcast(builder, llvm.load(builder, row, llvm.F32, 2 * GROUP))
+            sums = _span_sums(builder, target, bits, span, panels, inputs)
+            for index, (panel, row) in enumerate(places):
+                weight_scales = llvm.widen_bf16(
+                    builder, llvm.load(builder, panels[panel], SHORTS, span_bytes)
+                )
+                row_scale = llvm.broadcast(builder, llvm.load(builder, rows[row], llvm.F32, 2 * GROUP))
                 scales = builder.fmul(weight_scales, row_scale)
                 totals[index] = llvm.multiply_add(
                     builder, builder.sitofp(sums[index], FLOATS), scales, totals[index]
                 )
         return totals
 
-    for row, total in enumerate(_fold(builder, num_groups, [filled(FLOATS, 0)] * num_rows, add_group)):
-        llvm.store(builder, builder.add(out, builder.mul(out_stride, I64(row))), total)
+    totals = _fold(builder, num_groups, [filled(FLOATS, 0)] * len(places), add_group)
+    for (panel, row), total in zip(places, totals, strict=True):
+        at = _advance(builder, _advance(builder, out, out_stride, row), spacing, 4 * PANEL * panel)
+        llvm.store(builder, at, total)
 
 
 def _span_sums(
-    builder: Any, target: Target, bits: int, span: int, weights: Any, rows: list[Any]
+    builder: Any, target: Target, bits: int, span: int, panels: list[Any], rows: list[Any]
 ) -> list[Any]:
+    """Exact sums over `span` inputs, [panel][row]."""
     burst_bytes = PANEL * _BURST * bits // 8
 
-    def sweep(sums: list[Any], add: Callable[[Any, list[Any], Any], Any]) -> list[Any]:
+    def sweep(sums: list[Any], add: Callable[[list[Any], list[Any], list[Any]], list[Any]]) -> list[Any]:
         def add_burst(burst: Any, sums: list[Any]) -> list[Any]:
-            address = _advance(builder, weights, burst, burst_bytes)
-            for line in range(0, burst_bytes, 64):
-                llvm.prefetch(builder, address, _PREFETCH_BYTES + line)
             inputs = [_advance(builder, row, burst, 2 * _BURST) for row in rows]
-            for first in range(0, _BURST // 2, 2):
-                pairs = [_load_pair(builder, bits, address, pair) for pair in (first, first + 1)]
-                at = [builder.add(row, I64(4 * first)) for row in inputs]
-                sums = add(sums, pairs, at)
+            for index, panel in enumerate(panels):
+                address, own = (
+                    _advance(builder, panel, burst, burst_bytes),
+                    slice(index * len(rows), (index + 1) * len(rows)),
+                )
+                if len(panels) == 1:
+                    for line in range(0, burst_bytes + SCALES_BYTES, 64):
+                        llvm.prefetch(builder, address, _PREFETCH_BYTES + line)
+                for first in range(0, _BURST // 2, 2):
+                    pairs = [_load_pair(builder, bits, address, pair) for pair in (first, first + 1)]
+                    sums[own] = add(sums[own], pairs, [builder.add(row, I64(4 * first)) for row in inputs])
             return sums
 
         return _fold(builder, I64(span // _BURST), sums, add_burst)
 
-    zeros = [filled(INTS, 0)] * len(rows)
+    zeros = [filled(INTS, 0)] * (len(panels) * len(rows))
     if target.integer_path != "arm-dotprod":
         return sweep(zeros, lambda *work: _add_pairs(builder, target, *work))
     # The dot product takes bytes: one sweep for the activations' high halves, one for the low.
@@ -149,6 +168,10 @@ def signed_dot(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
 
 def _advance(builder: Any, address: Any, index: Any, stride_bytes: int) -> Any:
     return builder.add(address, builder.mul(index, I64(stride_bytes)))
+
+
+def _spaced(builder: Any, first: Any, stride: Any, count: int) -> list[Any]:
+    return [_advance(builder, first, stride, index) for index in range(count)]
 
 
 def _fold(

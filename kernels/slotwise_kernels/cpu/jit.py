@@ -1,12 +1,18 @@
 """How our Numba functions are compiled, and where the machine code is kept."""
 
+import contextlib
+import fcntl
 import hashlib
+import logging
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+
+logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,9 +60,18 @@ def _cached(compiler: Callable[[Any], Any], function: Any, sources: tuple[str, .
     for pattern in ("jit.py", *sources):
         for path in sorted(here.glob(pattern)):
             digest.update(path.read_bytes())
-    previous = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(cache_root() / "kernels" / digest.hexdigest()[:16])
-    try:
+    folder, previous = cache_root() / "kernels" / digest.hexdigest()[:16], numba.config.CACHE_DIR
+    with contextlib.ExitStack() as cleanup:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = cleanup.enter_context((folder / "lock").open("w"))
+        except OSError as error:
+            logger.warning(
+                "cannot cache compiled kernels (%s); set SLOTWISE_CACHE_DIR to a writable folder", error
+            )
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        else:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # replicas that start together compile once
+        numba.config.CACHE_DIR = str(folder)
+        cleanup.callback(setattr, numba.config, "CACHE_DIR", previous)
         return compiler(function)
-    finally:
-        numba.config.CACHE_DIR = previous

@@ -7,7 +7,7 @@ from numba import types
 from slotwise_kernels.cpu import simd
 from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
 from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, BF16, GROUP, GROUP_BYTES, INT4, INT8, PANEL
-from slotwise_kernels.cpu.integer_tile import MAX_ROWS, emit_tile
+from slotwise_kernels.cpu.integer_tile import TILE_SUMS, emit_tile
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.records import (
     ASSIGNMENTS,
@@ -33,31 +33,33 @@ _TASK_WORK = 1 << 22  # multiply-adds
 _MEMORY_ROWS = 4  # reading a weight costs about as much as using it this often
 
 
-def _integer_tiles(bits: int) -> Any:
-    one, two, three, four = (
-        simd.operation(types.void, *[types.int64] * 5)(
-            lambda builder, *values, rows=rows: emit_tile(builder, host(), bits, rows, *values)
-        )
-        for rows in range(1, MAX_ROWS + 1)
+def _integer_tile(bits: int, rows: int, panels: int) -> Any:
+    return simd.operation(types.void, *[types.int64] * 6)(
+        lambda builder, *values: emit_tile(builder, host(), bits, rows, panels, *values)
     )
+
+
+def _integer_rows(bits: int) -> Any:
+    one, two, three, four = (_integer_tile(bits, rows, 1) for rows in range(1, TILE_SUMS + 1))
 
     @helper
     def multiply(panel: int, inputs: int, groups: int, num_rows: int, out: int, stride: int) -> None:
-        for _ in range(num_rows // MAX_ROWS):
-            four(panel, inputs, groups, out, stride)
-            inputs += MAX_ROWS * groups * ACTIVATION_GROUP_BYTES
-            out += MAX_ROWS * stride
-        if num_rows % MAX_ROWS == 3:
-            three(panel, inputs, groups, out, stride)
-        elif num_rows % MAX_ROWS == 2:
-            two(panel, inputs, groups, out, stride)
-        elif num_rows % MAX_ROWS == 1:
-            one(panel, inputs, groups, out, stride)
+        for _ in range(num_rows // TILE_SUMS):
+            four(panel, inputs, groups, out, stride, 0)
+            inputs += TILE_SUMS * groups * ACTIVATION_GROUP_BYTES
+            out += TILE_SUMS * stride
+        if num_rows % TILE_SUMS == 3:
+            three(panel, inputs, groups, out, stride, 0)
+        elif num_rows % TILE_SUMS == 2:
+            two(panel, inputs, groups, out, stride, 0)
+        elif num_rows % TILE_SUMS == 1:
+            one(panel, inputs, groups, out, stride, 0)
 
     return multiply
 
 
-_multiply_int8, _multiply_int4 = _integer_tiles(8), _integer_tiles(4)
+_multiply_int8, _multiply_int4 = _integer_rows(8), _integer_rows(4)
+_stream_int8 = _integer_tile(8, 1, TILE_SUMS)
 
 
 @inline
@@ -75,18 +77,27 @@ _multiply_floats = specialized(_float_tile, BF16)
 
 
 @helper
-def _multiply_panel(op: Any, panel: int, first_row: int, num_rows: int, out: int, stride: int) -> None:
+def _multiply_panels(
+    op: Any, weights: int, count: int, first_row: int, num_rows: int, out: int, stride: int
+) -> None:
     source = rows_at(op.source)
-    if op.format == INT8:
-        _multiply_int8(panel, quantized_address(source, first_row), source.groups, num_rows, out, stride)
-    elif op.format == INT4:
-        _multiply_int4(panel, quantized_address(source, first_row), source.groups, num_rows, out, stride)
-    else:
-        for row in range(0, num_rows, FLOAT_TILE_ROWS):
-            _multiply_floats(
-                min(FLOAT_TILE_ROWS, num_rows - row), op.format, row_address(source, first_row + row),
-                source.stride_bytes, panel, source.groups * GROUP, out + row * stride, stride,
-            )  # fmt: skip
+    groups, quantized = source.groups, quantized_address(source, first_row)
+    panel_bytes = groups * GROUP_BYTES[op.format]
+    spacing = count // TILE_SUMS if op.format == INT8 and num_rows == 1 else 0
+    for index in range(spacing):
+        _stream_int8(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
+    for index in range(spacing * TILE_SUMS, count):
+        panel, at = weights + index * panel_bytes, out + 64 * index
+        if op.format == INT8:
+            _multiply_int8(panel, quantized, groups, num_rows, at, stride)
+        elif op.format == INT4:
+            _multiply_int4(panel, quantized, groups, num_rows, at, stride)
+        else:
+            for row in range(0, num_rows, FLOAT_TILE_ROWS):
+                _multiply_floats(
+                    min(FLOAT_TILE_ROWS, num_rows - row), op.format, row_address(source, first_row + row),
+                    source.stride_bytes, panel, groups * GROUP, at + row * stride, stride,
+                )  # fmt: skip
 
 
 @helper
@@ -105,22 +116,34 @@ def lora_down(state: Any, op: Any, task: int) -> None:
 
 @helper
 def _add_lora(
-    state: Any, op: Any, panel: int, first_row: int, num_rows: int, out: int, stride: int, scratch: int
+    state: Any,
+    op: Any,
+    first: int,
+    count: int,
+    first_row: int,
+    num_rows: int,
+    out: int,
+    stride: int,
+    scratch: int,
 ) -> None:
     for index in range(state.num_adapter_runs):
         run = run_at(state.adapter_runs + index * RUN_BYTES)
         lora = lora_at(run.owner + op.site * LORA_BYTES)
         start, end = max(run.first_row, first_row), min(run.first_row + run.num_rows, first_row + num_rows)
-        if start >= end or not lora.rank or simd.int64_at(lora.offsets)[panel] < 0:
+        if start >= end or not lora.rank:
             continue
-        inputs = state.lora_rows + start * state.lora_stride_bytes + 4 * simd.int64_at(lora.offsets)[panel]
-        up = lora.up + panel * lora.rank * vector_bytes(lora.format)
-        _multiply_floats(
-            end - start, lora.format, inputs, state.lora_stride_bytes, up, lora.rank, scratch, 64
-        )
-        for row in range(start, end):
-            at = out + (row - first_row) * stride
-            simd.store(at, simd.load(at) + simd.load(scratch + 64 * (row - start)))
+        for panel in range(first, first + count):
+            offset = simd.int64_at(lora.offsets)[panel]
+            if offset < 0:
+                continue
+            inputs = state.lora_rows + start * state.lora_stride_bytes + 4 * offset
+            up = lora.up + panel * lora.rank * vector_bytes(lora.format)
+            _multiply_floats(
+                end - start, lora.format, inputs, state.lora_stride_bytes, up, lora.rank, scratch, 64
+            )
+            for row in range(start, end):
+                at = out + (row - first_row) * stride + 64 * (panel - first)
+                simd.store(at, simd.load(at) + simd.load(scratch + 64 * (row - start)))
 
 
 @inline
@@ -194,17 +217,18 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
     target, unit_panels = rows_at(op.target), _unit_panels(op)
     panel_bytes = rows_at(op.source).groups * GROUP_BYTES[op.format]
     units = op.panels // unit_panels
-    for unit in range(units * column // columns, units * (column + 1) // columns):
-        for index in range(unit_panels):
-            panel = unit * unit_panels + index
-            out, stride = row_address(target, first_row) + 64 * panel, target.stride_bytes
-            if op.activation:
-                out, stride = scratch + 64 * index, _UNIT_STRIDE
-            _multiply_panel(op, weights + panel * panel_bytes, first_row, num_rows, out, stride)
-            if op.bias:
-                for at in range(out, out + num_rows * stride, stride):
-                    simd.store(at, simd.load(at) + simd.load(op.bias + 64 * panel))
-            if state.num_adapter_runs and op.site >= 0:
-                _add_lora(state, op, panel, first_row, num_rows, out, stride, scratch + _LORA_SCRATCH)
+    start, end = (units * column // columns) * unit_panels, (units * (column + 1) // columns) * unit_panels
+    count = unit_panels if op.activation else end - start
+    for first in range(start, end, count):
+        out, stride = row_address(target, first_row) + 64 * first, target.stride_bytes
         if op.activation:
-            _activate_group(op, unit, first_row, num_rows, scratch)
+            out, stride = scratch, _UNIT_STRIDE
+        _multiply_panels(op, weights + first * panel_bytes, count, first_row, num_rows, out, stride)
+        if op.bias:
+            for at in range(out, out + num_rows * stride, stride):
+                for offset in range(0, 64 * count, 64):
+                    simd.store(at + offset, simd.load(at + offset) + simd.load(op.bias + 64 * first + offset))
+        if state.num_adapter_runs and op.site >= 0:
+            _add_lora(state, op, first, count, first_row, num_rows, out, stride, scratch + _LORA_SCRATCH)
+        if op.activation:
+            _activate_group(op, first // unit_panels, first_row, num_rows, scratch)

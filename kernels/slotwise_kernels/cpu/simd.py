@@ -56,6 +56,7 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
             lambda _, a, b, c: typed,
             lambda _, a, b, c, d: typed,
             lambda _, a, b, c, d, e: typed,
+            lambda _, a, b, c, d, e, f: typed,
         ]
         return intrinsic(by_arity[len(parameters)])
 
