@@ -29,6 +29,7 @@ JSON_WHITESPACE = r" |\n[ \t]{0,32}"
 # The compiler recurses along chains of rules, and a stack overflow in native code ends the process.
 _COMPILER_STACK_BYTES = 256 * 2**20
 _STACK_SIZE_LOCK = threading.Lock()
+_SCHEMA_OPTIONS = ("lenient", "coerce_one_of")
 _FIELDS = {"json_schema": "json_schema", "regex": "regex", "gbnf": "grammar", "lark": "grammar"}
 # Lark's strings, comments and regular expressions, in which "%json" means nothing, or else that keyword
 _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?|(%json\s*)')
@@ -205,7 +206,10 @@ def _bound_whitespace(schema: object) -> str:
         schema = {}
     if not isinstance(schema, dict):
         raise ValueError("a schema must be an object")
-    return json.dumps(schema | {"x-guidance": {"whitespace_pattern": JSON_WHITESPACE}})
+    # The other options are patterns for separators, which could bring unbounded whitespace back.
+    given = schema.get("x-guidance")
+    options = {key: given[key] for key in _SCHEMA_OPTIONS if isinstance(given, dict) and key in given}
+    return json.dumps(schema | {"x-guidance": options | {"whitespace_pattern": JSON_WHITESPACE}})
 
 
 def _bound_embedded_schemas(lark: str) -> str:
