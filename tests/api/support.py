@@ -118,7 +118,7 @@ def ask(client, route, stream=False, **fields):
     texts, logprobs = {}, []
     for index, text, scores in (piece for part in parts for piece in _pieces(route, part)):
         texts[index] = texts.get(index, "") + text
-        logprobs += [round(score, 3) for score in scores if index == 0]
+        logprobs += [score and round(score, 3) for score in scores if index == 0]
     # llama.cpp's dialect reports on each choice; the others on the first, at the very end.
     last = [part for part in parts if part["index"] == 0][-1] if route == "llama" else parts[-1]
     return Answer([texts[index] for index in sorted(texts)], logprobs, last["slotwise"], last["timings"])
@@ -189,14 +189,12 @@ def openai_schema(name):
 class ScriptedEngine:
     """Says `text` and ends with `finish`. Without one it stays open until it is cancelled."""
 
-    window = 256
-
     def __init__(self):
         self.reset()
 
     def reset(self):
         self.text, self.finish, self.refusal = "", Finish(reason="eos"), None
-        self.refuses_from = 0
+        self.window, self.refuses_from = 256, 0
         self.requests, self.open, self.cancelled = [], {}, []
 
     def submit(self, request, sink):

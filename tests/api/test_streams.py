@@ -64,10 +64,7 @@ def test_joined_deltas_equal_the_whole_text(client, route, seed, stop, cap, wide
     st.booleans(),
 )
 def test_joined_deltas_equal_the_whole_message(client, model, tool_choice, seed, cap, stop, logprobs):
-    eager = {
-        str(MARKER_IDS[marker]): bias
-        for marker, bias in [("<think>", 7), ("</think>", 5), ("<tool_call>", 5)]
-    }
+    eager = dict(zip(MARKER_IDS.values(), (7, 5, 5, 0), strict=True))  # to think, stop thinking and call
     fields = {"model": model, "tools": [WEATHER, CLOCK], "tool_choice": tool_choice, "seed": seed, "n": 2}
     fields |= {"max_tokens": cap, "stop": stop, "logprobs": logprobs, "logit_bias": eager}
     whole = answer_of(post(client, "chat", **fields))
@@ -77,6 +74,7 @@ def test_joined_deltas_equal_the_whole_message(client, model, tool_choice, seed,
 
 
 FRAGMENTS = [
+    # Biases towards thinking, ending the thought, and calling.
     "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<", "</th", "<tool", "\n", " ", "é",
     '{"name": "f", "arguments": {', '{"name": "', "{", "}", '"', "\\", "text",
 ]  # fmt: skip

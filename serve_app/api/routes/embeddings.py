@@ -11,6 +11,7 @@ from serve_app.fields import mistyped
 from serve_app.service import EmbeddingRequest, Embeddings, EmbeddingService
 
 MAX_INPUTS = 2048
+MAX_INPUT_LENGTH = 256 * 1024  # characters or ids; a replica tokenizes each input in one piece
 
 
 async def embeddings(exchange: Exchange) -> None:
@@ -46,6 +47,9 @@ def _read_inputs(given: Any) -> list[Any]:
         raise InvalidRequest(f"`input` must hold from 1 to {MAX_INPUTS} inputs.", "input")
     if not (all(isinstance(item, str) and item for item in inputs) or all(map(_is_token_list, inputs))):
         raise InvalidRequest("`input` must be all text or all lists of token ids, and none empty.", "input")
+    if max(map(len, inputs)) > MAX_INPUT_LENGTH:
+        message = f"An input is over {MAX_INPUT_LENGTH} characters or ids long."
+        raise InvalidRequest(message, "input", "context_length_exceeded")
     return inputs
 
 
