@@ -45,8 +45,8 @@ class _Section(BaseModel):
 class Replicas(_Section):
     """Written as `N` or `MIN:MAX`."""
 
-    min: int = Field(1, ge=0)
-    max: int = Field(1, ge=1)
+    min: int = Field(default=1, ge=0)
+    max: int = Field(default=1, ge=1)
 
     @model_validator(mode="before")
     @classmethod
@@ -87,55 +87,67 @@ class ModelConfig(_Section):
     """One model and its replicas."""
 
     model: Annotated[Name, _flags("--model", "-m", "--model-path", "-hf", "--hf-repo")] = Field(
-        DEFAULT_MODEL, description="A Hub id, a folder, a .gguf file, or owner/repository/file.gguf."
+        default=DEFAULT_MODEL, description="A Hub id, a folder, a .gguf file, or owner/repository/file.gguf."
     )
-    revision: Name | None = Field(None, description="The Hub branch, tag or commit.")
+    revision: Name | None = Field(default=None, description="The Hub branch, tag or commit.")
     aliases: Annotated[tuple[Name, ...], _flags("--alias", "-a")] = Field(
-        (), description="The model's names in the API, in place of its id."
+        default=(), description="The model's names in the API, in place of its id."
     )
     ctx_size: Annotated[int, _flags("--ctx-size", "-c")] = Field(
-        0, ge=0, description="The window of each request; 0 is the model's, if memory allows."
+        default=0, ge=0, description="The window of each request; 0 is the model's, if memory allows."
     )
     slots: Annotated[Count, _flags("--slots", "--parallel", "-np")] = Field(
-        None, description="Requests running at once on a replica; 16 on a CPU, 256 on a GPU."
+        default=None, description="Requests running at once on a replica; 16 on a CPU, 256 on a GPU."
     )
-    kv_tokens: Count = Field(None, description="Size of a replica's KV pool; by default from free memory.")
+    kv_tokens: Count = Field(
+        default=None, description="Size of a replica's KV pool; by default from free memory."
+    )
     step_tokens: Annotated[Count, _flags("--step-tokens", "--batch-size", "-b")] = Field(
-        None, description="Most tokens in one engine step."
+        default=None, description="Most tokens in one engine step."
     )
-    weights: WeightFormat | None = Field(None, description="Weight format; int8 on a CPU, bf16 on a GPU.")
+    weights: WeightFormat | None = Field(
+        default=None, description="Weight format; int8 on a CPU, bf16 on a GPU."
+    )
     kernels: Literal["auto", "cpu", "gpu", "reference"] = Field(
-        "auto", description="The backend; auto takes a GPU if there is one."
+        default="auto", description="The backend; auto takes a GPU if there is one."
     )
     threads: Annotated[Count, _flags("--threads", "-t")] = Field(
-        None, description="Threads of a replica; by default its share of the cores allowed."
+        default=None, description="Threads of a replica; by default its share of the cores allowed."
     )
-    gpu_fraction: float = Field(1.0, gt=0, le=1, description="A replica's share of one GPU.")
-    deterministic: bool = Field(False, description="Results on a GPU do not depend on the batch.")
-    cuda_graphs: bool = Field(True, description="Replay decode steps from CUDA graphs.")
-    reference_sampler: bool = Field(False, description="Sample in plain PyTorch, to find a fault.")
-    speculation: bool = Field(True, description="Draft tokens ahead and verify them in one step.")
-    dump_dir: Path | None = Field(None, description="Where sampler faults are saved for `slotwise replay`.")
+    gpu_fraction: float = Field(default=1.0, gt=0, le=1, description="A replica's share of one GPU.")
+    deterministic: bool = Field(default=False, description="Results on a GPU do not depend on the batch.")
+    cuda_graphs: bool = Field(default=True, description="Replay decode steps from CUDA graphs.")
+    reference_sampler: bool = Field(default=False, description="Sample in plain PyTorch, to find a fault.")
+    speculation: bool = Field(default=True, description="Draft tokens ahead and verify them in one step.")
+    dump_dir: Path | None = Field(
+        default=None, description="Where sampler faults are saved for `slotwise replay`."
+    )
     chat_template: Annotated[Path | None, _flags("--chat-template", "--chat-template-file")] = Field(
-        None, description="A Jinja file, in place of the model's template."
+        default=None, description="A Jinja file, in place of the model's template."
     )
     n_predict: Annotated[int, _flags("--n-predict", "-n", "--predict", "--max-tokens")] = Field(
-        4096, ge=-1, description="Output tokens where a request names no cap; -1 is max-output-tokens."
+        default=4096,
+        ge=-1,
+        description="Output tokens where a request names no cap; -1 is max-output-tokens.",
     )
-    max_output_tokens: int = Field(32768, ge=1, description="Larger caps are lowered to this.")
-    request_timeout: Seconds = Field(600, description="Seconds that a request may live.")
+    max_output_tokens: int = Field(default=32768, ge=1, description="Larger caps are lowered to this.")
+    request_timeout: Seconds = Field(default=600, description="Seconds that a request may live.")
     stream_interval_ms: float = Field(
-        50, ge=0, description="After the first token, a stream sends at most one event in this time."
+        default=50, ge=0, description="After the first token, a stream sends at most one event in this time."
     )
     adapters: Annotated[dict[Name, AdapterConfig], _flags("--adapter", "--lora")] = Field(
-        {}, description="A LoRA adapter in PEFT's format, as NAME=SOURCE."
+        default={}, description="A LoRA adapter in PEFT's format, as NAME=SOURCE."
     )
-    adapter_memory_mb: int = Field(1024, ge=1, description="Memory for loaded adapters on a replica.")
-    replicas: Replicas = Field(Replicas(), description="N, or MIN:MAX to autoscale; MIN may be 0.")
-    upscale_delay: float = Field(10, ge=0, description="Seconds of overload before a replica is added.")
-    downscale_delay: float = Field(300, ge=0, description="Seconds of slack before a replica is drained.")
+    adapter_memory_mb: int = Field(default=1024, ge=1, description="Memory for loaded adapters on a replica.")
+    replicas: Replicas = Field(default=Replicas(), description="N, or MIN:MAX to autoscale; MIN may be 0.")
+    upscale_delay: float = Field(
+        default=10, ge=0, description="Seconds of overload before a replica is added."
+    )
+    downscale_delay: float = Field(
+        default=300, ge=0, description="Seconds of slack before a replica is drained."
+    )
     stall_timeout: Seconds = Field(
-        120, description="Seconds without progress on running work before a replica is replaced."
+        default=120, description="Seconds without progress on running work before a replica is replaced."
     )
     # Parsed `Settings` by canonical name. Each is a flag, key and variable of its own.
     defaults: dict[str, Any] = {}
@@ -185,30 +197,36 @@ class ModelConfig(_Section):
 class ServerConfig(_Section):
     """The whole service."""
 
-    host: Name = Field("127.0.0.1", description="Address to listen on; beyond loopback it needs keys.")
-    port: int = Field(8000, ge=1, le=65535, description="Port to listen on.")
-    tenants: Path | None = Field(None, description="The tenants file, which is reloaded when it changes.")
-    api_keys: Annotated[tuple[Name, ...], _flags("--api-key")] = Field(
-        (), repr=False, description="A key of the tenant `default`."
+    host: Name = Field(
+        default="127.0.0.1", description="Address to listen on; beyond loopback it needs keys."
     )
-    no_auth: bool = Field(False, description="Serve without keys beyond loopback.")
+    port: int = Field(default=8000, ge=1, le=65535, description="Port to listen on.")
+    tenants: Path | None = Field(
+        default=None, description="The tenants file, which is reloaded when it changes."
+    )
+    api_keys: Annotated[tuple[Name, ...], _flags("--api-key")] = Field(
+        default=(), repr=False, description="A key of the tenant `default`."
+    )
+    no_auth: bool = Field(default=False, description="Serve without keys beyond loopback.")
     cors_origins: Annotated[tuple[Name, ...], _flags("--cors-origin")] = Field(
-        (), description="An origin whose pages may call the API, or *."
+        default=(), description="An origin whose pages may call the API, or *."
     )
     allowed_hosts: tuple[Name, ...] = Field(
-        (), description="A Host header that a server without keys accepts besides loopback's, or *."
+        default=(), description="A Host header that a server without keys accepts besides loopback's, or *."
     )
-    strict_fields: bool = Field(False, description="Refuse unknown request fields.")
-    usage_log: Path | None = Field(None, description="Append usage records to this file, as well as the log.")
-    ray_address: Name | None = Field(None, description="Deploy to this running Ray cluster.")
-    ingress_replicas: Replicas = Field(Replicas(), description="N or MIN:MAX, on a running cluster.")
+    strict_fields: bool = Field(default=False, description="Refuse unknown request fields.")
+    usage_log: Path | None = Field(
+        default=None, description="Append usage records to this file, as well as the log."
+    )
+    ray_address: Name | None = Field(default=None, description="Deploy to this running Ray cluster.")
+    ingress_replicas: Replicas = Field(default=Replicas(), description="N or MIN:MAX, on a running cluster.")
     ingress_target_requests: int = Field(
-        128, ge=1, description="Open requests for each ingress replica that autoscaling aims at."
+        default=128, ge=1, description="Open requests for each ingress replica that autoscaling aims at."
     )
     verbose: Annotated[bool, _flags("--verbose", "-v")] = Field(
-        False, description="Log in detail, Ray's own messages included."
+        default=False, description="Log in detail, Ray's own messages included."
     )
-    models: list[ModelConfig] = Field([ModelConfig()], min_length=1)
+    models: list[ModelConfig] = Field(default=[ModelConfig()], min_length=1)
 
     @property
     def has_keys(self) -> bool:

@@ -79,7 +79,7 @@ def _serve_embedded(config: ServerConfig, terminal: Terminal) -> NoReturn:
             _stop_on_signals()
             with console.listen(folder / "console", terminal):
                 _run(config, folder, terminal)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # the latter from Ray's SIGTERM handler, as it connects
             pass
         except StartError as error:
             terminal.line(f"slotwise: {error}")

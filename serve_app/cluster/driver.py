@@ -1,8 +1,12 @@
 """Deploy the application on the Ray that this process is connected to, and follow its start."""
 
+import asyncio
 import contextlib
+import functools
 import logging
 import math
+import socket
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -14,14 +18,14 @@ from ray.serve.context import _get_global_client
 
 from model_runtime.options import StartError
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
-from serve_app.cluster.settings import APPLICATION, INGRESS, Site, start_failure
+from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, Site, start_failure
 from serve_app.config import ServerConfig
 from serve_app.config_sources import listening_on
 
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.2
-_STOP_TIMEOUT_S = 5
+_STOP_TIMEOUT_S = 6
 
 
 def deploy_embedded(config: ServerConfig, site: Site, check: Callable[[], None]) -> list[str]:
@@ -33,15 +37,24 @@ def deploy_embedded(config: ServerConfig, site: Site, check: Callable[[], None])
 
 def stop_embedded() -> None:
     """Let open requests end, briefly. Ray itself is ended by its owner."""
-    with contextlib.suppress(Exception):  # whatever state the ingress is in, the stop goes on
-        ingress = serve.get_deployment_handle(INGRESS, APPLICATION)
-        ingress.stop.remote().result(timeout_s=_STOP_TIMEOUT_S)
-        time.sleep(0.5)  # replicas record the requests that were cut off
+
+    async def stop() -> None:
+        with contextlib.suppress(Exception):  # whatever state the ingress is in, the stop goes on
+            await serve.get_deployment_handle(INGRESS, APPLICATION).stop.remote()
+            await asyncio.sleep(0.5)  # replicas record the requests that were cut off
+
+    # On a thread, since Ray blocks for good if the same signal has ended its controller.
+    stopping = threading.Thread(target=asyncio.run, args=(stop(),), daemon=True)
+    stopping.start()
+    stopping.join(_STOP_TIMEOUT_S)
 
 
 def deploy_to_cluster(config: ServerConfig) -> tuple[ServerConfig, list[str]]:
     """Returns the config with the address that Serve really listens on, and the models that started."""
     try:
+        host, _, port = str(config.ray_address).removeprefix("ray://").rpartition(":")
+        if port.isdecimal():  # Ray itself would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(config.ray_address, namespace="serve", log_to_driver=config.verbose, logging_level="ERROR")
     except Exception as error:  # Ray raises a different type for each kind of address
         cause = str(error).strip().split("\n")[0]
@@ -80,7 +93,7 @@ def _deploy(config: ServerConfig, site: Site, check: Callable[[], None]) -> list
         target = RunTarget(compose(config, site), name=APPLICATION, route_prefix="/")
         serve.run_many([target], wait_for_applications_running=False)
     names = {deployment_name(model): model.name for model in config.models}
-    failures = _wait_for_start(names, check)
+    failures = _wait_for_start(names, site, check)
     if len(failures) == len(names):
         raise StartError("; ".join(failures.values()))
     for failure in failures.values():
@@ -88,26 +101,30 @@ def _deploy(config: ServerConfig, site: Site, check: Callable[[], None]) -> list
     return [model for name, model in names.items() if name not in failures]
 
 
-def _wait_for_start(models: dict[str, str], check: Callable[[], None]) -> dict[str, str]:
-    """Why each model that failed did so, by deployment. Any other deployment's failure raises StartError."""
-    told: set[str] = set()
+def _wait_for_start(models: dict[str, str], site: Site, check: Callable[[], None]) -> dict[str, str]:
+    """Why each model that failed did so, by deployment. If the ingress or the ledger does: StartError."""
+    warn_once = functools.cache(logger.warning)
     while True:
+        time.sleep(_POLL_S)
         check()
         application = serve.status().applications[APPLICATION]
-        deployments = application.deployments
-        failures, starting = {}, not {*models, INGRESS} <= set(deployments)
-        if starting and application.status == "DEPLOY_FAILED":
-            raise StartError(start_failure(application.message))
-        for name, deployment in deployments.items():
-            if deployment.status == "DEPLOY_FAILED":
+        # Until the controller has taken up an update, its deployments show how the last one ended.
+        starting, has_failed = application.status == "DEPLOYING", application.status == "DEPLOY_FAILED"
+        failures = {}
+        for name in (*models, INGRESS, LEDGER):
+            deployment = application.deployments.get(name)
+            if deployment is None:
+                if has_failed:
+                    raise StartError(start_failure(application.message))
+            elif deployment.status == "DEPLOY_FAILED" and has_failed:
                 if name not in models:
                     raise StartError(start_failure(deployment.message))
                 failures[name] = f"{models[name]}: {start_failure(deployment.message)}"
             elif deployment.status == "UPDATING":
                 starting = True
-                if "to be scheduled" in deployment.message and name not in told:
-                    told.add(name)
-                    logger.warning("Ray says: %s", deployment.message)
+                if "to be scheduled" in deployment.message and not site.embedded:
+                    warn_once("%s waits for a node with the resources that it asks for", name)
+                elif "failed to start" in deployment.message and deployment.replica_states.get("RUNNING"):
+                    warn_once("A replica of %s failed to start: %s", name, start_failure(deployment.message))
         if not starting or len(failures) == len(models):
             return failures
-        time.sleep(_POLL_S)

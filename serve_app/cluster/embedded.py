@@ -97,11 +97,11 @@ class EmbeddedRay:
 
 def start_node(folder: Path, **parameters: object) -> Any:
     """A node as `ray.init` starts it, less the dashboard, its agent, and the two monitors."""
-    from ray import _raylet
     from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
+    raylet = import_module("ray._raylet")
     start_process = services.start_ray_process
 
     def start_without_agent(command: list[str], *arguments: object, **options: object) -> Any:
@@ -116,8 +116,8 @@ def start_node(folder: Path, **parameters: object) -> Any:
         def start_raylet(self, *arguments: object, **options: object) -> None:
             # The raylet waits for the agent's ports; -1 is how a minimal install says that it has none.
             for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                name = getattr(_raylet, f"{port}_PORT_NAME")
-                _raylet.persist_port(self._session_dir, self._node_id, name, -1)
+                name = getattr(raylet, f"{port}_PORT_NAME")
+                raylet.persist_port(self._session_dir, self._node_id, name, -1)
             with (
                 mock.patch.object(services, "start_ray_process", start_without_agent),
                 mock.patch("ray._private.utils.get_dashboard_dependency_error"),  # it imports the dashboard

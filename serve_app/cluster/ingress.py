@@ -81,7 +81,7 @@ class ListeningIngress(Ingress):
     async def __init__(  # type: ignore[misc]
         self, config: ServerConfig, site: Site, ledger: DeploymentHandle, models: list[DeploymentHandle]
     ) -> None:
-        await super().__init__(config, site, ledger, models)  # type: ignore[misc]
+        await super().__init__(config, site, ledger, models)
         with start_errors_as_one_line():
             listener: socket.socket = bind(config.host, config.port)
         logging.getLogger("uvicorn.error").handlers = logging.getLogger("serve_app").handlers

@@ -76,6 +76,7 @@ def test_replay_refuses_what_is_no_dump(run, tmp_path):
         (["--tenants", "absent.yaml"], 2, "absent.yaml: No such file"),
         (["--chat-template", "absent.jinja"], 2, "absent.jinja: No such file"),
         (["--ingress-replicas", "2"], 2, "needs --ray-address"),
+        (["--ray-address", "127.0.0.1:CLOSED"], 1, "cannot reach a Ray cluster at 127.0.0.1:"),
         (["--nonsense"], 2, "--nonsense: no such flag"),
     ],
 )
@@ -84,7 +85,8 @@ def test_serve_stops_with_one_line(tmp_path, monkeypatch, arguments, status, mes
     (tmp_path / "unsupported").mkdir()
     (tmp_path / "unsupported" / "config.json").write_text('{"model_type": "mamba"}')
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        arguments = [word.replace("BUSY", str(busy.getsockname()[1])) for word in arguments]
+        busy_port, closed_port = str(busy.getsockname()[1]), str(free_port())
+        arguments = [word.replace("BUSY", busy_port).replace("CLOSED", closed_port) for word in arguments]
         # The default model is absent too, so that no mistake here could start Ray.
         monkeypatch.setenv("SLOTWISE_MODEL", "./absent")
         command = [*SLOTWISE, "serve", "--port", str(free_port()), *arguments]
