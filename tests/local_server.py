@@ -4,7 +4,6 @@ with local_server(ServerConfig(models=[ModelConfig(model=str(folder))])) as serv
     httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello", "max_tokens": 4})
 """
 
-import asyncio
 import contextlib
 import json
 import socket
@@ -15,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import uvicorn
+import uvloop
 from starlette.applications import Starlette
 
 from model_runtime.models.checkpoint import checkpoint_kind, resolve
@@ -68,7 +68,7 @@ def local_server(config, *, engines=None, ledger=None):
         options = uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=5)
         server = uvicorn.Server(options)
         parts = [*services.values(), observer]
-        thread = threading.Thread(target=asyncio.run, args=(_serve(server, listener, parts),), daemon=True)
+        thread = threading.Thread(target=uvloop.run, args=(_serve(server, listener, parts),), daemon=True)
         thread.start()
         try:
             eventually(lambda: server.started or not thread.is_alive())

@@ -35,7 +35,8 @@ class Reporter:
         self._gathering = Increments(1)
         self._unacknowledged: Increments | None = None
         self._due = asyncio.Event()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._planned = 0.0  # uvloop's handle for a time that has passed does not tell it
         self._last_sent = 0.0
         self._next_delivery = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
@@ -62,10 +63,10 @@ class Reporter:
         """Report once `gap_s` have passed since the last report, unless one is planned sooner."""
         loop = asyncio.get_running_loop()
         when = self._last_sent + (gap_s if self._link.up else max(gap_s, SOON_S))
-        if self._timer is None or when < self._timer.when():
+        if self._timer is None or when < self._planned:
             if self._timer:
                 self._timer.cancel()
-            self._timer = loop.call_at(when, self._due.set)
+            self._timer, self._planned = loop.call_at(when, self._due.set), when
 
     async def flush(self) -> None:
         """Wait, briefly at most, until the ledger has all that was gathered so far."""

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
+import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from model_runtime.context import ContextPolicy
@@ -18,9 +19,11 @@ from serve_app.tenants.keys import hash_key
 
 
 def asynchronous(test):
+    """Run on uvloop, as Ray Serve does."""
+
     @functools.wraps(test)
     def run(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 120))
+        uvloop.run(asyncio.wait_for(test(*args, **kwargs), 120))
 
     return run
 

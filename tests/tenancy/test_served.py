@@ -41,7 +41,6 @@ def configure(folder, tenants):
         slots=soak.SLOTS,
         kv_tokens=soak.KV_TOKENS,
         threads=1,
-        kernels="reference",
     )
     return ServerConfig(models=[model], tenants=write_tenants(folder / "tenants.yaml", tenants))
 
@@ -73,14 +72,15 @@ def metric(client, name, **labels):
 
 
 def test_the_official_client_sees_a_rate_limit(server, client):
+    hello = [{"role": "user", "content": "Hi"}]
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="key-few", max_retries=0) as official:
-        create = official.completions.with_streaming_response.create
+        create = official.chat.completions.with_streaming_response.create
         for remaining, stream in [("1", False), ("0", True)]:
-            with create(model="chat", prompt="Hi", max_tokens=1, stream=stream) as response:
+            with create(model="chat", messages=hello, max_tokens=1, stream=stream) as response:
                 assert response.headers["x-ratelimit-remaining-requests"] == remaining
                 response.read()
         with pytest.raises(openai.RateLimitError) as error:
-            official.completions.create(model="chat", prompt="Hi", max_tokens=1)
+            official.chat.completions.create(model="chat", messages=hello, max_tokens=1)
     assert error.value.code == "rate_limit_exceeded"
     assert 1 <= int(error.value.response.headers["retry-after"]) <= 30
     assert metric(client, "rejected_requests_total", model="chat", tenant="few", reason="request_quota") == 1
