@@ -25,7 +25,7 @@ services:
       - model-cache:/cache
     init: true
     shm_size: 1gb
-    stop_grace_period: 11m # longer than the longest request
+    stop_grace_period: 20s # time to write the usage records of open requests
     restart: unless-stopped
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]

@@ -76,6 +76,8 @@ spec:
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "660"}
                 # After SIGTERM: time to start replicas elsewhere, then to finish the requests here.
                 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "720"}
+                # A frozen replica would otherwise hold its GPU for as long as a drain may take.
+                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - name: HF_TOKEN
                   valueFrom:
