@@ -1,0 +1,104 @@
+"""The integer inner loop on every instruction set: run where this processor can, else compiled."""
+
+import ctypes
+import os
+import re
+import subprocess
+import sys
+
+import llvmlite.binding as binding
+import numpy as np
+import pytest
+import torch
+from llvmlite import ir
+
+from slotwise_kernels.cpu import integer_tile, llvm
+from slotwise_kernels.cpu.formats import ACTIVATION_LIMIT
+from slotwise_kernels.cpu.packing import pack_panels, quantize_int4, quantize_int8
+from slotwise_kernels.cpu.target import Target, host
+from tests.resources import ROOT
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+SHAPES = [(8, 1, 4), (8, 3, 1), (8, 4, 1), (4, 1, 1), (4, 4, 1)]  # bits, rows, panels
+
+
+def tile_module(target, bits, rows, panels):
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [llvm.I64] * 6), "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    integer_tile.emit_tile(builder, target, bits, rows, panels, *function.args)
+    builder.ret_void()
+    parsed = binding.parse_assembly(str(module))
+    parsed.verify()
+    return parsed
+
+
+def signed_dot_by_definition(builder, total, weights, inputs):
+    wide = ir.VectorType(llvm.I32, 16)
+    products = builder.mul(builder.sext(weights, wide), builder.sext(inputs, wide))
+    for first in range(4):
+        total = builder.add(total, llvm.shuffle(builder, products, range(first, 16, 4)))
+    return total
+
+
+@pytest.mark.parametrize(("bits", "rows", "panels"), SHAPES)
+def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, bits, rows, panels):
+    rng, groups = np.random.default_rng(0), 3
+    matrix = torch.from_numpy(rng.normal(size=(16 * panels, 64 * groups)).astype("f"))
+    packed = pack_panels(matrix, f"int{bits}")
+    levels, scales = (quantize_int8 if bits == 8 else quantize_int4)(matrix.unflatten(1, (-1, 8 * bits)))
+    activations = np.zeros((rows, groups), [("values", "i2", 64), ("scale", "f4")])
+    activations["values"] = rng.integers(-ACTIVATION_LIMIT, ACTIVATION_LIMIT + 1, (rows, groups, 64))
+    activations["values"][0, 0, :4] = [ACTIVATION_LIMIT, -ACTIVATION_LIMIT, 128, -129]
+    activations["scale"] = rng.uniform(1e-5, 1e-4, (rows, groups))
+    inputs = (activations["values"] * activations["scale"][..., None].astype("d")).reshape(rows, -1)
+    expected = inputs @ (levels * scales.double()[..., None]).flatten(1).numpy().T
+
+    monkeypatch.setattr(integer_tile, "signed_dot", signed_dot_by_definition)
+    results = []
+    for target in (host(), Target.parse(X86, ""), Target.parse(ARM, "+dotprod")):
+        features = binding.get_host_cpu_features().flatten()
+        machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
+        engine = binding.create_mcjit_compiler(tile_module(target, bits, rows, panels), machine)
+        engine.finalize_object()
+        tile = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(engine.get_function_address("tile"))
+        out = np.zeros((rows, 16 * panels), "f")
+        tile(packed.ctypes.data, activations.ctypes.data, groups, out.ctypes.data, out.strides[0], 1)
+        results.append(out)
+    np.testing.assert_allclose(results[0], expected, atol=1e-4)
+    np.testing.assert_array_equal(results[1], results[0])
+    np.testing.assert_array_equal(results[2], results[0])
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "instruction"),
+    [
+        (X86, "+avx2,+fma", r"vpmaddwd.*ymm"),
+        (X86, "+avx2,+fma,+avxvnni", r"vpdpwssd.*ymm"),
+        (X86, "+avx2,+avx512f,+avx512bw,+avx512vl", r"vpmaddwd.*zmm"),
+        (X86, "+avx2,+avx512f,+avx512bw,+avx512vl,+avx512vnni", r"vpdpwssd.*zmm"),
+        (ARM, "+neon,+dotprod", r"sdot"),
+        (ARM, "+neon", r"smull|smlal"),
+    ],
+)
+@pytest.mark.parametrize(("bits", "rows", "panels"), [(8, 1, 4), (4, 4, 1)])
+def test_each_target_gets_its_instruction(triple, features, instruction, bits, rows, panels):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(features=features, opt=3)
+    module = tile_module(Target.parse(triple, features), bits, rows, panels)
+    assert re.search(instruction, machine.emit_assembly(module))
+
+
+def test_the_whole_decoder_works_as_portable_code():
+    """Numba's generic processor has no AVX, no fused multiply-add and no float16 conversion."""
+    script = (
+        "import sys, pytest; from slotwise_kernels.cpu.target import host;"
+        "assert host().integer_path == 'portable';"
+        "sys.exit(pytest.main(['-q', 'tests/cpu/test_decoder.py', '-k', 'llama or nan']))"
+    )
+    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    run = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
