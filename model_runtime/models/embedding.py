@@ -71,12 +71,12 @@ class EmbeddingModel:
             self.dimensions: int = self._encode([[self._pad_id]]).shape[1]
 
     def embed(
-        self, inputs: Sequence[str] | Sequence[Sequence[int]], dimensions: int | None = None
+        self, inputs: Sequence[str | Sequence[int]], dimensions: int | None = None
     ) -> tuple[NDArray[np.float32], int]:
         """The vectors [inputs, dimensions], and the tokens read. Token ids are taken as they are."""
         if dimensions is not None and not 0 < dimensions <= self.dimensions:
             raise InvalidRequest(f"dimensions must be between 1 and {self.dimensions}", param="dimensions")
-        sequences = [self._tokenize(index, entry) for index, entry in enumerate(inputs)]
+        sequences = [self._tokenize(entry) for entry in inputs]
         vectors = torch.empty(len(sequences), self.dimensions)
         for batch in _batches(sequences):
             vectors[batch] = self._encode([sequences[index] for index in batch])
@@ -86,13 +86,13 @@ class EmbeddingModel:
                 vectors = _normalize(vectors)
         return vectors.contiguous().numpy(), sum(map(len, sequences))
 
-    def _tokenize(self, index: int, entry: str | Sequence[int]) -> Sequence[int]:
+    def _tokenize(self, entry: str | Sequence[int]) -> Sequence[int]:
         if isinstance(entry, str):
             text = self._prompt + entry
             try:
                 text.encode()
             except UnicodeEncodeError:
-                raise InvalidRequest(f"input {index} is not valid Unicode", param="input") from None
+                raise InvalidRequest("an input is not valid Unicode", param="input") from None
             # Unlike `encode`, this lets other threads run meanwhile.
             tokens: Sequence[int] = self._tokenizer.encode_batch(
                 [text.lower() if self._lower_case else text]
@@ -100,15 +100,13 @@ class EmbeddingModel:
         else:
             tokens = entry
         if not tokens:
-            raise InvalidRequest(f"input {index} is empty", param="input")
+            raise InvalidRequest("an input is empty", param="input")
         if len(tokens) > self.max_tokens:
-            message = (
-                f"input {index} has {len(tokens)} tokens, and this model reads at most {self.max_tokens}"
-            )
+            message = f"an input has {len(tokens)} tokens, and this model reads at most {self.max_tokens}"
             raise InvalidRequest(message, param="input", code="context_length_exceeded")
         known = self._encoder.get_input_embeddings().num_embeddings
         if min(tokens) < 0 or max(tokens) >= known:
-            raise InvalidRequest(f"input {index} has a token id outside 0 to {known - 1}", param="input")
+            raise InvalidRequest(f"an input has a token id outside 0 to {known - 1}", param="input")
         return tokens
 
     @torch.no_grad()

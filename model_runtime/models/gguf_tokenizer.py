@@ -87,7 +87,7 @@ def gguf_tokenizer(metadata: Mapping[str, Any]) -> Any:
 def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], split: str) -> Any:
     if split not in _SPLITS:
         raise StartError(f"tokenizer.ggml.pre {split!r} is not supported; these are: {', '.join(_SPLITS)}")
-    pairs = [tuple(merge.split(" ", 1)) for merge in merges]
+    pairs = [merge.partition(" ")[::2] for merge in merges]
     tokenizer = Tokenizer(BPE(vocabulary, pairs, ignore_merges=split in _WHOLE_WORDS))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -110,7 +110,7 @@ def _sentence_piece(vocabulary: dict[str, int], types: Sequence[int], keys: Mapp
         (piece for piece, number in vocabulary.items() if types[number] == TokenType.UNKNOWN), None
     )
     tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", "▁")]
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if keys.get("add_space_prefix", True):
         encoding.insert(0, normalizers.Prepend("▁"))

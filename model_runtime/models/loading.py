@@ -7,9 +7,6 @@ from model_runtime.models.checkpoint import gguf_paths, is_gguf
 from model_runtime.models.description import describe
 from model_runtime.models.families import FAMILIES
 from model_runtime.models.files import fingerprint, read_json, refusing, safetensors_paths
-from model_runtime.models.gguf_config import gguf_settings
-from model_runtime.models.gguf_file import read_gguf
-from model_runtime.models.gguf_source import GgufSource, gguf_family, nearest_format, with_stored_frequencies
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
 from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
@@ -37,6 +34,16 @@ def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
 
 
 def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
+    # Imported here, so that a folder loads where the gguf library is not installed.
+    from model_runtime.models.gguf_config import gguf_settings
+    from model_runtime.models.gguf_file import read_gguf
+    from model_runtime.models.gguf_source import (
+        GgufSource,
+        gguf_family,
+        nearest_format,
+        with_stored_frequencies,
+    )
+
     file = read_gguf(path)
     spec, absent = describe(gguf_settings(file), ctx_size)
     source, family = GgufSource(file, spec.head_dim), gguf_family(file, FAMILIES[spec.family])

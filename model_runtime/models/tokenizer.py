@@ -67,13 +67,16 @@ def _load_from_gguf(path: Path) -> ModelTokenizer:
 
     file = read_gguf(path)
     declared = [file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eot", "eom")]
+    pretrained = gguf_tokenizer(file.metadata)
+    # The format has no list of end tokens, so llama.cpp knows them by name, whatever the template.
+    declared += map(pretrained.get_added_vocab().get, _END_TOKENS)
     defaults = {
         name: round(file.metadata[f"general.sampling.{key}"], 6)  # stored as float32
         for key, name in _GGUF_SAMPLING.items()
         if f"general.sampling.{key}" in file.metadata
     }
     vocab_size = file.tensors["token_embd.weight"].shape[0]
-    return _complete(gguf_tokenizer(file.metadata), declared, vocab_size, defaults)
+    return _complete(pretrained, declared, vocab_size, defaults)
 
 
 def _default_vocab_size(config: dict[str, Any]) -> int:
@@ -92,7 +95,7 @@ def _complete(
     ends.update(
         token
         for token, entry in pretrained.added_tokens_decoder.items()
-        if entry.special and entry.content in _END_TOKENS and entry.content in template
+        if entry.content in _END_TOKENS and entry.content in template
     )
     eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
     return ModelTokenizer(pretrained, eos_ids, vocab_size, defaults)

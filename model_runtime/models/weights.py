@@ -42,7 +42,8 @@ class Part:
     def cut(self, tensor: Tensor) -> Tensor:
         """Our rows of the module's weight, of its bias, or of an adapter's second factor."""
         first, rows = self.first_row // self.interleaved, self.shape[0] // self.interleaved
-        return tensor.unflatten(0, (self.interleaved, -1))[:, first : first + rows].flatten(0, 1)
+        repeats = tensor.reshape(self.interleaved, -1, *tensor.shape[1:])
+        return repeats[:, first : first + rows].flatten(0, 1)
 
 
 def layer_parts(

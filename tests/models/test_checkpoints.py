@@ -1,5 +1,6 @@
 """A checkpoint is read whole and right, or refused in one line that names the cause."""
 
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +47,14 @@ def test_each_format_of_the_reference_backend_is_coarser_than_the_last(folder):
     exact, *rounded = (run_sequence(open_decoder(folder, weights=each), TOKENS) for each in formats)
     bf16, int8, int4 = (mean_kl(exact, logits) for logits in rounded)
     assert 0 < bf16 < int8 < 0.002 < int4 < 0.2
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_the_reference_rounds_weights_as_the_cpu_backend_does(folder, weights):
+    with closing(open_decoder(folder, "cpu", weights)) as decoder:
+        logits = run_sequence(decoder, TOKENS)
+    exact, rounded = (run_sequence(open_decoder(folder, weights=each), TOKENS) for each in ("fp32", weights))
+    assert mean_kl(rounded, logits) < mean_kl(exact, logits) / 2
 
 
 def test_no_page_of_the_checkpoint_stays_mapped(folder):

@@ -86,7 +86,7 @@ def test_a_split_model_is_read_from_all_its_files(tmp_path, folder):
 
 
 def test_the_tokenizer_and_template_come_from_the_file_alone(tmp_path, folder):
-    extra = {"general.sampling.temp": 0.6, "tokenizer.ggml.eot_token_id": 0}
+    extra = {"general.sampling.temp": 0.6, "tokenizer.ggml.eot_token_id": 5}
     ours, expected = (
         load_tokenizer(write_gguf(tmp_path / "m.gguf", folder, extra=extra)),
         load_tokenizer(folder),
@@ -95,7 +95,7 @@ def test_the_tokenizer_and_template_come_from_the_file_alone(tmp_path, folder):
     tokens = ours.pretrained.apply_chat_template(chat)["input_ids"]
     assert tokens == expected.pretrained.apply_chat_template(chat)["input_ids"]
     assert ours.pretrained.decode(tokens, skip_special_tokens=True) == f"user\n{chat[0]['content']}\n"
-    assert (ours.eos_ids, ours.vocab_size, ours.generation_defaults) == ({0, 2}, 384, {"temperature": 0.6})
+    assert (ours.eos_ids, ours.vocab_size, ours.generation_defaults) == ({0, 2, 5}, 384, {"temperature": 0.6})
 
 
 def test_a_file_cut_anywhere_is_refused_when_opened(tmp_path, folder):

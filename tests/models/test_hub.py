@@ -11,7 +11,9 @@ from huggingface_hub import constants
 
 from model_runtime.models.adapters import read_adapter
 from model_runtime.models.checkpoint import resolve
+from model_runtime.models.gguf_tokenizer import gguf_tokenizer
 from model_runtime.models.loading import open_checkpoint
+from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.options import StartError
 from tests.tiny_models import edit_json, write_tiny_adapter, write_tiny_model
 
@@ -135,3 +137,12 @@ def test_offline_without_a_cached_copy_says_so(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(StartError, match="not in the cache, and HF_HUB_OFFLINE is set"):
         resolve("acme/tiny")
+
+
+def test_a_large_vocabulary_asks_the_hub_nothing(hub):
+    """For over 100,000 tokens, transformers may look the model up to see whether it is Mistral's."""
+    keys = {"model": "gpt2", "pre": "qwen2", "tokens": [f"t{n}" for n in range(100_001)], "merges": []}
+    metadata = {"general.architecture": "qwen2"} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    gguf_tokenizer(metadata).save_pretrained(hub.root / "tiny")
+    assert len(load_tokenizer(hub.root / "tiny").pretrained) == 100_001
+    assert hub.asked == []

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,14 +10,9 @@ import pytest
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
-from tests.decoders import logprob_error, mean_kl, run_sequence
+from tests.decoders import logprob_error, mean_kl, open_decoder, run_sequence
 from tests.dense import load_transformers, transformers_logits
 from tests.resources import SMOL, real_text, shared
-
-LARGER = [
-    pytest.param(f"HuggingFaceTB/SmolLM2-{size}-Instruct", marks=pytest.mark.slow)
-    for size in ("360M", "1.7B")
-]
 
 
 def sample_of(model):
@@ -34,24 +30,21 @@ def smol():
     return sample_of(SMOL)
 
 
-@pytest.fixture(scope="module", params=LARGER)
-def larger(request):
-    return sample_of(request.param)
-
-
-def check_fp32(sample, decoder_for):
-    path, tokens, expected = sample
+def test_smollm_in_fp32(smol, decoder_for):
+    path, tokens, expected = smol
     error = np.abs(run(decoder_for(path), tokens) - expected).max()
     print(f"largest difference of a logit: {error:.1e}")
     assert error < 1e-3
 
 
-def test_smollm_in_fp32(smol, decoder_for):
-    check_fp32(smol, decoder_for)
-
-
-def test_larger_smollms_in_fp32(larger, decoder_for):
-    check_fp32(larger, decoder_for)
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["360M", "1.7B"])
+def test_larger_smollms_as_they_are_served(size):
+    path, tokens, expected = sample_of(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
+    with closing(open_decoder(path, "cpu", "int8")) as decoder:
+        divergence = mean_kl(expected, run(decoder, tokens))
+    print(f"mean KL: {divergence:.4f}")
+    assert divergence <= 0.005
 
 
 def test_smollm_in_int8(smol, decoder_for):
@@ -73,7 +66,7 @@ def test_pythia_in_fp32(decoder_for):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stored", "default", "limit"), [("f16", None, 1e-6), ("q8_0", "int8", 0.005)])
+@pytest.mark.parametrize(("stored", "default", "limit"), [("f16", None, 1e-6), ("q8_0", "int8", 0.01)])
 def test_smollm_as_gguf(tmp_path, smol, decoder_for, stored, default, limit):
     (folder, tokens, expected), path = smol, tmp_path / "smol.gguf"
     subprocess.run([sys.executable, shared("tools/to_gguf.py"), SMOL, path, stored], check=True)

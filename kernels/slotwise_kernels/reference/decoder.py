@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -48,6 +47,8 @@ class ReferenceDecoder:
         self.block_bytes = int(np.prod(self._model.pool_shape(1))) * self._pool.element_size()
 
     def free_bytes(self) -> int:
+        import psutil  # a bare GPU machine, which runs this backend in its tests, may lack it
+
         spec, options = self._spec, self._options
         # The scores of a full step over a long context, in the copies that attention makes of them.
         scores = 4 * options.max_step_tokens * spec.num_heads * min(spec.trained_tokens, 8192)
