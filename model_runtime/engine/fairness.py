@@ -31,6 +31,11 @@ class Tenant:
         return self.counter if self.running else self.counter - OVERDRAFT / self.share.weight
 
     @property
+    def prompt_rank(self) -> float:
+        """Likewise for prompt work, where the overdraft lasts until a first request has been read."""
+        return self.counter if len(self.running) > 1 else self.counter - OVERDRAFT / self.share.weight
+
+    @property
     def wants_slot(self) -> bool:
         limit = self.share.max_slots
         return bool(self.waiting) and (limit is None or len(self.running) < limit)

@@ -5,10 +5,11 @@ import math
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Sequence
 
-TARGET_STEP_S = 0.125
+# Short, since a new request has to wait for the step under way.
+TARGET_STEP_S = 0.06
 # A step may take this long if that is what an efficient chunk needs.
 LONGEST_STEP_S = 0.22
-EFFICIENT_TOKENS = 64
+EFFICIENT_WORK = 72  # 64 tokens with some context
 FEWEST_TOKENS = 4  # prompts advance even when decoding alone takes too long
 
 
@@ -28,7 +29,7 @@ class Pacer:
         if not decoding or self._unit_s is None:
             return math.inf
         taken = sum(self.token_work(sequence, sequence.launched) for sequence in decoding)
-        efficient = min(EFFICIENT_TOKENS, LONGEST_STEP_S / self._unit_s - taken)
+        efficient = min(EFFICIENT_WORK, LONGEST_STEP_S / self._unit_s - taken)
         return max(TARGET_STEP_S / self._unit_s - taken, efficient)
 
     def record(self, plan: StepPlan, seconds: float) -> None:

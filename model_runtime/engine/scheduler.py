@@ -92,10 +92,13 @@ class Scheduler:
         outputs = self._limits.outputs - len(decoding)
         work = self._pacer.spare_work(decoding)
         self._shortest_first = not self._shortest_first
+        answered: Tenant | None = None  # the first whose prompt this step completes
         while tokens > 0 and outputs > 0 and (work >= 1 or not counts):
             sequence = self._next_prompt([s for s in prefilling if s.has_slot and s not in counts], line)
             if sequence is None:
                 break
+            if answered and len(sequence.tenant.running) > 2 * len(answered.running):
+                break  # a first token does not wait for the prompt of a far busier tenant
             if not sequence.has_slot:
                 if not self._slots.admit(sequence, displace=displace):
                     line = None  # nobody may overtake it, or a large request would wait for ever
@@ -108,6 +111,8 @@ class Scheduler:
             tokens -= count
             outputs -= count if sequence.unscored else 1
             work -= count * token_work
+            if answered is None and count == sequence.pending:
+                answered = sequence.tenant
         return counts
 
     def _next_prompt(self, prefilling: list[Sequence], line: Tenant | None) -> Sequence | None:
@@ -118,7 +123,7 @@ class Scheduler:
         tenants = [sequence.tenant for sequence in prefilling] + ([line] if line else [])
         if not tenants:
             return None
-        tenant = min(tenants, key=attrgetter("rank"))
+        tenant = min(tenants, key=attrgetter("prompt_rank"))
         own = [sequence for sequence in prefilling if sequence.tenant is tenant]
         if tenant is line:
             own.append(next(iter(tenant.waiting)))

@@ -23,7 +23,7 @@ class Speculator:
         self._steps_since_plain = 0
         # Fading sums of the time that steps took beyond a plain one, and of their draft rows.
         self._extra_s = 0.0
-        self._extra_rows = 1.0
+        self._extra_rows = 8.0  # rows are taken to be free, until a few steps have shown otherwise
 
     def propose(self, decoding: list[Sequence], max_rows: int) -> dict[Sequence, list[int]]:
         """Drafts for a step that holds these sequences and no prompt."""
@@ -64,8 +64,9 @@ class Speculator:
         rows = len(plan.decodes)
         draft_rows = sum(len(assignment.drafts) for assignment in plan.decodes)
         if draft_rows:
-            # No row costs much more than the average one; anything beyond that is noise.
-            most_s = 2 * draft_rows * self._plain_s / rows
+            # No row costs much more than the average one, but drafts can cost a step its fast path
+            # (planning ahead, a CUDA graph). Anything beyond that is noise.
+            most_s = self._plain_s * (1 + 2 * draft_rows / rows)
             self._extra_s = 0.9 * self._extra_s + min(seconds - self._plain_s, most_s)
             self._extra_rows = 0.9 * self._extra_rows + draft_rows
             self._steps_since_plain += 1

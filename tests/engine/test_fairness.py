@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded
-from tests.engine.fakes import expected, fake_rig, noise
+from tests.engine.fakes import expected, fake_rig, noise, small_cpu_cost
 
 SEEDS = itertools.count()
 
@@ -86,6 +86,21 @@ def test_a_flood_does_not_delay_another_tenants_first_token(slots, blocks, overl
         answer = rig.submit(noise(32, next(SEEDS)), tenant="light", max_tokens=4)
         serve(3 if overlaps else 1, flood)
         assert answer.tokens
+
+
+@pytest.mark.parametrize("prompt_tokens", [64, 128, 512])
+def test_a_flood_at_most_triples_another_tenants_time_to_first_token(prompt_tokens):
+    """On the fake decoder's clock, for a request that has just missed a step."""
+    rig = busy_rig(slots=16)
+    decoder, flood = rig.core.decoder, Client(rig, 160, prompt_tokens=128, tenant="flood", max_tokens=16)
+    serve(30, flood)
+    for _ in range(5):
+        serve(prompt_tokens // 16, flood)
+        arrived_at = decoder.now
+        serve(1, flood)
+        answer = rig.submit(noise(prompt_tokens, next(SEEDS)), tenant="light", max_tokens=1)
+        rig.run_until(lambda answer=answer: answer.tokens)
+        assert decoder.now - arrived_at < 3 * small_cpu_cost(prompt_tokens)
 
 
 def test_a_lone_tenant_gets_everything_and_gives_half_back_without_losing_work():

@@ -79,6 +79,16 @@ def test_good_guesses_are_left_out_where_rows_cost_more_than_they_earn():
     assert speedup(1, FILE, model=recite(EDITED), step_cost=lambda tokens: 0.001 * tokens**1.5) > 0.9
 
 
+def test_a_few_drafts_do_not_cost_a_large_batch_its_fast_path():
+    def with_a_graph_for_16_rows(tokens):
+        return 0.01 if tokens <= 16 else 0.02
+
+    def seldom_repeats(state, position):
+        return 2 + position % 5 if position % 50 < 12 and state % 4 else babble(state, position)
+
+    assert speedup(16, noise(9), model=seldom_repeats, step_cost=with_a_graph_for_16_rows) > 0.97
+
+
 def test_drafts_change_nothing_across_shifts_in_a_full_pool():
     rig = fake_rig(window=64, blocks=12, model=stammer)
     answers = [rig.submit(noise(20, seed), max_tokens=300, n_keep=19, n_discard=13) for seed in range(3)]
