@@ -3,11 +3,16 @@
 The library is imported on first use, so that the runtime works without it.
 """
 
+import atexit
 import json
-import re
+import os
+import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -15,36 +20,26 @@ from model_runtime.request import InvalidRequest
 from model_runtime.settings import Grammar
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
     from model_runtime.text.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
 
 MAX_GRAMMAR_BYTES = 256 * 1024
-COMPILE_LIMIT_S = 2.0
-# Between two JSON tokens. Given the choice, a model may write whitespace until its cap.
-JSON_WHITESPACE = r" |\n[ \t]{0,32}"
+COMPILE_LIMIT_S = 2.0  # of processor time, so that a busy machine refuses no more than an idle one
+MAX_WORKERS = 4
 
-# The compiler recurses along chains of rules, and a stack overflow in native code ends the process.
-_COMPILER_STACK_BYTES = 256 * 2**20
-_STACK_SIZE_LOCK = threading.Lock()
-_SCHEMA_OPTIONS = ("lenient", "coerce_one_of")
 _FIELDS = {"json_schema": "json_schema", "regex": "regex", "gbnf": "grammar", "lark": "grammar"}
-# Lark's strings, comments and regular expressions, in which "%json" means nothing, or else that keyword
-_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?|(%json\s*)')
+_STACK_BYTES = 64 * 2**20  # more than a worker has, so that what passed there cannot overflow here
+_STACK_SIZE_LOCK = threading.Lock()
+_WORKER_PLACES = threading.Semaphore(MAX_WORKERS)
+_idle_workers: list[subprocess.Popen[str]] = []
 
 
 def validate_grammar(grammar: Grammar) -> None:
-    """Raise InvalidRequest for all faults that show without a tokenizer. May block for COMPILE_LIMIT_S."""
-    from llguidance import LLMatcher
-
-    def validate() -> None:
-        failed, messages = LLMatcher.validate_grammar_with_warnings(_translate(grammar), limits=_limits())
-        if failed:
-            raise ValueError(messages[0])
-
-    _compile_apart(validate, grammar)
+    """Raise InvalidRequest for all faults that show without a tokenizer. Blocks while it compiles."""
+    _vetted(grammar)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +59,13 @@ class GrammarCompiler:
         self._lock = threading.Lock()
 
     def compile(self, grammar: Grammar) -> CompiledGrammar:
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
-        tokenizer = self._shared_tokenizer(grammar)
+        text, tokenizer = _vetted(grammar), self._shared_tokenizer(grammar)
 
         def build() -> CompiledGrammar:
-            matcher = LLMatcher(tokenizer, _translate(grammar), log_level=0, limits=_limits())
+            limits = LLParserLimits(verbose_errors=False)  # which would quote the output
+            matcher = LLMatcher(tokenizer, text, log_level=0, limits=limits)
             mask = matcher.compute_bitmask()[: 4 * -(-self._vocabulary.size // 32)]
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
@@ -78,7 +74,7 @@ class GrammarCompiler:
             rolls_back = probe.consume_token(allowed) and probe.rollback(1)
             return CompiledGrammar(matcher, mask, rolls_back, self._vocabulary.eos_ids)
 
-        return _compile_apart(build, grammar)
+        return _on_deep_stack(build, grammar)
 
     def _shared_tokenizer(self, grammar: Grammar) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
@@ -148,76 +144,71 @@ class GrammarCursor:
         return bytes(size) if self._matcher.is_error() else mask
 
 
-def _limits() -> "LLParserLimits":
-    from llguidance import LLParserLimits
-
-    return LLParserLimits(verbose_errors=False)  # which would quote the output
-
-
-def _compile_apart(work: Callable[[], Result], grammar: Grammar) -> Result:
-    """Run `work` on a thread with a deep stack. One that is given up on ends by llguidance's own limits."""
-    field = _FIELDS[grammar.kind]
+def _vetted(grammar: Grammar) -> str:
+    """The grammar in llguidance's own format, once a worker process has compiled it within the limit."""
     if len(grammar.source.encode(errors="replace")) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(f"{field} may take at most {MAX_GRAMMAR_BYTES // 1024} KiB", field)
+        raise _refusal(grammar, f"it is larger than {MAX_GRAMMAR_BYTES // 1024} KiB")
+    with _WORKER_PLACES:
+        worker = _take_worker()
+        assert worker.stdin is not None and worker.stdout is not None
+        print(json.dumps([grammar.kind, grammar.source, COMPILE_LIMIT_S]), file=worker.stdin, flush=True)
+        line = worker.stdout.readline()
+        if not line:
+            worker.communicate()
+            if worker.returncode == -signal.SIGPROF:
+                raise _refusal(grammar, f"it takes more than {COMPILE_LIMIT_S:g} s")
+            raise _refusal(grammar, f"it ended the compiler (status {worker.returncode})")
+        _idle_workers.append(worker)
+    answer: dict[str, str] = json.loads(line)
+    if "error" in answer:
+        raise _refusal(grammar, answer["error"])
+    return answer["grammar"]
+
+
+def _take_worker() -> subprocess.Popen[str]:
+    with suppress(IndexError):
+        while (worker := _idle_workers.pop()).poll() is not None:
+            worker.communicate()
+        return worker
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "model_runtime.sampling.grammar_worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,  # a crash there could quote the grammar
+        text=True,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        start_new_session=True,  # it ends with its input, and not on Ctrl-C
+    )
+
+
+@atexit.register
+def _dismiss_workers() -> None:
+    while _idle_workers:
+        _idle_workers.pop().communicate()
+
+
+def _on_deep_stack(work: Callable[[], Result], grammar: Grammar) -> Result:
     outcome: Future[Result] = Future()
 
     def run() -> None:
         try:
             outcome.set_result(work())
         except BaseException as error:  # a panic in llguidance is no Exception
-            outcome.set_exception(ValueError(str(error)))
+            outcome.set_exception(_refusal(grammar, str(error)))
 
     with _STACK_SIZE_LOCK:
-        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        usual = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=run, name="grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
-    try:
-        return outcome.result(COMPILE_LIMIT_S)
-    except TimeoutError:
-        raise InvalidRequest(f"{field} does not compile within {COMPILE_LIMIT_S:g} s", field) from None
-    except ValueError as error:
-        raise InvalidRequest(f"{field} does not compile: {_first_lines(str(error))}", field) from None
+    return outcome.result()
+
+
+def _refusal(grammar: Grammar, cause: str) -> InvalidRequest:
+    field = _FIELDS[grammar.kind]
+    return InvalidRequest(f"{field} does not compile: {_first_lines(cause)}", field)
 
 
 def _first_lines(message: str) -> str:
     return " ".join(message.partition("<non-verbose/>")[0].split())[:400]
-
-
-def _translate(grammar: Grammar) -> str:
-    from llguidance import LLMatcher
-
-    from model_runtime.sampling.gbnf import gbnf_to_lark
-
-    match grammar.kind:
-        case "json_schema":
-            return LLMatcher.grammar_from_json_schema(_bound_whitespace(json.loads(grammar.source)))
-        case "regex":
-            return LLMatcher.grammar_from_regex(grammar.source)
-        case "gbnf":
-            return LLMatcher.grammar_from_lark(gbnf_to_lark(grammar.source))
-        case "lark":
-            return LLMatcher.grammar_from_lark(_bound_embedded_schemas(grammar.source))
-
-
-def _bound_whitespace(schema: object) -> str:
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
-        raise ValueError("a schema must be an object")
-    # The other options are patterns for separators, which could bring unbounded whitespace back.
-    given = schema.get("x-guidance")
-    options = {key: given[key] for key in _SCHEMA_OPTIONS if isinstance(given, dict) and key in given}
-    return json.dumps(schema | {"x-guidance": options | {"whitespace_pattern": JSON_WHITESPACE}})
-
-
-def _bound_embedded_schemas(lark: str) -> str:
-    pieces, copied, position = [], 0, 0
-    while piece := _LARK_PIECE.search(lark, position):
-        position = piece.end()
-        if piece[1]:
-            schema, position = json.JSONDecoder().raw_decode(lark, position)
-            pieces += [lark[copied : piece.end()], _bound_whitespace(schema)]
-            copied = position
-    return "".join([*pieces, lark[copied:]])
