@@ -36,9 +36,14 @@ def wait_until(condition, what, timeout_s=PATIENCE_S, interval_s=0.25):
     return value
 
 
+def under_pytest():
+    """Benchmarks use this module too."""
+    return "PYTEST_CURRENT_TEST" in os.environ
+
+
 def require_loopback_only():
     """Tests start Ray only where nothing can reach it, and it can reach nothing."""
-    if [name for name, state in psutil.net_if_stats().items() if state.isup] != ["lo"]:
+    if under_pytest() and [name for name, state in psutil.net_if_stats().items() if state.isup] != ["lo"]:
         pytest.skip("starts Ray, so it needs a network namespace with only loopback, as `make test` gives")
 
 
@@ -148,5 +153,6 @@ class Server(Service):
             self.stop()
         finally:
             self.process.kill()
-            print(self.log[-4000:])  # pytest shows it for a failed test
+            if under_pytest():
+                print(self.log[-4000:])  # shown for a failed test
             self._folder.cleanup()

@@ -10,9 +10,6 @@ from serve_app.cluster.placement import Candidate, Placement
 class PrefixRouter(FIFOMixin, RequestRouter):  # type: ignore[misc]
     """Calls pass their `prefix_keys` by keyword; replicas give `record_routing_stats`."""
 
-    # Ray skips a replica that answers its probe late. At the default of 0.1 s, busy ones lose their chats.
-    queue_len_response_deadline_s = 1.0
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._placement = Placement()

@@ -19,6 +19,8 @@ REPLICA_ENVIRONMENT = {
     # Our code never blocks the event loop, so a chunk need not cross threads on either side.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    # Ray skips a replica that answers its probe late. At the default of 0.1 s, busy ones lose their chats.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
     # A whole response with log probabilities, or a batch of embeddings, exceeds the default of 4 MiB.
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
 }
