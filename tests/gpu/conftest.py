@@ -1,6 +1,8 @@
 """Without a GPU, Triton's interpreter runs the kernels on CPU tensors."""
 
 import os
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,17 @@ import torch
 # Triton reads this as each kernel is defined, so it comes before any test module's imports.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# What a bare GPU machine lacks, but a developer's has.
+ABSENT = (
+    "gguf", "llguidance", "llvmlite", "numba", "peft", "psutil", "pydantic", "ray", "scipy", "starlette",
+)  # fmt: skip
+
+
+def pytest_configure(config):
+    """When these tests have the process to themselves, importing an absent package fails here too."""
+    if all(Path(argument).resolve().is_relative_to(Path(__file__).parent) for argument in config.args):
+        sys.modules.update(dict.fromkeys(ABSENT))
 
 
 @pytest.fixture(scope="session")

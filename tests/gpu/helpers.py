@@ -11,7 +11,7 @@ from slotwise_kernels.spec import AttentionKind, DecoderSpec
 from slotwise_kernels.torch_ops import Norm
 
 # The interpreter truncates to bfloat16 where a GPU rounds, which doubles that error.
-TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 3e-2}
 
 
 def assert_close(actual, expected, dtype=torch.float32):

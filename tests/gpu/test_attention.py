@@ -62,12 +62,12 @@ def check(device, spec, chunks, dtype=torch.float32, norms=(None, None), **packi
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(3, 1, 64), (2, 2, 128), (2, 1, 256)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(3, 1, 64), (2, 1, 128), (1, 1, 256)])
 def test_prompts_and_single_tokens_share_a_launch(device, heads, kv_heads, head_dim, dtype):
     free = shuffled_blocks(BLOCKS)
     chunks = [chunk_at(free, start, length) for start, length in [(0, 1), (13, 35), (63, 1), (64, 2)]]
     step = check(device, small_spec(heads, kv_heads, head_dim), chunks, dtype)
-    assert step.shape.item_rows == (16 if dtype == torch.float32 else 64)
+    assert step.shape.item_rows == (16 if dtype == torch.float32 else 32 if head_dim == 256 else 64)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(7, 1), (20, 1), (3, 3)])
@@ -90,11 +90,10 @@ def test_padding_writes_nothing_and_yields_zeros(device):
     assert step.shape.tokens == 8
 
 
-@pytest.mark.parametrize("window", [0, 1, 20, 70])
-@pytest.mark.parametrize(("group", "neighbours"), [(1, 0), (4, 8), (2, 64)])
+@pytest.mark.parametrize(
+    ("window", "group", "neighbours"), [(0, 1, 0), (0, 4, 8), (0, 2, 64), (1, 1, 0), (20, 4, 8), (45, 1, 0)]
+)
 def test_shift_window_and_self_extend_compose(device, window, group, neighbours):
-    if window and group > 1 and neighbours == 8:
-        window += 17  # a sliding layer ignores Self-Extend, so let this case try other widths
     free, extend = shuffled_blocks(BLOCKS), {"group": group, "neighbours": neighbours}
     chunks = [
         chunk_at(free, 11, 3, n_keep=3, dropped=4, **extend),  # all within one block

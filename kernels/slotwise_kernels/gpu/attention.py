@@ -52,6 +52,7 @@ def _attend_region(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    STAGES: tl.constexpr,
     NEAR: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold one region of each row into a running softmax: (largest score, mass, weighted values).
@@ -78,7 +79,7 @@ def _attend_region(
         if NEAR:
             group = tl.load(item + 5).to(tl.int32)
             partners, rates = pairing(dims, frequencies, pairs)
-        for tile in range(first_tile, tl.minimum(first_tile + split_tiles, end_tile)):
+        for tile in tl.range(first_tile, tl.minimum(first_tile + split_tiles, end_tile), num_stages=STAGES):
             positions = tile * KEYS + tl.arange(0, KEYS)
             # Nothing else is read: the rest of a block may hold another tenant's keys, or NaN.
             wanted = (positions >= low) & (positions < high)
@@ -127,6 +128,7 @@ def _attention_kernel(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     item = items + tl.program_id(0) // kv_heads * _ITEM_FIELDS
     kv_head = tl.program_id(0) % kv_heads
@@ -165,6 +167,7 @@ def _attention_kernel(
                 ROWS,
                 BLOCK_TOKENS if near else KEYS,
                 DIMS,
+                1 if near else STAGES,
                 near,
             )
 
@@ -206,6 +209,18 @@ def _merge_kernel(
     tl.store(result + (token * heads + head) * head_dim + dims, merged, in_head)
 
 
+def _key_tile(dtype: torch.dtype, rows: int, dims: int) -> tuple[int, int]:
+    """The keys in a tile, and the pipeline's stages, within 99 KiB of shared memory.
+
+    A tile's address is itself loaded, so each tile in flight takes two stages. Few rows wait on memory
+    rather than on arithmetic, and have the room for a second.
+    """
+    keys = 32 if dims == 256 else 64
+    if dtype == torch.float32:
+        return keys // 2, 1
+    return keys, 5 if rows == 16 else 3
+
+
 def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale: float) -> Tensor:
     assert queries.is_contiguous() and cache.is_contiguous()
     tokens, _, heads, head_dim = queries.shape
@@ -213,7 +228,7 @@ def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale:
     result = queries.new_empty(tokens, heads, head_dim)
     partials = queries.new_empty(max(step.shape.partials, 1), heads, head_dim, dtype=torch.float32)
     log_masses = partials.new_empty(partials.shape[:2])
-    narrow = queries.dtype != torch.float32
+    keys, stages = _key_tile(queries.dtype, step.shape.item_rows, dims)
     _attention_kernel[(step.shape.items * kv_heads,)](
         result,
         partials,
@@ -231,9 +246,9 @@ def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale:
         len(rotary.frequencies),
         scale * math.log2(math.e),
         ROWS=step.shape.item_rows,
-        KEYS=(64 if narrow else 32) // (2 if dims == 256 else 1),
+        KEYS=keys,
         DIMS=dims,
-        num_stages=3 if narrow else 1,
+        STAGES=stages,
     )
     if step.shape.partials:
         _merge_kernel[tokens, heads](result, partials, log_masses, step.token_splits, heads, head_dim, dims)

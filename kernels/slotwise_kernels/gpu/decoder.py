@@ -109,8 +109,7 @@ class GpuDecoder:
         del self._adapters[name], self._adapter_addresses[name]
 
     def close(self) -> None:
-        if self._runner is not None:
-            self._runner.close()
+        """It has no threads; this gives back the pool and the graphs."""
         self._runner = None
 
     def _new_runner(self, num_blocks: int, buckets: Sequence[int]) -> Runner:

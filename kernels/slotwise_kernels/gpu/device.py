@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -114,6 +115,13 @@ def find_device(fraction: float) -> Device:
             "the gpu kernels need compute capability 8.0 (Ampere) or later, "
             f"but the {torch.cuda.get_device_name()} has {capability[0]}.{capability[1]}"
         )
+    try:
+        triton.runtime.driver.active.get_current_target()  # the first use builds Triton's own C module
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise BackendError(
+            f"Triton cannot start; it needs a C compiler, Python's headers and a writable cache: {cause}"
+        ) from error
     return CudaDevice(fraction)
 
 

@@ -90,6 +90,7 @@ def _product_kernel(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     expert = tl.program_id(2).to(tl.int64)
     count = tl.load(counts + expert, assigned != 0, num_rows)
@@ -105,7 +106,7 @@ def _product_kernel(
     steps = (num_inputs + INPUTS - 1) // INPUTS
 
     total = tl.full([ROWS, OUTPUTS], 0.0, tl.float32)
-    for step in range(steps):
+    for step in tl.range(steps, num_stages=STAGES):  # stages given here also prefetch the scales
         inputs = step * INPUTS + tl.arange(0, INPUTS)
         a = tl.load(x[:, None] + inputs[None, :], real[:, None] & (inputs[None, :] < num_inputs), 0.0)
         b = tl.load(
@@ -159,6 +160,6 @@ def product(
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         INPUTS=tile.inputs,
-        num_stages=tile.stages,
+        STAGES=tile.stages,
     )
     return result

@@ -59,7 +59,3 @@ class Runner:
         given = step.token_ids
         token_ids = torch.where(given < 0, self._drawn[(-1 - given).clamp_(min=0)], given)
         return self._model.forward(replace(step, token_ids=token_ids), self._pool)
-
-    def close(self) -> None:
-        """The graphs refer back to the runner, and would hold the pool until a garbage collection."""
-        self._graphs.clear()

@@ -80,7 +80,9 @@ class StepPacker:
         self._sharing = spec.num_heads // spec.num_kv_heads
         # A deterministic row needs the same tile and the same order of keys in every step.
         self._spare_items = 0 if deterministic else max(_SPLIT_PROGRAMS // spec.num_kv_heads, 1)
-        self._long_rows = _SHORT_ROWS if dtype == torch.float32 else _LONG_ROWS
+        self._long_rows = _LONG_ROWS if spec.head_dim <= 128 else _LONG_ROWS // 2  # or registers overflow
+        if dtype == torch.float32:
+            self._long_rows = _SHORT_ROWS
         self._short_rows = self._long_rows if deterministic else _SHORT_ROWS
 
     def pack(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int]) -> PackedStep:

@@ -1,0 +1,120 @@
+"""Compiles, for a GPU that need not be there, what the decoder launches: `python -m tests.gpu.compiling 90`.
+
+A stand-in driver names the target, and each launch stops after Triton's own code has specialized and
+compiled it. So the variants are exactly those of a real start. Prints one line of JSON for each.
+"""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.batch import Chunk
+from slotwise_kernels.gpu import decoder as gpu
+from slotwise_kernels.gpu.device import HostDevice
+from slotwise_kernels.sampling import Draw
+from slotwise_kernels.spec import Adapter, Experts
+from tests.gpu.helpers import RandomWeights, small_spec
+
+# Between them: every head size and width of norm, in each type, and every weight format with experts.
+MODELS = [
+    (weights, head_dim, hidden_size, experts, deterministic)
+    for weights in ("bf16", "fp32")
+    for head_dim, hidden_size, experts, deterministic in [
+        (64, 576, Experts(8, 2, 32, renormalize=True), False),
+        (128, 4096, None, True),
+        (128, 2048, None, False),
+        (256, 5376, None, False),
+    ]
+] + [("int8", 80, 2560, Experts(4, 1, 32, renormalize=False), False)]
+STEP_TOKENS, STEP_OUTPUTS = 96, 40
+VOCAB_SIZE = 2064  # the sampler treats all vocabularies over 2,048 alike
+CHUNK_LENGTHS = [[1], [1], [1] * 3, [1] * 17, [2, 5, 1], [1] * STEP_OUTPUTS, [33], [1, 64, 31], [32] * 3]
+
+
+def compile_instead_of_launching(capability):
+    """Returns a dict that collects the launched variants, by their hash."""
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    return compiled
+
+
+def random_step(lengths, rng):
+    chunks = []
+    for length in lengths:
+        start, dropped = rng.choice([(0, 0), (15, 0), (3000, 0), (500, 256)])
+        group, adapter = rng.choice([1, 4]), rng.choice([None, None, "adapter"])
+        blocks = [0] * ((start + length) // 16 + 1)
+        chunks.append(
+            Chunk([-1] * length, start, blocks, rng.randrange(2), 4, dropped, 0, group, 64, adapter)
+        )
+    return chunks, [Draw(0, 0, 0)] * sum(chunk.num_outputs for chunk in chunks)
+
+
+def main(capability):
+    launched, reported = compile_instead_of_launching(capability), set()
+    gpu.find_device = lambda fraction: HostDevice()
+    rng = random.Random(0)
+    for weights, head_dim, hidden_size, experts, deterministic in MODELS:
+        sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
+        spec = small_spec(4, 1, head_dim, experts=experts, **sizes)
+        options = DecoderOptions(weights, STEP_TOKENS, STEP_OUTPUTS, deterministic=deterministic)
+        launched.clear()
+        decoder = gpu.GpuDecoder(spec, RandomWeights(spec), options)
+        at_start = set(launched)
+        decoder.allocate(1)
+        decoder.add_adapter("adapter", Adapter({"layers.0.o": (torch.ones(3, 4), torch.ones(4, 3))}))
+        for lengths in CHUNK_LENGTHS:
+            decoder.launch(*random_step(lengths, rng))
+        for key, kernel in launched.items():
+            if key not in reported or key not in at_start:
+                print(json.dumps(describe(kernel) | {"at_start": key in at_start}), flush=True)
+        reported.update(launched)
+
+
+def stack_bytes(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def describe(kernel):
+    source = kernel.src
+    return {
+        "name": kernel.name,
+        "types": list(source.signature.values()),
+        "constants": {source.fn.arg_names[index]: value for (index,), value in source.constants.items()},
+        "shared_bytes": kernel.metadata.shared,
+        "cubin_bytes": len(kernel.asm["cubin"]),
+        "stack_bytes": stack_bytes(kernel.asm["cubin"]),
+        "tensor_cores": bool(re.search(r"\b(wg)?mma\.", kernel.asm["ptx"])),
+    }
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

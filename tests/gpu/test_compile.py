@@ -1,0 +1,89 @@
+"""Every variant that the decoder launches compiles for A100 and H100, and fits their shared memory."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import slotwise_kernels.gpu
+from tests.resources import ROOT
+
+# For one thread block. sm_86 and sm_89 (A10, L4, L40S) run sm_80's tiles in less room than its 163 KiB.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.fixture(scope="module")
+def variants_by_target():
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "PYTHONPATH": os.pathsep.join([".", "kernels", *sys.path]),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+
+    def compile_for(capability):
+        command = [sys.executable, "-m", "tests.gpu.compiling", str(capability)]
+        run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr[-4000:]
+        return [json.loads(line) for line in run.stdout.splitlines()]
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+
+
+@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def variants(variants_by_target, target):
+    return variants_by_target[target]
+
+
+def test_every_kernel_is_compiled(variants):
+    sources = Path(slotwise_kernels.gpu.__file__).parent.glob("*.py")
+    modules = [import_module(f"slotwise_kernels.gpu.{path.stem}") for path in sources]
+    defined = {
+        name
+        for module in modules
+        for name in vars(module)
+        if name.startswith("_") and name.endswith("_kernel")
+    }
+    assert {variant["name"] for variant in variants if variant["cubin_bytes"]} == defined | {"sample_rows"}
+
+
+def test_every_tile_of_attention_and_of_products_is_compiled(variants):
+    def tiles(name, pointers, *constants):
+        chosen = [variant for variant in variants if variant["name"] == name]
+        assert all(variant["tensor_cores"] for variant in chosen)
+        return {(*each["types"][:pointers], *map(each["constants"].get, constants)) for each in chosen}
+
+    assert tiles("_attention_kernel", 1, "ROWS", "DIMS") == {
+        *itertools.product(["*bf16", "*fp32"], [16], [64, 128, 256]),
+        *itertools.product(["*bf16"], [64], [64, 128]),
+        ("*bf16", 32, 256),
+    }
+    # The types are those of the result, the input and the weights.
+    assert tiles("_product_kernel", 3, "ROWS") == {
+        *itertools.product(["*bf16", "*fp32"], ["*bf16"], ["*bf16", "*i8"], [16, 64]),
+        ("*fp32", "*fp32", "*fp32", 16),
+    }
+
+
+def test_every_variant_fits_shared_memory(variants, target):
+    assert [variant for variant in variants if variant["shared_bytes"] > SHARED_BYTES[target]] == []
+
+
+def test_no_variant_gives_up_on_registers(variants):
+    """When a tile is too large, the assembler silently moves kilobytes for each thread to memory."""
+    assert [variant for variant in variants if variant["stack_bytes"] > 1024] == []
+
+
+def test_no_step_needs_a_variant_that_the_start_did_not_compile(variants):
+    assert [variant for variant in variants if not variant["at_start"]] == []
