@@ -51,4 +51,4 @@ bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 soak: install
-	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(ISOLATED) $(BIN)/python -m benchmarks.soak $(ARGS)

@@ -22,5 +22,6 @@ def bar_chart(title: str, groups: dict[str, dict[str, float]]) -> str:
             ]
             y += _LINE
         y += _LINE // 2
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y}" font-family="sans-serif" font-size="13">'
+    font = 'font-family="sans-serif" font-size="13"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y}" {font}>'
     return "\n".join([head, f'<rect width="{_WIDTH}" height="{y}" fill="white"/>', *shapes, "</svg>", ""])
