@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.engine.fakes import expected, fake_rig, noise
+from tests.engine.fakes import expected, fake_rig, noise, recite
 
 
 @pytest.mark.parametrize(
@@ -29,10 +29,26 @@ def test_cache_hits(prompt, fields, cached):
     assert answer.scored == expected(answer.request, 8)[1]
 
 
-def test_a_chats_next_turn_finds_the_answer_cached_too():
-    rig = fake_rig()
-    first = rig.generate(noise(30), max_tokens=40)
-    assert rig.generate(noise(30) + first.tokens + noise(9)).finish.cached_tokens == 64
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize(("max_tokens", "cached"), [(35, 64), (34, 48)])  # the last token has no key yet
+def test_a_chats_next_turn_finds_the_answer_cached_too(max_tokens, cached, overlaps):
+    rig = fake_rig(overlaps=overlaps)
+    first = rig.generate(noise(30), max_tokens=max_tokens)
+    second = rig.generate(noise(30) + first.tokens + noise(9))
+    assert (second.finish.cached_tokens, second.scored) == (cached, expected(second.request, 8)[1])
+
+
+@pytest.mark.parametrize("other", [{"n_ctx": 41}, {"n_keep": 5}, {"n_discard": 5}])
+def test_the_same_tokens_under_another_shift_share_no_block_after_it(other):
+    model, context = recite(noise(99)), {"n_ctx": 40, "n_keep": 4, "n_discard": 4}
+    rig = fake_rig(model=model, speculation=False)
+    answers = [
+        rig.submit(noise(30, seed=1), max_tokens=90, **fields) for fields in (context, context | other)
+    ]
+    rig.step(80)
+    rig.preempt_all()
+    rig.drain()
+    assert all(answer.scored == expected(answer.request, 90, model=model)[1] for answer in answers)
 
 
 def test_what_follows_a_shift_is_not_mistaken_for_a_plain_prompt():

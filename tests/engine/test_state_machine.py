@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from model_runtime.engine.block_table import window_blocks
 from tests.engine.fakes import expected, fake_rig, noise, stammer
+from tests.engine.rig import make_request
 
 WINDOW = 80
 WEIGHTS = {"a": 1, "b": 3, "c": 0.5}
@@ -68,6 +69,15 @@ class EngineMachine(RuleBasedStateMachine):
                 **fields,
             )
             self.answers.append(answer)
+
+    @precondition(lambda self: self.answers)
+    @rule(pick=st.integers(0, 100))
+    def follow_up(self, pick):
+        """A chat's next turn, whose prompt holds what an earlier request has generated."""
+        earlier = self.answers[pick % len(self.answers)]
+        prompt = [*earlier.request.prompt, *earlier.tokens, *noise(3)][:WINDOW]
+        request = make_request(prompt, WINDOW)
+        self.answers.append(self.rig.submit_request(replace(request, share=earlier.request.share)))
 
     @precondition(open_answers)
     @rule(count=st.sampled_from([1, 3, 15, 50]))
