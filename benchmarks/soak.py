@@ -1,6 +1,6 @@
 """Bots that talk to themselves through a small window, with hang-ups mixed in, against a real server on Ray.
 
-scripts/loopback-only python -m benchmarks.soak [--requests 20000] [--model ID]
+python -m benchmarks.soak [--requests 20000] [--model ID]
 """
 
 import argparse

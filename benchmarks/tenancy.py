@@ -1,6 +1,6 @@
 """What tenants do to each other, on a real server on Ray with 1,000 tenants.
 
-scripts/loopback-only python -m benchmarks.tenancy [--only flood weights crowd cost] [--model ID]
+python -m benchmarks.tenancy [--only cost flood weights scrape crowd] [--model ID]
 """
 
 import argparse

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from serve_app.accounting.link import LedgerLink
@@ -12,3 +14,10 @@ def patient(monkeypatch):
 @pytest.fixture
 def impatient(patient, monkeypatch):
     monkeypatch.setattr(LedgerLink, "prompt_s", 0.05)
+
+
+@pytest.fixture(autouse=True)
+def logs_reach_caplog(monkeypatch):
+    """Another test may have called `configure_logging`."""
+    for name in ("serve_app", "slotwise"):
+        monkeypatch.setattr(logging.getLogger(name), "propagate", True)

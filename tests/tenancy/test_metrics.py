@@ -1,6 +1,8 @@
 import asyncio
 import logging
 import re
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -217,3 +219,19 @@ def test_repeated_warnings_are_limited_and_counted():
     clock.now += 60
     assert log("Full: %d%%", 5) == "Full: 5% (3 more like it were left out)"
     assert sum(bool(log(f"Formatted {n}")) for n in range(5000)) < 1100
+
+
+def test_a_configured_process_writes_bare_records_and_limits_everyones_warnings():
+    script = """if True:
+        import logging
+        from serve_app.logs import USAGE_LOGGER, configure_logging
+        configure_logging()
+        configure_logging("warning")
+        for n in range(100):
+            logging.getLogger("model_runtime.engine").warning("ours %d", n)
+            logging.getLogger("asyncio").warning("theirs %d", n)
+            logging.getLogger(USAGE_LOGGER).info('{"share":"100%"}')
+    """
+    log = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
+    assert (log.count("WARNING ours"), log.count("theirs")) == (5, 5)
+    assert log.splitlines().count('{"share":"100%"}') == 100
