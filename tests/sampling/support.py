@@ -22,6 +22,9 @@ from tests.resources import shared
 VOCABULARIES = (49_152, 128_256, 151_936)
 TEMPERATURES = (0.2, 1, 3, 100)
 SHAPES = ("flat", "peaked", "tied", "bf16")
+SIGNIFICANCE = 1e-5
+# With seed 0 and choice 0, their uniforms lie within 5e-8 of 0 and of 1: closer than float32 resolves.
+LOW_POSITION, HIGH_POSITION = 14_883_995, 38_471_471
 ORDERS = (
     "min_p;temperature", "top_k", "top_k;tfs_z", "top_k;tfs_z;typical_p;top_p;min_p;temperature",
     "top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature", "dry", "mt", "mtd", "dt",
@@ -188,20 +191,22 @@ def draw_many(sample, logits, draw, count):
 
 
 def chi_square(tokens, probabilities, bins=20):
-    """The lower p-value of two tests, with tokens binned by id and by rank. 0 if one cannot occur."""
+    """The lowest p-value over the rows of `tokens`, binned by id, by rank and by place in a block."""
     if not probabilities[tokens].all():
         return 0.0
-    p_values = []
-    for order in (np.arange(len(probabilities)), np.argsort(-probabilities, kind="stable")):
+    ids, p_values = np.arange(len(probabilities)), []
+    for order in (ids, np.argsort(-probabilities), np.argsort(ids.astype(np.uint8), kind="stable")):
         bin_of = np.empty(len(order), int)
         middles = probabilities[order].cumsum() - probabilities[order] / 2
         bin_of[order] = np.minimum(middles * bins, bins - 1)
-        expected = np.bincount(bin_of, probabilities, bins) * len(tokens)
-        observed = np.bincount(bin_of[tokens], minlength=bins).astype(float)
-        rare, largest = expected < 5, expected.argmax()  # too few for the test: they join the largest bin
-        expected[largest] += expected[rare].sum()
-        observed[largest] += observed[rare].sum()
-        statistic = ((observed - expected)[~rare] ** 2 / expected[~rare]).sum()
-        halves = torch.tensor([max((~rare).sum() - 1, 1), statistic]) / 2
-        p_values.append(float(torch.special.gammaincc(*halves)))
+        shares = np.bincount(bin_of, probabilities, bins)
+        # A bin with too few for the test joins the largest.
+        merged = np.where(shares * tokens.shape[-1] < 5, shares.argmax(), np.arange(bins))
+        expected = np.bincount(merged, shares, bins) * tokens.shape[-1]
+        used = expected > 0
+        for row in np.atleast_2d(tokens):
+            observed = np.bincount(merged[bin_of[row]], minlength=bins)
+            statistic = ((observed - expected)[used] ** 2 / expected[used]).sum()
+            halves = torch.tensor([max(used.sum() - 1, 1), statistic], dtype=torch.float64) / 2
+            p_values.append(float(torch.special.gammaincc(*halves)))
     return min(p_values)
