@@ -16,6 +16,10 @@ spec:
         import_path: serve_app.cluster.application:build
         args:
           config: /etc/slotwise/config/config.yaml
+        deployments:
+          # The head is ready before any worker, and would get every ingress replica.
+          - name: ingress
+            max_replicas_per_node: 1
   upgradeStrategy:
     type: NewCluster
   rayClusterDeletionDelaySeconds: 660

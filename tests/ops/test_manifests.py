@@ -56,6 +56,9 @@ def test_the_workers_fit_the_replicas(overlay):
     assert (
         model.threads <= int(workers["rayStartParams"].get("num-cpus", limits["cpu"])) <= int(limits["cpu"])
     )
+    ingress = config_of(overlay).ingress_replicas  # one a pod, so that the head never holds them all
+    assert 2 <= ingress.min <= 1 + workers["minReplicas"]
+    assert ingress.max <= 1 + workers["maxReplicas"]
     assert ("nvidia.com/gpu" in limits) == (model.kernels == "gpu")
 
 

@@ -23,7 +23,7 @@ function describe({ slotwise, timings }) {
     `${whole(timings.predicted_n)} tokens`,
     `${whole(timings.predicted_per_second)} tokens/s`,
     `ended by ${slotwise.stop_reason}`,
-    slotwise.shifts && `${whole(slotwise.shifts)} shifts dropped ${whole(slotwise.dropped_tokens)}`,
+    slotwise.shifts && `${whole(slotwise.shifts)} shifts, ${whole(slotwise.dropped_tokens)} tokens dropped`,
     slotwise.truncated_tokens && `${whole(slotwise.truncated_tokens)} tokens of old turns left out`,
     ...adjusted,
     slotwise.ignored.length && `no effect: ${slotwise.ignored.join(", ")}`,
