@@ -42,9 +42,12 @@ def test_smollm_in_fp32(smol, decoder_for):
 def test_larger_smollms_as_they_are_served(size):
     path, tokens, expected = sample_of(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     with closing(open_decoder(path, "cpu", "int8")) as decoder:
-        divergence = mean_kl(expected, run(decoder, tokens))
-    print(f"mean KL: {divergence:.4f}")
-    assert divergence <= 0.005
+        logits = run(decoder, tokens)
+    # In the 1.7B, int8 moves the guess after a lone first token far more than any other (docs/models.md).
+    whole, after_first = mean_kl(expected, logits), mean_kl(expected[1:], logits[1:])
+    print(f"mean KL: {whole:.4f}; without the first position: {after_first:.4f}")
+    assert after_first <= 0.005
+    assert whole <= 0.02
 
 
 def test_smollm_in_int8(smol, decoder_for):
@@ -66,7 +69,7 @@ def test_pythia_in_fp32(decoder_for):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stored", "default", "limit"), [("f16", None, 1e-6), ("q8_0", "int8", 0.01)])
+@pytest.mark.parametrize(("stored", "default", "limit"), [("f16", None, 1e-6), ("q8_0", "int8", 0.005)])
 def test_smollm_as_gguf(tmp_path, smol, decoder_for, stored, default, limit):
     (folder, tokens, expected), path = smol, tmp_path / "smol.gguf"
     subprocess.run([sys.executable, shared("tools/to_gguf.py"), SMOL, path, stored], check=True)

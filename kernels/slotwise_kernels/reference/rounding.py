@@ -14,7 +14,7 @@ def round_to_format(weight: Tensor, weight_format: WeightFormat) -> Tensor:
         return weight.to(torch.float32, copy=True)
     if weight_format == "bf16":
         return weight.bfloat16().float()
-    # The CPU backend's own levels, so that a difference between the two backends lies in the kernels.
+    # The CPU backend's own levels, so that both backends multiply by the same matrices.
     quantize, group = (quantize_int8, GROUP) if weight_format == "int8" else (quantize_int4, INT4_GROUP)
     levels, scales = quantize(padded(weight.float(), 1, group).unflatten(1, (-1, group)))
     return (levels * scales.float()[..., None]).flatten(1)[:, : weight.shape[1]].contiguous()
