@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
 from model_runtime.context import ANCHOR_TOKENS, resolve_context
@@ -18,6 +19,7 @@ from serve_app.fields import SPELLINGS, parse_settings, show
 from serve_app.tenants.gate import Caller
 
 MAX_CHOICES = 256
+_MOST_REPORTED = 128  # names in `ignored`, and characters of each
 
 # Fields of the three dialects that do nothing here. Unlike unknown ones, they pass --strict-fields.
 INERT_FIELDS = frozenset({
@@ -107,7 +109,7 @@ class Draft:
         prompt_logprobs: bool = False,
         visible_tokens: frozenset[int] = frozenset(),
     ) -> Plan:
-        ignored = [*self._ineffective(), *self.body.ignored, *unused_fields(self.body, self._strict)]
+        ignored = [*self._ineffective(), *unused_fields(self.body, self._strict)]
         config, asked_tokens = self._target.model.config, self.settings.max_tokens
         ceiling = min(config.max_output_tokens, self._caller.max_output_tokens or config.max_output_tokens)
         max_tokens = min(config.default_max_tokens if asked_tokens is None else asked_tokens, ceiling)
@@ -200,8 +202,9 @@ def settle(defaults: dict[str, Any], asked: dict[str, Any], text: ModelText) -> 
 
 
 def unused_fields(body: Fields, strict: bool) -> list[str]:
-    """The fields that nothing has read. Raises for an unknown one if `strict`."""
+    """The fields that had no effect. Raises for an unknown one if `strict`."""
     for name in body.unread:
         if strict and name not in INERT_FIELDS:
             raise InvalidRequest(f"This route has no field {show(name)}.", name[:256], "unknown_parameter")
-    return list(body.unread)
+    # Bounded, since a response may repeat them for each choice.
+    return [name[:_MOST_REPORTED] for name in islice(chain(body.ignored, body.unread), _MOST_REPORTED)]

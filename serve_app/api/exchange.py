@@ -1,12 +1,11 @@
 """One request and its response: the key, the body, hang-ups, keep-alives and errors, for every route."""
 
 import asyncio
-import json
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -16,6 +15,7 @@ from serve_app.accounting.observer import Observer
 from serve_app.api.body import Fields, parse_json, read_body
 from serve_app.api.catalog import Catalog, ModelText, Target
 from serve_app.api.edge import REQUEST_ID, new_request_id
+from serve_app.api.encoding import encode_events, encode_json
 from serve_app.api.errors import ApiError, foreseen
 from serve_app.api.workers import Workers
 from serve_app.config import ServerConfig
@@ -33,17 +33,6 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-
-# ASCII only: some clients split events at Unicode's line separators too.
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-
-
-def encode_json(payload: Any) -> bytes:
-    return _to_json(payload).encode()
-
-
-def encode_events(events: Iterable[Any]) -> bytes:
-    return "".join([f"data: {_to_json(event)}\n\n" for event in events]).encode()
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,8 +12,9 @@ from typing import Any
 
 from model_runtime.request import Delta, Finish, TokenLogprobs
 from serve_app.api.draft import Draft, Plan
+from serve_app.api.encoding import encode_events, encode_json, encode_large
 from serve_app.api.errors import ApiError
-from serve_app.api.exchange import Exchange, encode_events, encode_json
+from serve_app.api.exchange import Exchange
 from serve_app.service import ModelService, Unavailable
 from slotwise_kernels.sampling import NO_TOKEN_LEFT
 
@@ -67,13 +68,10 @@ class Writer(ABC):
             events += self.events(delta)
         return encode_events(events) + (self.end_of_stream if self.finished else b"")
 
-    def write_whole(self, choices: list[list[Delta]]) -> bytes:
-        return encode_json(self.whole([_joined(deltas) for deltas in choices]))
-
     def report(self, choice: int = 0) -> Json:
         """What every response tells of a finished choice."""
         finish, prompt = self.finishes[choice], choice // self.settings.n
-        details = {
+        details: Json = {
             "seed": self.plan.requests[prompt].seed,
             "stop_reason": finish.reason,
             "shifts": finish.shifts,
@@ -143,10 +141,16 @@ async def _collect(exchange: Exchange, writer: Writer, batches: Batches) -> None
         for delta in batch:
             writer.record(delta)
             choices[delta.choice].append(delta)
-    if writer.finished:
-        write = partial(writer.write_whole, choices)
-        is_small = writer.num_choices == 1 and writer.settings.top_logprobs is None
-        await exchange.respond(write() if is_small else await exchange.off_loop(write))
+    if not writer.finished:
+        return
+
+    def whole() -> Any:
+        return writer.whole([_joined(deltas) for deltas in choices])
+
+    if writer.num_choices == 1 and writer.settings.top_logprobs is None:
+        await exchange.respond(encode_json(whole()))
+    else:
+        await exchange.respond(await exchange.off_loop(lambda: encode_large(whole())))
 
 
 async def _drain(batches: Batches) -> None:

@@ -68,7 +68,7 @@ def _setting(name: str) -> Schema:
 
 
 _BIAS = _either(NUMBER, {"const": False})
-_SHAPED_SETTINGS = {
+_SHAPED_SETTINGS: dict[str, Schema] = {
     "samplers": _either(TEXT, _list(TEXT)),
     "grammar": TEXT,
     "logit_bias": _either(

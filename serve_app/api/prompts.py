@@ -25,7 +25,7 @@ def encode_mixed(codec: Codec, content: Any, param: str, add_special: bool) -> I
     """As in llama.cpp, a beginning-of-text token is added only before text, never before ids."""
     if not isinstance(content, str | list):
         raise mistyped(param, "text or a list of token ids", content)
-    parts = [content] if isinstance(content, str) else content
+    parts: list[Any] = [content] if isinstance(content, str) else content
     strings = [index for index, part in enumerate(parts) if isinstance(part, str)]
     if len(strings) > MAX_MIXED_STRINGS:
         raise InvalidRequest(f"`{param}` may mix at most {MAX_MIXED_STRINGS} strings with its ids.", param)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
-from serve_app.api.exchange import Access, Exchange, encode_json
+from serve_app.api.encoding import encode_json
+from serve_app.api.exchange import Access, Exchange
 from serve_app.api.routes import chat, completions, embeddings, llama, operations, triton
 
 

@@ -36,6 +36,7 @@ def api(served):
         yield client
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's opinion of /v1/completions
 def test_the_openai_client_chats_and_completes(api):
     options = {"model": MODEL, "temperature": 0, "max_tokens": 12}
     whole = api.chat.completions.create(messages=CAPITAL, **options)
@@ -100,6 +101,8 @@ def test_langchain_invokes_streams_and_calls_tools(served):
 
 def test_a_huge_temperature_gives_the_same_nonsense_on_every_route(served):
     fields = {"seed": 1, "max_tokens": 10, "logprobs": True}
+    prompt = served.client.post("/apply-template", json={"messages": CAPITAL}).json()["prompt"]
+    fields |= {"messages": CAPITAL, "prompt": prompt, "text_input": prompt}  # each route reads its own
     answers = [ask(served.client, *way, temperature=100, top_k=100, **fields) for way in WAYS]
     assert len({answer.texts[0] for answer in answers}) == 1
     sensible = ask(served.client, "chat", temperature=0, **fields)

@@ -8,6 +8,7 @@ import pytest
 
 from serve_app.api.body import MAX_BODY_BYTES
 from serve_app.api.chat.template import ChatTemplate
+from serve_app.api.encoding import encode_json, encode_large
 from tests.api.support import answer_of, error_of, post, user
 from tests.local_server import eventually
 
@@ -41,6 +42,24 @@ def padded_schema(num_bytes):
 def test_a_limit_is_exact(client, most, too_much, param):
     answer_of(post(client, "completions", max_tokens=1, **most))
     assert error_of(post(client, "completions", max_tokens=1, **too_much))["param"] == param
+
+
+def test_a_small_request_cannot_ask_for_a_huge_response(client):
+    echoing = {"prompt": [5] * 2000, "echo": True, "logprobs": 20, "n": 256}
+    assert error_of(post(client, "completions", **echoing))["param"] == "echo"
+    assert error_of(post(client, "triton", True, id="x" * 257))["param"] == "id"
+    bulky = {"x" * 100_000: 1, "json_schema": padded_schema(100_000)}
+    response = post(client, "llama", n=64, n_predict=0, **bulky)
+    assert len(answer_of(response)) == 64
+    assert len(response.content) < 200_000
+
+
+def test_a_large_response_is_encoded_to_the_same_bytes():
+    payload = {
+        "choices": [{"logprobs": {"top": [{"é": n / 7} for n in range(1000)]}, "none": []}] * 2,
+        "n": {},
+    }
+    assert encode_large(payload) == encode_json(payload)
 
 
 def test_the_largest_body_is_read(client):

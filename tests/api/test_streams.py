@@ -74,9 +74,8 @@ def test_joined_deltas_equal_the_whole_message(client, model, tool_choice, seed,
 
 
 FRAGMENTS = [
-    # Biases towards thinking, ending the thought, and calling.
-    "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<", "</th", "<tool", "\n", " ", "é",
-    '{"name": "f", "arguments": {', '{"name": "', "{", "}", '"', "\\", "text",
+    "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<", "</th", "<tool", "\n", " ",
+    "é", '{"name": "f", "arguments": {', '{"name": "', "{", "}", '"', "\\", "text",
 ]  # fmt: skip
 shapes = st.builds(
     ReplyShape,

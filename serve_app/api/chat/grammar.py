@@ -28,7 +28,7 @@ def shape_reply(draft: Draft, conversation: Conversation, thinking: Thinking) ->
     calls = conversation.call_format if use.allowed else None
     shape = ReplyShape(thinking, calls, text_before_calls=not (own or (calls and calls.bare)))
     if calls or (own and thinking != "never"):
-        lark = reply_grammar(shape, use, own and own.source, conversation.template.marker_ids)
+        lark = reply_grammar(shape, use, own.source if own else None, conversation.template.marker_ids)
         draft.constrain(Grammar("lark", lark), "tools" if calls else draft.spelling("grammar"))
     return shape
 

@@ -55,7 +55,9 @@ class _ChatWriter(OpenAIWriter):
             changes = [{"role": "assistant", "content": None}, *(changes or [{}] * bool(delta.logprobs))]
         elif delta.logprobs and not changes:
             changes = [{}]
-        choices = [{"index": index, "delta": c, "logprobs": None, "finish_reason": None} for c in changes]
+        choices: list[Json] = [
+            {"index": index, "delta": c, "logprobs": None, "finish_reason": None} for c in changes
+        ]
         if delta.logprobs:
             choices[-1]["logprobs"] = chat_logprobs(self.codec.vocabulary.token_bytes, delta.logprobs)
         if delta.finish:

@@ -8,6 +8,8 @@ from serve_app.api.logprobs import CompletionLogprobs
 from serve_app.api.prompts import read_prompts
 from serve_app.api.routes.openai_writer import OpenAIWriter, read_streaming
 
+MAX_ECHOED_SCORES = 2**21  # repeating them for each choice costs the sender no tokens, and us memory
+
 
 async def completions(exchange: Exchange) -> None:
     await generate(exchange, exchange.body.take("model", str), _read)
@@ -21,7 +23,15 @@ def _read(draft: Draft) -> Writer:
     stream, include_usage = read_streaming(body)
     echo = body.take("echo", bool, False)
     prompts = read_prompts(draft, "prompt")
-    plan = draft.plan(prompts, prompt_logprobs=echo and draft.settings.top_logprobs is not None)
+    alternatives = draft.settings.top_logprobs if echo else None
+    if alternatives is not None:
+        num_scores = sum(len(prompt.tokens) for prompt in prompts) * draft.settings.n * (alternatives + 1)
+        if num_scores > MAX_ECHOED_SCORES:
+            message = (
+                f"`echo` would report {num_scores} log probabilities, over the limit of {MAX_ECHOED_SCORES}."
+            )
+            raise InvalidRequest(message, "echo")
+    plan = draft.plan(prompts, prompt_logprobs=alternatives is not None)
     return _CompletionWriter(draft, plan, stream, include_usage, echo)
 
 

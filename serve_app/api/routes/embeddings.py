@@ -6,7 +6,8 @@ from typing import Any
 
 from model_runtime.request import InvalidRequest
 from serve_app.api.draft import unused_fields
-from serve_app.api.exchange import Exchange, encode_json
+from serve_app.api.encoding import encode_large
+from serve_app.api.exchange import Exchange
 from serve_app.fields import mistyped
 from serve_app.service import EmbeddingRequest, Embeddings, EmbeddingService
 
@@ -58,13 +59,13 @@ def _is_token_list(value: Any) -> bool:
 
 
 def _write(result: Embeddings, model: str, as_base64: bool, ignored: list[str]) -> bytes:
-    def entry(index: int, vector: bytes) -> bytes:
-        values = (
+    def values(vector: bytes) -> Any:
+        return (
             base64.b64encode(vector).decode() if as_base64 else struct.unpack(f"<{len(vector) // 4}f", vector)
         )
-        return encode_json({"object": "embedding", "index": index, "embedding": values})
 
+    data = [{"object": "embedding", "index": i, "embedding": values(v)} for i, v in enumerate(result.vectors)]
     usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
-    rest = encode_json({"object": "list", "model": model, "usage": usage, "slotwise": {"ignored": ignored}})
-    # One vector at a time, since the JSON encoder holds the GIL for all that it is given.
-    return b'{"data":[%b],%b' % (b",".join(map(entry, range(len(result.vectors)), result.vectors)), rest[1:])
+    return encode_large(
+        {"object": "list", "model": model, "data": data, "usage": usage, "slotwise": {"ignored": ignored}}
+    )

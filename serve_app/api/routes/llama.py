@@ -11,7 +11,8 @@ from serve_app.api.body import MAX_BODY_BYTES, Fields
 from serve_app.api.catalog import ModelText
 from serve_app.api.chat.conversation import read_conversation
 from serve_app.api.draft import Draft, Plan, settle, unused_fields
-from serve_app.api.exchange import Exchange, encode_json
+from serve_app.api.encoding import encode_json, encode_large
+from serve_app.api.exchange import Exchange
 from serve_app.api.generation import Json, Writer, generate
 from serve_app.api.logprobs import llama_logprobs
 from serve_app.api.prompts import encode_mixed, read_prompts
@@ -86,7 +87,8 @@ class _CompletionWriter(Writer):
             "stop": True,
             "model": self.plan.model,
             "prompt": self._prompt_texts[prompt],
-            "generation_settings": _described(self.settings) | in_force,
+            # Biases and grammars can be large, so only the first choice repeats them.
+            "generation_settings": (_described(self.settings) if choice == 0 else {}) | in_force,
             "stop_type": _STOP_TYPES.get(finish.reason, "limit"),
             "stopping_word": finish.stop_text or "",
             "tokens_cached": finish.cached_tokens,
@@ -139,7 +141,7 @@ async def _answer_with_text_model(
     def work() -> bytes:
         payload = answer(exchange.body, text)
         unused_fields(exchange.body, exchange.server.config.strict_fields and not takes_any_field)
-        return encode_json(payload)
+        return encode_large(payload)
 
     await exchange.respond(await exchange.off_loop(work))
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from serve_app.accounting.observer import CONTENT_TYPE
 from serve_app.api.catalog import Target, no_such_model
+from serve_app.api.encoding import encode_json
 from serve_app.api.errors import ApiError
-from serve_app.api.exchange import Exchange, encode_json
+from serve_app.api.exchange import Exchange
 
 
 async def list_models(exchange: Exchange) -> None:

@@ -9,7 +9,7 @@ from serve_app.api.exchange import Exchange
 from serve_app.api.generation import Json, Writer, finish_reason, generate
 from serve_app.api.logprobs import llama_logprobs
 from serve_app.api.prompts import read_prompts
-from serve_app.fields import show
+from serve_app.fields import MAX_STRING_CHARACTERS, mistyped, show
 
 
 async def generate_whole(exchange: Exchange) -> None:
@@ -41,6 +41,8 @@ def _read(draft: Draft, stream: bool) -> Writer:
     if body.take("stream", bool, stream) != stream:
         body.ignored.append("stream")  # the route decides
     client_id, echo = body.take("id", str), not body.take("exclude_input_in_output", bool, True)
+    if client_id and len(client_id) > MAX_STRING_CHARACTERS:  # every event repeats it
+        raise mistyped("id", f"at most {MAX_STRING_CHARACTERS} characters long", client_id)
     return _TritonWriter(draft, draft.plan(read_prompts(draft, "text_input")), stream, client_id, echo)
 
 
