@@ -8,7 +8,6 @@ comparison to a mask.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +15,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-
-# Triton 3.9 fuses multiplications with additions as earlier releases do, but warns unless it is asked to.
-os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 HEAD_DIMS = (64, 128, 256)  # a head is padded to the next of these
