@@ -90,7 +90,7 @@ def _serve_embedded(config: ServerConfig, terminal: Terminal) -> NoReturn:
         finally:
             _ignore_signals()
             terminal.end_progress()
-    sys.stdout.flush()
+            _silence()
     os._exit(status)  # Ray's exit handlers would wait for the processes that have just been ended
 
 
@@ -124,6 +124,13 @@ def _stop_on_signals() -> None:
 def _ignore_signals() -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _silence() -> None:
+    """Ray's client library complains, from native code, when its peers are ended."""
+    with open(os.devnull, "wb") as nowhere:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _url(config: ServerConfig) -> str:

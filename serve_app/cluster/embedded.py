@@ -23,7 +23,7 @@ from serve_app.cluster.settings import REPLICA_ENVIRONMENT
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 80 * 1024**2  # about Ray's minimum; requests travel by gRPC, not through the store
 _MAX_TEMP_PATH = 24  # Ray's socket paths add 80 bytes, and the limit is 107
-# A raylet must have an agent, and dies with it. This one does nothing, and ends with the raylet's pipe.
+# A raylet must have its agents, and dies with them. This one does nothing, and ends with the raylet's pipe.
 _IDLE_AGENT = """sh -c 'trap "" INT TERM HUP; exec cat'"""
 
 _ENVIRONMENT = {
@@ -66,7 +66,7 @@ class EmbeddedRay:
     def __init__(self, folder: Path, workers: int) -> None:
         """Start Ray with `workers` processes warming up, and connect. Call it on the main thread."""
         os.environ.update(_ENVIRONMENT, RAY_AUTH_TOKEN=secrets.token_hex(32))
-        for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT"):
+        for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT", "RAY_RUNTIME_ENV_HOOK"):
             os.environ.pop(name, None)
         # gRPC would send loopback calls through the user's proxy; downloads still use it.
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
@@ -95,31 +95,38 @@ class EmbeddedRay:
             raise StartError(f"Ray's {name} has died; --verbose keeps its logs")
 
 
-def start_node(folder: Path, **parameters: object) -> Any:
-    """A node as `ray.init` starts it, less the dashboard, its agent, and the two monitors."""
+def start_node(folder: Path, *, runtime_environments: bool = False, **parameters: object) -> Any:
+    """A node as `ray.init` starts it, less the dashboard, the two monitors and the raylet's agents."""
     from ray._private import services
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
     raylet = import_module("ray._raylet")
     start_process = services.start_ray_process
+    idle_agents = ["--dashboard_agent_command"]
+    # The raylet waits for its agents' ports; -1 is how a minimal install says that it has none.
+    ports = dict.fromkeys(("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"), -1)
+    if not runtime_environments:  # their agent delays the first worker, and outlives a killed Ray by a minute
+        idle_agents.append("--runtime_env_agent_command")
+        ports["RUNTIME_ENV_AGENT"] = -1
 
-    def start_without_agent(command: list[str], *arguments: object, **options: object) -> Any:
-        flag = "--dashboard_agent_command="
-        command = [flag + _IDLE_AGENT if word.startswith(flag) else word for word in command]
-        return start_process(command, *arguments, **options)
+    def start_with_idle_agents(command: list[str], *arguments: object, **options: object) -> Any:
+        command = [word for word in command if word.split("=")[0] not in idle_agents]
+        return start_process(
+            [*command, *(f"{flag}={_IDLE_AGENT}" for flag in idle_agents)], *arguments, **options
+        )
 
     class BareNode(Node):  # type: ignore[misc]
         def start_api_server(self, **options: object) -> None:
             """Even with the dashboard and statistics off, this process asks for cloud metadata."""
 
         def start_raylet(self, *arguments: object, **options: object) -> None:
-            # The raylet waits for the agent's ports; -1 is how a minimal install says that it has none.
-            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
-                name = getattr(raylet, f"{port}_PORT_NAME")
-                raylet.persist_port(self._session_dir, self._node_id, name, -1)
+            for name, port in ports.items():
+                raylet.persist_port(
+                    self._session_dir, self._node_id, getattr(raylet, f"{name}_PORT_NAME"), port
+                )
             with (
-                mock.patch.object(services, "start_ray_process", start_without_agent),
+                mock.patch.object(services, "start_ray_process", start_with_idle_agents),
                 mock.patch("ray._private.utils.get_dashboard_dependency_error"),  # it imports the dashboard
             ):
                 super().start_raylet(*arguments, **options)

@@ -60,7 +60,8 @@ class ModelReplica:
         progress = partial(console.progress, model.name)
         path = resolve(model.model, model.revision, progress)
         progress("starting", 0, 0)
-        threads = model.threads or max(1, allowed_cores() // (model.replicas.max if site.embedded else 1))
+        cores = allowed_cores()  # a thread without a core of its own would hold up every step
+        threads = min(model.threads or max(1, cores // (model.replicas.max if site.embedded else 1)), cores)
         if checkpoint_kind(path) == "embedding":
             import torch
 

@@ -72,7 +72,8 @@ if __name__ == "__main__":
     from serve_app.cluster.embedded import start_node
 
     parent = os.getppid()
-    node = start_node(Path(sys.argv[1]), num_cpus=1, gcs_address=sys.argv[2] if sys.argv[2:] else None)
+    head = sys.argv[2] if sys.argv[2:] else None
+    node = start_node(Path(sys.argv[1]), runtime_environments=True, num_cpus=1, gcs_address=head)
     print(node.gcs_address, flush=True)
     while os.getppid() == parent:
         time.sleep(1)

@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from model_runtime.host import allowed_cores
 from tests.cluster.levers import Stream
 from tests.resources import ROOT, SMOL
 from tests.servers import SLOTWISE, Server, is_alive, wait_until
@@ -41,30 +42,32 @@ def call_status(port, method, token=None):
     return grpc.StatusCode.OK
 
 
+@pytest.fixture(scope="class")
+def trace(tmp_path_factory):
+    return tmp_path_factory.mktemp("strace") / "calls"
+
+
+@pytest.fixture(scope="class")
+def server(levers, trace):
+    # -DD leaves the CLI as our child and strace out of its process group, so signals arrive as usual.
+    strace = (
+        "strace",
+        "-DDf",
+        "--seccomp-bpf",
+        "-qq",
+        "-e",
+        "trace=connect,sendto,sendmmsg",
+        "-o",
+        trace,
+    )
+    # As llama-server's users type it.
+    flags = ("-t", 16, "-m", SMOL, "-c", 6120, "--timeout", 30, "-ngl", 65)
+    with Server(*flags, command=(*strace, *SLOTWISE), env=levers.environment) as server:
+        yield server
+
+
 class TestOneLife:
     """The tests run in order against one server, traced from its start; the last ones end it."""
-
-    @pytest.fixture(scope="class")
-    def trace(self, tmp_path_factory):
-        return tmp_path_factory.mktemp("strace") / "calls"
-
-    @pytest.fixture(scope="class")
-    def server(self, levers, trace):
-        # -DD leaves the CLI as our child and strace out of its process group, so signals arrive as usual.
-        strace = (
-            "strace",
-            "-DDf",
-            "--seccomp-bpf",
-            "-qq",
-            "-e",
-            "trace=connect,sendto,sendmmsg",
-            "-o",
-            trace,
-        )
-        # As llama-server's users type it.
-        flags = ("-t", 16, "-m", SMOL, "-c", 6120, "--timeout", 30, "-ngl", 65)
-        with Server(*flags, command=(*strace, *SLOTWISE), env=levers.environment) as server:
-            yield server
 
     def test_the_official_client_chats_with_a_real_model(self, server):
         chat = openai.OpenAI(base_url=f"{server.url}/v1", api_key="no-key").chat.completions
@@ -78,6 +81,7 @@ class TestOneLife:
     def test_the_start_shows_notices_progress_and_the_result(self, server):
         for expected in ("--timeout is ignored", "-ngl is ignored", f"{SMOL}: starting", "window of 6,120"):
             assert expected in server.log
+        assert f"on {min(16, allowed_cores())} threads" in server.log
         assert f"Serving {SMOL} at {server.url}\n" in server.log
 
     def test_only_the_replica_loads_pytorch(self, server):
@@ -130,7 +134,7 @@ class TestOneLife:
             logs = Path(re.search(r"Ray's logs are in (\S+),", successor.log)[1])
             assert (logs / "raylet.out").exists()
             successor.process.kill()
-            wait_until(lambda: not any(map(is_alive, processes)), "Ray to end", timeout_s=60)
+            wait_until(lambda: not any(map(is_alive, processes)), "Ray to end", timeout_s=30)
         shutil.rmtree(logs.parent.parent)
 
 
@@ -216,10 +220,10 @@ def test_it_serves_from_a_wheel_outside_the_checkout(tiny, tmp_path):
         "env": {"PYTHONPATH": str(installed), "PYTHONDONTWRITEBYTECODE": ""},
         "cwd": tmp_path,
     }
-    with Server(tiny, **options) as server:
+    with Server(tiny, "--kernels", "reference", **options) as server:
         Stream(server.client).finished()
         assert "<html" in server.client.get("/").text
     # Byte code beside the sources shows which copy the driver, the ingress and the replica imported.
-    for module in ("serve_app/cli/serve", "serve_app/api/app", "slotwise_kernels/cpu/decoder"):
+    for module in ("serve_app/cli/serve", "serve_app/api/app", "slotwise_kernels/reference/decoder"):
         path = installed / module
         assert list((path.parent / "__pycache__").glob(f"{path.name}.*.pyc")), module
