@@ -80,7 +80,7 @@ class DryRule:
     def penalties(self, lengths: Tokens) -> NDArray[np.float32]:
         excess = lengths - self.settings.dry_allowed_length
         logs = math.log(bounded(self.settings.dry_multiplier)) + excess * math.log(self.settings.dry_base)
-        return np.exp(np.minimum(logs, math.log(LOGIT_LIMIT))).astype(np.float32)  # type: ignore[no-any-return]
+        return np.exp(np.minimum(logs, math.log(LOGIT_LIMIT))).astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 
 from model_runtime.sampling.backends import sample_function
 from model_runtime.sampling.guard import SamplerGuard
@@ -31,6 +32,22 @@ from tests.sampling.support import (
     random_cases,
     softmax,
 )
+
+
+@pytest.fixture(autouse=True)
+def prepare_each_module_once(monkeypatch):
+    """The interpreter spends half its time preparing Triton's language anew for each device function."""
+    prepare, prepared = interpreter._patch_lang, set()
+
+    def prepare_once(function):
+        if function.__name__ == "sample_rows":  # a launch, whose end undoes it
+            prepared.clear()
+        elif function.__module__ in prepared:
+            return None
+        prepared.add(function.__module__)
+        return prepare(function)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", prepare_once)
 
 
 class TestTritonSampler(SamplerRules):

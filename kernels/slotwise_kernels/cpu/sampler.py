@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from numba import int64  # casts to it spare Numba another compilation for an int32 or a constant
 from numpy.typing import NDArray
 
 from slotwise_kernels import sampling_table as table
@@ -71,9 +72,9 @@ class CpuSampler:
             packed, columns = table.pack_draws(draws)
             if len(self._results) < len(draws) or self._results.shape[1] != columns:
                 self._results = np.zeros((len(draws), columns))
-                self._argument[_RESULTS : _RESULTS_STRIDE + 1] = self._results.ctypes.data, 8 * columns
+                self._argument[_RESULTS : _RESULTS_STRIDE + 1] = [self._results.ctypes.data, 8 * columns]
             address = ctypes.addressof(ctypes.c_char.from_buffer(packed))
-            self._argument[: _LOGITS_STRIDE + 1] = address, logits.ctypes.data, logits.strides[0]
+            self._argument[: _LOGITS_STRIDE + 1] = [address, logits.ctypes.data, logits.strides[0]]
             self._in_use = packed, logits
         return ctypes.addressof(self._argument)
 
@@ -103,13 +104,13 @@ def _sample_row(argument: int, row_index: int, thread: int) -> None:
     result = float64_at(given[_RESULTS] + row_index * given[_RESULTS_STRIDE])
     c = candidates_at(given[_WORKSPACES] + thread * given[_WORKSPACE_STRIDE])
 
-    token = np.int64(row[table.SCORED])
+    token = int64(row[table.SCORED])
     scoring = token >= 0
     if not load_row(c, source, base + row[table.MASK] if row[table.MASK] and not scoring else 0):
         result[table.TOKEN] = table.TOKEN_NOT_FINITE
         return
     if not scoring:
-        stages.edit(c, base + row[table.BIAS], np.int64(row[table.BIAS + 1]), 1.0, -1.0, 0.0)
+        stages.edit(c, base + row[table.BIAS], int64(row[table.BIAS + 1]), 1.0, -1.0, 0.0)
     if c.alive == 0:
         result[table.TOKEN] = table.TOKEN_NONE_LEFT
         return
@@ -119,9 +120,9 @@ def _sample_row(argument: int, row_index: int, thread: int) -> None:
         for stage in range(chain[table.NUM_STAGES]):
             if c.alive > 1:
                 parameters = float64_at(base + row[table.CHAIN] + 4 * table.CHAIN_WORDS + 32 * stage)
-                _apply(c, parameters, np.int64(chain[table.MIN_KEEP]), base, row_address)
+                _apply(c, parameters, int64(chain[table.MIN_KEEP]), base, row_address)
         weigh(c)
-        index = stages.pick(c, stages.uniform(row, np.int64(DRAW_PURPOSE)))
+        index = stages.pick(c, stages.uniform(row, int64(DRAW_PURPOSE)))
         token = token_at(c, index)
         result[table.CANDIDATES] = c.alive
         result[table.FINAL_LOGPROB] = result[table.LOGPROB] = _logprob(c, float32_at(c.logits)[index])
@@ -129,10 +130,10 @@ def _sample_row(argument: int, row_index: int, thread: int) -> None:
 
     if chain[table.TOP_LOGPROBS] >= 0:
         if scoring or not chain[table.POST_SAMPLING]:
-            load_row(c, source, np.int64(0))
+            load_row(c, source, int64(0))
             weigh(c)
             result[table.LOGPROB] = _logprob(c, float32_at(source)[token])
-        _list_likeliest(c, np.int64(chain[table.TOP_LOGPROBS]), result)
+        _list_likeliest(c, int64(chain[table.TOP_LOGPROBS]), result)
 
 
 @inline
@@ -162,9 +163,9 @@ def _apply(c: Any, parameters: Any, min_keep: int, base: int, row_address: int) 
     floor, centre, mass, count = HOLE, BY_LOGIT, 0.0, c.alive
 
     if kind == Kind.PENALTIES:
-        stages.edit(c, base + row[table.SEEN], np.int64(row[table.SEEN + 1]), first, second, third)
+        stages.edit(c, base + row[table.SEEN], int64(row[table.SEEN + 1]), first, second, third)
     elif kind == Kind.DRY:
-        stages.edit(c, base + row[table.REPEATS], np.int64(row[table.REPEATS + 1]), 1.0, 1.0, 0.0)
+        stages.edit(c, base + row[table.REPEATS], int64(row[table.REPEATS + 1]), 1.0, 1.0, 0.0)
     elif kind == Kind.TEMPERATURE:
         if second > 0:
             weigh(c)
@@ -198,7 +199,7 @@ def _apply(c: Any, parameters: Any, min_keep: int, base: int, row_address: int) 
             if reaching > 1 and c.alive - (reaching - 1) >= min_keep:
                 stages.exclude_top(c, lowest)
     elif kind == Kind.MIROSTAT_1:
-        sort_logits(c, floor_for(c, np.int64(MIROSTAT_SAMPLE)))
+        sort_logits(c, floor_for(c, int64(MIROSTAT_SAMPLE)))
         count = stages.mirostat_count(c, mu)
     elif kind == Kind.MIROSTAT_2:
         weigh(c)

@@ -39,7 +39,7 @@ def edit(c: Any, address: int, count: int, repeat: float, frequency: float, pres
     edited, values = int32_at(address), float32_at(address + 4 * count)
     logits, tokens, length, scale = float32_at(c.logits), int32_at(c.tokens), c.length, c.scale
     for entry in range(count):
-        index = np.int64(edited[entry])
+        index = int(edited[entry])
         if length < c.vocab:
             index, end = 0, length - 1
             while index < end:

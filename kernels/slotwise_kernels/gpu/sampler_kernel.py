@@ -209,7 +209,7 @@ def _list_likeliest(
         tl.store(result + TOP + 2 * places + 1, _logprob(x, top, scale, total), kept)
         listed += tl.sum(kept.to(tl.int32))
         start += BLOCK
-    tl.store(result + LISTED, listed.to(tl.float64))
+    tl.store(result + LISTED, tl.cast(listed, tl.float64))
 
 
 @kernel()
