@@ -44,6 +44,7 @@ class Bench:
     client: Client
     findings: Findings
     seconds: float
+    active: list[str]  # the part of the crowd that sends requests
 
     async def complete(self, tenant: str, prompt: int, output: int, answer: Answer | None = None) -> Answer:
         """Random token ids, so that neither the cache nor speculation helps."""
@@ -129,18 +130,19 @@ async def scrape(bench: Bench) -> None:
         lines = (await bench.client.scrape()).text.count(b"\n")
         return began, time.perf_counter(), lines
 
-    for start in range(0, len(CROWD), 100):
-        await asyncio.gather(*(bench.must_complete(name, 1, 2) for name in CROWD[start : start + 100]))
+    for start in range(0, len(bench.active), 100):
+        await asyncio.gather(*(bench.must_complete(name, 1, 2) for name in bench.active[start : start + 100]))
     stream = Answer()
     streaming = asyncio.create_task(bench.complete("quiet", 8, 30_000, stream))
-    await asyncio.sleep(3)
+    while len(stream.event_times) < 40 and not streaming.done():
+        await asyncio.sleep(0.1)
     began, ended, lines = await timed()
     again = await timed()
     await asyncio.sleep(0.5)
     streaming.cancel()
     bench.findings.check(
         ended - began < 1,
-        f"a scrape of {lines} lines, beside a stream: {ended - began:.2f} s with all {len(CROWD)} tenants "
+        f"a scrape of {lines} lines, beside a stream: {ended - began:.2f} s with {len(bench.active)} tenants "
         f"active since the last (limit 1), {again[1] - again[0]:.2f} s with none",
     )
     gaps = list(pairwise(stream.event_times))
@@ -181,12 +183,12 @@ async def crowd(bench: Bench) -> None:
 
     check = bench.findings.check
     sizes = [resident_bytes(bench.server)["all"]]
-    for half in (CROWD[:500], CROWD[500:]):
+    for half in (bench.active[::2], bench.active[1::2]):
         statuses = await open_streams(half)
         sizes.append(resident_bytes(bench.server)["all"])
-        check(statuses == {200: 500}, f"500 streams of as many tenants: {dict(statuses)}")
+        check(statuses == {200: len(half)}, f"{len(half)} streams of as many tenants: {dict(statuses)}")
         check(await hang_up(), "none was cut, and after their hang-up all gauges are back at zero")
-    finding = "memory: {:.0f} MB before, {:.0f} MB with 500 open, {:.0f} MB with the next 500 (limit 5% more)"
+    finding = "memory: {:.0f} MB before, {:.0f} MB with those open, {:.0f} MB with the next (limit 5% more)"
     check(sizes[2] < 1.05 * sizes[1], finding.format(*(size / 1e6 for size in sizes)))
 
     statuses = await open_streams(["flood"] * (MAX_WAITING_PER_TENANT + SLOTS + 50))
@@ -213,9 +215,9 @@ PARTS: dict[str, Callable[[Bench], Awaitable[None]]] = {
 }
 
 
-async def run(server: Server, parts: list[str], seconds: float) -> Findings:
+async def run(server: Server, parts: list[str], seconds: float, active: int) -> Findings:
     async with connect(server.url) as client:
-        bench = Bench(server, client, Findings(), seconds)
+        bench = Bench(server, client, Findings(), seconds, CROWD[:active])
         await bench.must_complete("quiet", 128, 16)
         for name in parts:
             await PARTS[name](bench)
@@ -229,13 +231,14 @@ def main() -> int:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seconds", type=float, default=12, help="of measuring, for flood and for weights")
+    parser.add_argument("--active", type=int, default=len(CROWD), help="tenants, for scrape and for crowd")
     options = parser.parse_args()
     allow_many_sockets()
     with tempfile.TemporaryDirectory() as folder:
         tenants = write_tenants(Path(folder) / "tenants.yaml", TENANTS)
         flags = ["--ctx-size", 2048, "--slots", SLOTS, "--kv-tokens", 16384, "--tenants", tenants]
         with Server(options.model, *flags, key=f"key-{ADMIN}") as server:
-            findings = asyncio.run(run(server, options.only, options.seconds))
+            findings = asyncio.run(run(server, options.only, options.seconds, options.active))
     return bool(findings.missed)
 
 

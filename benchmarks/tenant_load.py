@@ -79,8 +79,11 @@ class Client:
         return answer
 
     async def scrape(self) -> "Scrape":
-        async with self._session.get("/metrics", headers=_bearer(ADMIN), raise_for_status=True) as response:
-            return Scrape(await response.read())
+        for _ in range(3):
+            async with self._session.get("/metrics", headers=_bearer(ADMIN)) as response:
+                if response.ok:
+                    return Scrape(await response.read())
+        raise RuntimeError(f"/metrics answers {response.status}")
 
     async def settled(self, patience_s: float = PATIENCE_S) -> bool:
         """Wait until nothing runs, waits or holds a block."""

@@ -22,6 +22,7 @@ __all__ = ["CONTENT_TYPE", "Health", "Observer"]
 
 logger = logging.getLogger(__name__)
 
+_SCRAPE_S = 20.0  # a large scrape on a starved machine is slow, and most wanted then
 _NO_LEDGER = "Statistics are unavailable while the ledger restarts."
 
 
@@ -82,7 +83,7 @@ class Observer:
         self.start()
         await self._reporter.flush()
         try:
-            return await self._link.patiently(lambda ledger: ledger.metrics())
+            return await self._link.patiently(lambda ledger: ledger.metrics(), _SCRAPE_S)
         except LedgerDown:
             raise Unavailable(_NO_LEDGER) from None
 
