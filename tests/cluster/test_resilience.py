@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from tests.cluster.levers import POISON_SEED, Stream, completion
-from tests.servers import Server, wait_until
+from tests.servers import Server, is_alive, wait_until
 
 STALL_TIMEOUT_S = 8
 KINDS = {
@@ -152,6 +152,20 @@ def test_a_replica_that_stops_advancing_is_replaced(server, levers, fault, cause
     assert stream.finished().text() == expected.text()
     assert stream.details["replica"] != expected.details["replica"]
     assert [record["failovers"] for record in records_of(server, stream.id)] == [1]
+
+
+@pytest.mark.slow
+def test_a_stream_outlives_a_replica_that_goes_silent_without_closing_its_connections(server, levers):
+    expected = Stream(server.client, seed=4).finished().text()
+    before = server.metric("failovers_total")
+    with levers.holding():
+        stream = Stream(server.client, seed=4).begun()
+        (frozen,) = server.replicas("model-tiny")
+        frozen.suspend()
+        wait_until(lambda: server.metric("failovers_total") > before, "the ingress to give the replica up")
+        assert is_alive(frozen)  # so it was the silence that told
+    assert stream.finished().text() == expected
+    wait_until(lambda: not is_alive(frozen), "Ray to end the frozen replica")
 
 
 @pytest.mark.slow
