@@ -8,7 +8,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from model_runtime.models.files import refusing
 from model_runtime.options import StartError
@@ -39,7 +39,8 @@ def download(
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            super().__init__(*args, **options | {"file": io.StringIO(), "disable": False})
+            options.update(file=io.StringIO(), disable=False)
+            super().__init__(*args, **options)
 
         def display(self, msg: str | None = None, pos: int | None = None) -> None:
             # The library keeps several bars: of files, of bytes received and of bytes written.
