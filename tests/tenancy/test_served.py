@@ -158,8 +158,7 @@ def test_a_short_soak(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_crowd_on_ray_is_served_or_refused_and_leaves_nothing_behind(tmp_path):
+def test_a_crowd_on_ray_is_served_or_refused_and_leaves_nothing_behind():
     require_loopback_only()
-    model = write_tiny_model(tmp_path, tokenizer=True)
-    command = [sys.executable, "-m", "benchmarks.tenancy", "--only", "crowd", "--model", str(model)]
+    command = [sys.executable, "-m", "benchmarks.tenancy", "--only", "crowd"]
     subprocess.run(command, cwd=ROOT, check=True, timeout=1200)
