@@ -11,6 +11,7 @@ from serve_app.fields import as_integer, mistyped
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_NESTING = 64
+MAX_CONTAINERS = 2**19  # the parser holds the GIL, and millions of empty lists would take it a second
 
 T = TypeVar("T")
 _EXPECTED = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
@@ -39,15 +40,26 @@ async def read_body(request: Request) -> bytes:
 def parse_json(text: bytes) -> Any:
     """NaN and Infinity get through, so that their field can be named. Lone surrogates do not."""
     too_deep = InvalidRequest(f"The body nests deeper than {MAX_NESTING} levels.")
+    openings = _count_openings(text)
+    if openings > MAX_CONTAINERS and _count_openings(_without_strings(text)) > MAX_CONTAINERS:
+        raise InvalidRequest(f"The body holds more than {MAX_CONTAINERS} lists and objects.")
     try:
         value = from_json(text.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None
         raise InvalidRequest(f"The body is not valid JSON: {error}.") from None
-    if text.count(b"[") + text.count(b"{") > MAX_NESTING and _nests_too_deeply(value):
+    if openings > MAX_NESTING and _nests_too_deeply(value):
         raise too_deep
     return value
+
+
+def _count_openings(text: bytes) -> int:
+    return text.count(b"[") + text.count(b"{")
+
+
+def _without_strings(text: bytes) -> bytes:
+    return b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
 
 
 def _nests_too_deeply(value: Any) -> bool:

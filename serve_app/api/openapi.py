@@ -62,11 +62,12 @@ def _setting(name: str) -> Schema:
     elif name in _SHAPED_SETTINGS:
         schema = _SHAPED_SETTINGS[name]
     else:
-        schema = {bool: BOOLEAN, int: INTEGER, float: NUMBER, str: _SHORT_TEXT}[kind]
+        schema = _PLAIN_TYPES[kind]
     bounds = {"minimum": declared.minimum, "maximum": declared.maximum, "default": getattr(Settings(), name)}
     return schema | {key: value for key, value in bounds.items() if value not in (None, ())}
 
 
+_PLAIN_TYPES: dict[type, Schema] = {bool: BOOLEAN, int: INTEGER, float: NUMBER, str: _SHORT_TEXT}
 _BIAS = _either(NUMBER, {"const": False})
 _SHAPED_SETTINGS: dict[str, Schema] = {
     "samplers": _either(TEXT, _list(TEXT)),

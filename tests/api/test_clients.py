@@ -56,7 +56,9 @@ def test_the_openai_client_chats_and_completes(api):
 
 def test_the_openai_clients_helpers_parse_and_accumulate(api):
     options = {"model": MODEL, "messages": CAPITAL, "temperature": 0, "max_tokens": 100}
-    parsed = api.chat.completions.parse(response_format=Place, logprobs=True, **options).choices[0]
+    answer = api.chat.completions.parse(response_format=Place, logprobs=True, seed=3, **options)
+    parsed = answer.choices[0]
+    assert answer.slotwise["seed"] == 3
     assert isinstance(parsed.message.parsed, Place)
     with api.chat.completions.stream(response_format=Place, logprobs=True, **options) as stream:
         kinds = {event.type for event in stream}

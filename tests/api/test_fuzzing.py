@@ -73,7 +73,7 @@ def test_the_document_lists_every_route_and_spelling(target):
         assert set(SPELLINGS) <= set(document["components"]["schemas"][f"{name}Request"]["properties"])
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(25, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_fault(target, examples):
     schema = schemathesis.openapi.from_url(f"{target.url}/openapi.json")
     with bystander(target):

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from serve_app.api.body import MAX_BODY_BYTES
+from serve_app.api.body import MAX_BODY_BYTES, MAX_CONTAINERS
 from serve_app.api.chat.template import ChatTemplate
 from serve_app.api.encoding import encode_json, encode_large
 from tests.api.support import answer_of, error_of, post, user
@@ -26,6 +26,7 @@ def padded_schema(num_bytes):
     [
         ({"x": nested(63)}, {"x": nested(64)}, None),
         ({"x": "[" * 99}, {"x": nested(500)}, None),
+        ({"x": '\\"' + "[" * 2 * MAX_CONTAINERS}, {"x": ["\\", *[[]] * MAX_CONTAINERS]}, None),
         ({"prompt": ["a"] * 128, "n": 2}, {"prompt": ["a"] * 129, "n": 2}, "n"),
         ({"prompt": ["a"] * 256}, {"prompt": ["a"] * 257}, "prompt"),
         ({"stop": [f"{n:256}" for n in range(64)]}, {"stop": ["x"] * 65}, "stop"),
@@ -37,7 +38,7 @@ def padded_schema(num_bytes):
         ),
         ({"prompt": [5] * 2048}, {"prompt": [5] * 2049}, "prompt"),
     ],
-    ids=["nesting", "recursion", "choices", "prompts", "stop", "logprobs", "schema", "window"],
+    ids=["nesting", "recursion", "containers", "choices", "prompts", "stop", "logprobs", "schema", "window"],
 )
 def test_a_limit_is_exact(client, most, too_much, param):
     answer_of(post(client, "completions", max_tokens=1, **most))
