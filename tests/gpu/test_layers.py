@@ -120,13 +120,11 @@ def test_a_token_that_is_not_finite_harms_no_other_in_a_mixture(device):
     assert_close(ops.mix(x.to(device), mixture, "silu")[1::2], reference_mix(x[1::2], mixture))
 
 
-@both_types
-@pytest.mark.parametrize("buckets", [(), (32,)])
-def test_adapters_of_different_ranks_and_targets_share_a_batch(device, buckets, dtype):
-    inputs, columns = (
-        200,
-        {"layers.1.q": slice(0, 300), "layers.1.k": slice(300, 324), "layers.1.v": slice(324, 348)},
-    )
+@pytest.mark.parametrize(
+    ("dtype", "inputs", "buckets"), [(torch.float32, 1100, ()), (torch.bfloat16, 200, (32,))]
+)
+def test_adapters_of_different_ranks_and_targets_share_a_batch(device, dtype, inputs, buckets):
+    columns = {"layers.1.q": slice(0, 300), "layers.1.k": slice(300, 324), "layers.1.v": slice(324, 348)}
 
     def adapter(**ranks):
         matrices = {"layers.0.q": (torch.ones(1, inputs), torch.ones(300, 1))}

@@ -249,6 +249,7 @@ def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale:
         KEYS=keys,
         DIMS=dims,
         STAGES=stages,
+        num_warps=8 if dims * queries.itemsize > 512 else 4,  # four would run out of registers
     )
     if step.shape.partials:
         _merge_kernel[tokens, heads](result, partials, log_masses, step.token_splits, heads, head_dim, dims)

@@ -101,8 +101,13 @@ class StepPacker:
         token_ids = [token for chunk in chunks for token in chunk.token_ids]
         slots = np.full(shape.tokens, -1)
         slots[:tokens] = cache_slots(chunks)
-        sections = [
-            *(token_ids, slots, outputs, token_splits, items, tiles),
+        sections: list[Integers | list[int]] = [
+            token_ids,
+            slots,
+            outputs,
+            token_splits,
+            items,
+            tiles,
             *(layout.key_positions for layout in layouts),
             *(layout.regions for layout in layouts),
         ]
