@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 
+# The SDK calls this schema deprecated, but older Grafanas read no other.
 from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat, timeseries
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as models

@@ -21,7 +21,6 @@ def metrics_in(text: str) -> set[str]:
     return {re.sub("_(bucket|count|sum)$", "", name) for name in re.findall(r"\bslotwise_(\w+)", text)}
 
 
-@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # older Grafanas read only the first schema
 def test_committed_files_match_their_generator():
     files = generated_files()
     stale = [path.name for path, text in files.items() if path.read_text() != text]
