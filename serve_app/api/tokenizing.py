@@ -18,12 +18,19 @@ _LONGEST_SLICE = 8 * _SLICE_CHARACTERS
 _CUTS = (re.compile(r"(?<=[^\W_])(?= \w)"), re.compile(r"(?<=\n)(?=\w)"))
 
 
+def _without_word_cache(backend: Any) -> Any:
+    """Each thread would fill a cache of its own, of about 5 MB, and keep it for good."""
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(0)
+    return backend
+
+
 class Codec:
     """Encodes plain prompts, in which control tokens are real."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self.backend = vocabulary.pretrained.backend_tokenizer
+        self.backend = _without_word_cache(vocabulary.pretrained.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
 
@@ -109,7 +116,7 @@ class ControlTokens:
         for added in description["added_tokens"]:
             if added["content"] in self._numbers:
                 added["content"] = self._secret_name(added["content"])
-        twin = type(self._backend).from_str(json.dumps(description))
+        twin = _without_word_cache(type(self._backend).from_str(json.dumps(description)))
         return twin, {
             twin.token_to_id(added["content"]): added["id"] for added in description["added_tokens"]
         }
