@@ -5,8 +5,11 @@ BIN := .venv/bin
 GPU_PYTHON = PYTHONPATH=.:kernels $(if $(wildcard .venv/.dev),$(BIN)/python,python3)
 # Tests run in a network namespace that holds only loopback, where one can be made.
 ISOLATED = $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
+PYTEST = OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/python -m pytest -q
+KERNEL_TESTS := tests/cpu tests/models tests/sampling
+WHOLE_OUTPUT := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 
-.PHONY: serve install test test-slow test-gpu test-inputs lint bench bench-gpu soak
+.PHONY: serve install test test-kernels test-server test-slow test-gpu test-inputs lint bench bench-gpu soak
 
 serve: .venv/.runtime
 	@exec $(BIN)/slotwise serve $(MODEL) $(ARGS)
@@ -27,13 +30,19 @@ test-inputs: install
 	scripts/install-test-tools
 	$(BIN)/python scripts/fetch-test-models
 
-# Triton chooses its interpreter at import, so the GPU tests have a process of their own.
+# Two halves, side by side. Triton chooses its interpreter at import, so its tests have a process of their own.
 test: test-inputs
-	$(ISOLATED) $(BIN)/python -m pytest -q tests/gpu
-	$(ISOLATED) $(BIN)/python -m pytest -q --ignore tests/gpu $(ARGS)
+	$(MAKE) --no-print-directory --keep-going --jobs 2 $(WHOLE_OUTPUT) test-kernels test-server
+
+test-kernels:
+	$(PYTEST) tests/gpu $(ARGS)
+	$(PYTEST) $(KERNEL_TESTS) $(ARGS)
+
+test-server:
+	$(PYTEST) $(addprefix --ignore ,tests/gpu $(KERNEL_TESTS)) $(ARGS)
 
 test-slow: test-inputs
-	$(ISOLATED) $(BIN)/python -m pytest -q --ignore tests/gpu -m slow $(ARGS)
+	$(PYTEST) --ignore tests/gpu -m slow $(ARGS)
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)

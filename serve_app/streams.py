@@ -11,6 +11,9 @@ from itertools import chain
 
 from model_runtime.request import Delta
 
+# From this many on, batches go out half as often: each costs the model's cores about a millisecond.
+_MANY_STREAMS = 8
+
 
 class Outbox:
     """The deltas of one request, on their way out. Only `put` may be called from another thread."""
@@ -76,7 +79,11 @@ class Flusher:
                 outbox.ended.set_result(None)
         if self.stopped and self._interval_s and self._streams:
             self.stopped = False
-            self._loop.call_later(self._interval_s, self._on_timer)
+            self._start_timer()
+
+    def _start_timer(self) -> None:
+        stretch = 2 if len(self._streams) >= _MANY_STREAMS else 1
+        self._loop.call_later(stretch * self._interval_s, self._on_timer)
 
     def _on_timer(self) -> None:
         # Set first, so that a delta which the scan below misses wakes the loop itself.
@@ -86,7 +93,7 @@ class Flusher:
                 outbox.due.set()
                 self.stopped = False
         if not self.stopped:
-            self._loop.call_later(self._interval_s, self._on_timer)
+            self._start_timer()
 
 
 def coalesce(deltas: list[Delta]) -> list[Delta]:

@@ -1,6 +1,7 @@
 """One replica of one model, as a Ray Serve deployment."""
 
 import asyncio
+import gc
 import logging
 import os
 import time
@@ -51,6 +52,9 @@ class ModelReplica:
         with start_errors_as_one_line():
             # Off the loop, on which Ray's controller asks how the start is going.
             self._service = await asyncio.to_thread(self._load, config, site, RemoteLedger(ledger), console)
+        # A full collection over all that the imports left would hold up a step.
+        gc.collect()
+        gc.freeze()
         self._service.start()
         self._watcher = in_background(self._watch())
 
