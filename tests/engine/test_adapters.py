@@ -34,7 +34,8 @@ class Shelf:
 
     def finish(self, *answers):
         while not all(answer.done for answer in answers):
-            if not self.rig.step():
+            # A step that only fails a request also reports nothing more to do.
+            if not self.rig.step() and not all(answer.done for answer in answers):
                 assert self.news.acquire(timeout=60)
             assert sum(self.rig.core.decoder.adapters.values()) <= 2 * ADAPTER_BYTES
         return answers[0]

@@ -165,12 +165,15 @@ def load_f16(builder: Any, address: Any) -> Any:
         return builder.fpext(llvm.load(builder, address, _HALVES), FLOATS)
     bits = builder.shl(builder.sext(llvm.load(builder, address, SHORTS), INTS), filled(INTS, 13))
     moved = builder.bitcast(builder.and_(bits, filled(INTS, ~0x70000000)), FLOATS)
-    return builder.fmul(moved, filled(FLOATS, _HALF_REBIAS))
+    exponent = filled(INTS, 0x1F << 23)
+    not_finite = builder.icmp_signed("==", builder.and_(bits, exponent), exponent)
+    special = builder.bitcast(builder.or_(bits, filled(INTS, 0xFF << 23)), FLOATS)
+    return builder.select(not_finite, special, builder.fmul(moved, filled(FLOATS, _HALF_REBIAS)))
 
 
 @operation(_VOID, _ADDRESS, floats)
 def store_f16(builder: Any, address: Any, value: Any) -> None:
-    """The values must lie within float16's range."""
+    """The values must lie within float16's range, or be NaN."""
     if host().converts_halves:
         llvm.store(builder, address, builder.fptrunc(value, _HALVES))
         return
