@@ -201,7 +201,7 @@ async def crowd(bench: Bench) -> None:
 async def cost(bench: Bench) -> None:
     """The workload "sixteen", for a tenant with no quota, which needs no ledger, and for one with all."""
     rates: dict[str, list[float]] = {"quiet": [], "limited": []}
-    for tenant in ("quiet", "limited", "limited", "quiet", "quiet", "limited"):
+    for tenant in ("quiet", "limited", "limited", "quiet") * 4:  # single runs differ by more than the limit
         began = time.perf_counter()
         await asyncio.gather(*(bench.must_complete(tenant, 128, 128) for _ in range(16)))
         rates[tenant].append(16 * 128 / (time.perf_counter() - began))

@@ -87,9 +87,7 @@ def stream_from(url: str, body: dict[str, Any]) -> Stream:
     """One streamed completion, or chat if the body has messages."""
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=1800)
-    payload = json.dumps(
-        {"model": "bench", "stream": True, "stream_options": {"include_usage": True}, **body}
-    )
+    payload = json.dumps({"stream": True, "stream_options": {"include_usage": True}, **body})
     sent_at = time.perf_counter()
     connection.request("POST", route, payload, {"Content-Type": "application/json"})
     response = connection.getresponse()
