@@ -214,6 +214,8 @@ def attend(state: Any, op: Any, task: int, scratch: int) -> None:
     tile, kv_head = tile_at(kind.tiles + task // state.num_kv_heads * TILE_BYTES), task % state.num_kv_heads
     sharing, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
     first_row, end_row = tile.first_row, tile.first_row + tile.num_rows
+    if first_row >= state.num_tokens:  # trimmed
+        return
     restored = scratch + _RESULTS + FLOAT_TILE_ROWS * size
     queries = restored + SEGMENT_TOKENS * size
     for row in range(first_row, end_row):

@@ -101,6 +101,8 @@ class Program:
         self._product(f"{layer}.qkv", self._normed, self._projected, parts=qkv)
         place = {"source": self._projected.address, "layer": number, "kind": spec.layer_kinds[number]}
         self._op(r.WRITE_CACHE, **place, **self._parameters(f"{layer}.k_norm"))
+        if number == spec.num_layers - 1:
+            self._op(r.TRIM)  # tokens after the last that gets logits were needed only for the cache
         self._op(r.ATTEND, **place, **self._parameters(f"{layer}.q_norm"))
         self._op(r.MERGE, **place, target=self._attended)
         self._product(f"{layer}.o", self._attended, self._branch, parts={f"{layer}.o": spec.hidden_size})

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from slotwise_kernels.cpu.simd import operation
 
 # What an operation does.
-EMBED, NORM, PRODUCT, LORA_DOWN, WRITE_CACHE, ATTEND, MERGE, ROUTE, GATHER, COMBINE, SAMPLE = range(11)
+EMBED, NORM, PRODUCT, LORA_DOWN, WRITE_CACHE, ATTEND, MERGE, ROUTE, GATHER, COMBINE, TRIM, SAMPLE = range(12)
 # Which rows it runs over: the step's tokens, those that get logits, or (token, expert) pairs.
 TOKENS, OUTPUTS, ASSIGNMENTS = range(3)
 NO_ACTIVATION, SILU, GELU, GELU_TANH = range(4)

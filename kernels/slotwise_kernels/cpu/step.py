@@ -42,7 +42,7 @@ def _count_tasks(state: Any, op: Any) -> int:
         return int(state.num_adapter_runs)
     if op.code == r.SAMPLE:
         return int(state.num_draws)
-    if op.code == r.ROUTE or num_rows <= _SERIAL_ROWS:
+    if op.code in (r.ROUTE, r.TRIM) or num_rows <= _SERIAL_ROWS:
         return 1
     return int(max(num_rows // _TASK_ROWS, min(state.threads, num_rows // 2)))
 
@@ -60,6 +60,8 @@ def _run_task(state: Any, op: Any, task: int, num_tasks: int, thread: int) -> No
         threads.call_task(state.sampler, state.sampler_argument, task, thread)
     elif op.code == r.ROUTE:
         experts.route(state, op, scratch)
+    elif op.code == r.TRIM:
+        state.num_tokens = simd.int64_at(state.output_rows)[state.num_outputs - 1] + 1 if state.num_outputs else 0
     else:
         for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
             if op.code == r.NORM:
