@@ -10,8 +10,9 @@ from model_runtime.models.loading import open_checkpoint
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.cpu.decoder import CpuDecoder
-from slotwise_kernels.cpu.packing import head_format, quantize_int4, quantize_int8
+from slotwise_kernels.cpu.packing import head_format, mixed, quantize_int4, quantize_int8
 from slotwise_kernels.reference.decoder import ReferenceDecoder
+from tests.activation_rounding import run_with_rounding_of
 from tests.decoders import Feed, logprob_error, open_decoder, random_tokens, run_sequence, run_together
 from tests.tiny_models import write_tiny_model
 
@@ -58,21 +59,24 @@ class Rounded(dict):
         quantize, group = (quantize_int8, 64) if form == "int8" else (quantize_int4, 32)
         padded = tensor.new_zeros(len(tensor), -(-tensor.shape[1] // 64) * 64)
         padded[:, : tensor.shape[1]] = tensor
-        levels, scales = quantize(padded.unflatten(1, (-1, group)))
-        return (levels * scales.float()[..., None]).flatten(1)[:, : tensor.shape[1]]
+        levels, scales = quantize(mixed(padded).unflatten(1, (-1, group)))
+        return mixed((levels * scales.float()[..., None]).flatten(1), undo=True)[:, : tensor.shape[1]]
 
 
 @pytest.mark.parametrize("weights", ["int4", "int8", "bf16"])
 @pytest.mark.parametrize("family", ["llama", "phi"])
-def test_a_packed_format_computes_what_the_reference_does_with_its_values(models, family, weights):
+def test_a_packed_format_computes_what_the_reference_does_with_its_values(
+    monkeypatch, models, family, weights
+):
     tokens, checkpoint = random_tokens(60), open_checkpoint(models[family])
     reference = ReferenceDecoder(
         checkpoint.spec, Rounded(checkpoint.weights, weights), DecoderOptions("fp32")
     )
     reference.allocate(64)
     with contextlib.closing(open_decoder(models[family], "cpu", weights)) as decoder:
-        # What remains is the rounding of activations and of the cache to 16 bits.
-        assert logprob_error(run_sequence(decoder, tokens), run_sequence(reference, tokens)) < 0.03
+        expected = run_with_rounding_of(decoder, reference, tokens, monkeypatch)
+        # What remains is the rounding of the cache to 16 bits.
+        assert logprob_error(run_sequence(decoder, tokens), expected) < 0.03
 
 
 @pytest.mark.parametrize("weights", ["int8", "fp32"])

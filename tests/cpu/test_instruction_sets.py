@@ -7,19 +7,26 @@ import subprocess
 import sys
 
 import llvmlite.binding as binding
+import numba
 import numpy as np
 import pytest
 import torch
 from llvmlite import ir
 
 from slotwise_kernels.cpu import integer_tile, llvm
-from slotwise_kernels.cpu.formats import ACTIVATION_LIMIT
-from slotwise_kernels.cpu.packing import pack_panels, quantize_int4, quantize_int8
+from slotwise_kernels.cpu.activations import quantize_group
+from slotwise_kernels.cpu.packing import mixed, pack_panels, quantize_int4, quantize_int8
 from slotwise_kernels.cpu.target import Target, host
+from tests.activation_rounding import ACTIVATIONS, values_of
 from tests.resources import ROOT
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-SHAPES = [(8, 1, 4), (8, 3, 1), (8, 4, 1), (4, 1, 1), (4, 4, 1)]  # bits, rows, panels
+SHAPES = [(8, 1, 4), (8, 3, 1), (8, 4, 1), (4, 1, 1), (4, 1, 4), (4, 4, 1)]  # bits, rows, panels
+
+
+def starts_of(levels):
+    low, high = levels[..., :32].sum(-1), levels[..., 32:].sum(-1)
+    return np.stack([-128 * (low + high), -8 * low, -8 * high], -1)
 
 
 def tile_module(target, bits, rows, panels):
@@ -45,12 +52,17 @@ def signed_dot_by_definition(builder, total, weights, inputs):
 def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, bits, rows, panels):
     rng, groups = np.random.default_rng(0), 3
     matrix = torch.from_numpy(rng.normal(size=(16 * panels, 64 * groups)).astype("f"))
+    matrix[0] = mixed(torch.ones(64 * groups), undo=True)
     packed = pack_panels(matrix, f"int{bits}")
-    levels, scales = (quantize_int8 if bits == 8 else quantize_int4)(matrix.unflatten(1, (-1, 8 * bits)))
-    activations = np.zeros((rows, groups), [("values", "i2", 64), ("scale", "f4")])
-    activations["values"] = rng.integers(-ACTIVATION_LIMIT, ACTIVATION_LIMIT + 1, (rows, groups, 64))
-    activations["values"][0, 0, :4] = [ACTIVATION_LIMIT, -ACTIVATION_LIMIT, 128, -129]
-    activations["scale"] = rng.uniform(1e-5, 1e-4, (rows, groups))
+    quantize = quantize_int8 if bits == 8 else quantize_int4
+    levels, scales = quantize(mixed(matrix).unflatten(1, (-1, 8 * bits)))
+    activations = np.zeros((rows, groups), ACTIVATIONS)
+    activations["values"] = rng.integers(-64, 65, (rows, groups, 64))
+    activations["values"][0, 0, :8] = [127, 1, -127, -1, 127, -127, 64, 64]
+    activations["values"][0, 1] = 64  # with the first output's weights, the largest sums that can arise
+    activations["values"][0, 2] = -64
+    activations["scale"] = rng.uniform(1e-3, 1e-2, (rows, groups))
+    activations["starts"] = starts_of(activations["values"])
     inputs = (activations["values"] * activations["scale"][..., None].astype("d")).reshape(rows, -1)
     expected = inputs @ (levels * scales.double()[..., None]).flatten(1).numpy().T
 
@@ -73,10 +85,10 @@ def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, b
 @pytest.mark.parametrize(
     ("triple", "features", "instruction"),
     [
-        (X86, "+avx2,+fma", r"vpmaddwd.*ymm"),
-        (X86, "+avx2,+fma,+avxvnni", r"vpdpwssd.*ymm"),
-        (X86, "+avx2,+avx512f,+avx512bw,+avx512vl", r"vpmaddwd.*zmm"),
-        (X86, "+avx2,+avx512f,+avx512bw,+avx512vl,+avx512vnni", r"vpdpwssd.*zmm"),
+        (X86, "+avx2,+fma", r"vpmaddubsw.*ymm"),
+        (X86, "+avx2,+fma,+avxvnni", r"vpdpbusd.*ymm"),
+        (X86, "+avx2,+avx512f,+avx512bw,+avx512vl", r"vpmaddubsw.*zmm"),
+        (X86, "+avx2,+avx512f,+avx512bw,+avx512vl,+avx512vnni", r"vpdpbusd.*zmm"),
         (ARM, "+neon,+dotprod", r"sdot"),
         (ARM, "+neon", r"smull|smlal"),
     ],
@@ -88,6 +100,30 @@ def test_each_target_gets_its_instruction(triple, features, instruction, bits, r
     machine = binding.Target.from_triple(triple).create_target_machine(features=features, opt=3)
     module = tile_module(Target.parse(triple, features), bits, rows, panels)
     assert re.search(instruction, machine.emit_assembly(module))
+
+
+def test_rounded_activations_stay_near_their_values_and_cannot_saturate_a_pair():
+    rng = np.random.default_rng(0)
+    groups = np.concatenate(
+        [
+            rng.normal(size=(200, 64)),
+            rng.normal(size=(50, 64)) + 1000 * np.eye(64)[:50],  # an outlier
+            rng.normal(size=(50, 64)) + 10,
+            rng.standard_cauchy(size=(200, 64)) * 10.0 ** rng.integers(-20, 20, (200, 1)),
+            np.zeros((1, 64)),
+        ]
+    ).astype("f")
+    rounded = np.zeros(len(groups), ACTIVATIONS)
+    quantize = numba.njit(lambda values, out: quantize_group(values, out))
+    for index, group in enumerate(groups):
+        quantize(group.ctypes.data, rounded[index:].ctypes.data)
+
+    levels = rounded["values"].astype(int)
+    assert np.abs(levels[:, 0::2] + levels[:, 1::2]).max() * 255 <= 32767
+    np.testing.assert_array_equal(rounded["starts"], starts_of(levels))
+    values = values_of(rounded[:, None]).double().numpy()
+    sizes = np.linalg.norm(groups.astype("d"), axis=1)
+    assert (np.linalg.norm(values - groups, axis=1) <= 0.015 * sizes).all()
 
 
 def test_the_whole_decoder_works_as_portable_code():

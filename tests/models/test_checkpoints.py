@@ -13,6 +13,7 @@ from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.options import StartError
 from slotwise_kernels.reference.rounding import round_to_format
+from tests.activation_rounding import run_with_rounding_of
 from tests.decoders import mean_kl, open_decoder, random_tokens, run_sequence
 from tests.dense import load_transformers
 from tests.tiny_models import edit_json, write_tiny_model
@@ -51,7 +52,7 @@ def test_each_format_of_the_reference_backend_is_coarser_than_the_last(folder):
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4"])
-def test_the_reference_rounds_weights_as_the_cpu_backend_does(folder, weights):
+def test_the_reference_rounds_weights_as_the_cpu_backend_does(monkeypatch, folder, weights):
     # The CPU backend looks tokens up in bf16 and the reference in int8, so the table must suit both.
     tensors = load_file(folder / "model.safetensors")
     table = round_to_format(tensors["model.embed_tokens.weight"], "int8")
@@ -59,7 +60,10 @@ def test_the_reference_rounds_weights_as_the_cpu_backend_does(folder, weights):
     (folder / "new").replace(folder / "model.safetensors")
     with closing(open_decoder(folder, "cpu", weights)) as decoder:
         logits = run_sequence(decoder, TOKENS)
-    exact, rounded = (run_sequence(open_decoder(folder, weights=each), TOKENS) for each in ("fp32", weights))
+        exact, rounded = (
+            run_with_rounding_of(decoder, open_decoder(folder, weights=each), TOKENS, monkeypatch)
+            for each in ("fp32", weights)
+        )
     assert mean_kl(rounded, logits) < mean_kl(exact, logits) / 2
 
 

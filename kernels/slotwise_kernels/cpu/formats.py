@@ -4,12 +4,17 @@ A matrix is a run of panels, each holding 16 outputs for all inputs, so that a p
 in order. Inputs are padded with zeros to whole groups of 64. A panel is, by format:
 
     fp32, bf16   [input][16]
-    int8         per group: [32 input pairs][16][2] bytes, then 16 bf16 scales
-    int4         per half group: [4][16][2] words, each with the nibbles of 4 successive pairs,
-                 lowest first; then 16 bf16 scales
+    int8         per group: [16 input quads][16][4] bytes, each a level plus 128; then 16 bf16 scales
+    int4         per half group: [4][16][4] bytes, each with the levels plus 8 of two successive quads,
+                 the first in its low nibble; then 16 bf16 scales
 
-Activations for the integer formats are, per group, 64 int16 values and a float32 scale. Sixteen bits cost
-no more multiplications than eight on AVX2, and make their rounding negligible beside the weights'.
+For the integer formats, activations are rounded to 8 bits too. That would cost much quality, since a few
+large ones would set each group's scale. So each group of both factors is first *mixed*: its signs are
+flipped by FLIPS, and it is multiplied by the orthogonal Hadamard matrix. That leaves every product as it
+was, and spreads an outlier over the whole group.
+
+A group of activations is 64 int8 levels, a float32 scale, and the int32 values that sums start from to
+cancel the weights' offset: one for int8, and one for each half for int4.
 """
 
 FP32, BF16, INT8, INT4, FP16 = range(5)
@@ -26,9 +31,11 @@ GROUP_BYTES = (
     PANEL * GROUP + SCALES_BYTES,
     PANEL * GROUP // 2 + 2 * SCALES_BYTES,
 )
-ACTIVATION_GROUP_BYTES = 2 * GROUP + 4
-# Leaves room to split a value into two signed bytes, for Arm's dot product.
-ACTIVATION_LIMIT = 32639
+ACTIVATION_SCALE, INT8_START, INT4_STARTS, ACTIVATION_GROUP_BYTES = GROUP, GROUP + 4, GROUP + 8, GROUP + 16
+# Bounds each level, and before rounding the sum of each pair: x86 adds a pair's products in 16 bits.
+ACTIVATION_LIMIT = 127
+# These signs spread a group's mean evenly too, which the Hadamard matrix alone would gather in one place.
+FLIPS = tuple((-1.0) ** (index & index >> 3).bit_count() for index in range(GROUP))
 
 
 def round_up(value: int, multiple: int) -> int:

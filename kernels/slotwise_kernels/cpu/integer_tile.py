@@ -4,21 +4,29 @@ Sums within a group are exact integers, so every path and every tile height give
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
 
 from slotwise_kernels.cpu import llvm
-from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, GROUP, INT4_GROUP, PANEL, SCALES_BYTES
+from slotwise_kernels.cpu.formats import (
+    ACTIVATION_GROUP_BYTES,
+    ACTIVATION_SCALE,
+    GROUP,
+    INT4_GROUP,
+    INT4_STARTS,
+    INT8_START,
+    PANEL,
+    SCALES_BYTES,
+)
 from slotwise_kernels.cpu.llvm import FLOATS, I8, I16, I32, I64, INTS, SHORTS, filled
 from slotwise_kernels.cpu.target import Target
 
 TILE_SUMS = 4  # rows times panels: 8 of AVX2's 16 registers
-_BURST = 16  # inputs for each turn of the innermost loop
-_PREFETCH_BYTES = 1024
-_PAIR_BYTES = ir.VectorType(I8, 2 * PANEL)
-_PAIR_WORDS = ir.VectorType(I16, 2 * PANEL)
+_PREFETCH_BYTES = 2048
+_QUAD_BYTES = 4 * PANEL  # four inputs' weights for a panel's outputs
+_QUADS = ir.VectorType(I8, _QUAD_BYTES)
 
 
 def emit_tile(
@@ -36,6 +44,21 @@ def emit_tile(
     row_stride = builder.mul(num_groups, I64(ACTIVATION_GROUP_BYTES))
     panel_stride = builder.mul(builder.mul(num_groups, I64(group_bytes)), spacing)
     places = list(itertools.product(range(num_panels), range(num_rows)))
+    arithmetic = (_X86Sums if target.integer_path.startswith("avx") else _SignedSums)(builder, target, bits)
+
+    def span_sums(panels: list[Any], rows: list[Any], part: int) -> list[Any]:
+        start = INT8_START if bits == 8 else INT4_STARTS + 4 * part
+        starts = [llvm.broadcast(builder, llvm.load(builder, rows[row], I32, start)) for _, row in places]
+        sums = [arithmetic.begin(value) for value in starts]
+        streams = [_quads(builder, bits, panel, span_bytes, prefetch=num_panels == 1) for panel in panels]
+        for first in range(part * span, (part + 1) * span, 4):
+            for panel, stream in enumerate(streams):
+                quads = next(stream)
+                for row, address in enumerate(rows):
+                    inputs = llvm.broadcast(builder, llvm.load(builder, address, I32, first))
+                    index = panel * num_rows + row
+                    sums[index] = arithmetic.add(sums[index], quads, builder.bitcast(inputs, _QUADS))
+        return [arithmetic.finish(*pair) for pair in zip(sums, starts, strict=True)]
 
     def add_group(group: Any, totals: list[Any]) -> list[Any]:
         rows = _spaced(
@@ -46,13 +69,12 @@ def emit_tile(
                 _advance(builder, weights, group, group_bytes), I64(part * (span_bytes + SCALES_BYTES))
             )
             panels = _spaced(builder, first, panel_stride, num_panels)
-            inputs = [builder.add(row, I64(2 * part * span)) for row in rows]
-            sums = _span_sums(builder, target, bits, span, panels, inputs)
+            sums = span_sums(panels, rows, part)
             for index, (panel, row) in enumerate(places):
                 weight_scales = llvm.widen_bf16(
                     builder, llvm.load(builder, panels[panel], SHORTS, span_bytes)
                 )
-                row_scale = llvm.broadcast(builder, llvm.load(builder, rows[row], llvm.F32, 2 * GROUP))
+                row_scale = llvm.broadcast(builder, llvm.load(builder, rows[row], llvm.F32, ACTIVATION_SCALE))
                 scales = builder.fmul(weight_scales, row_scale)
                 totals[index] = llvm.multiply_add(
                     builder, builder.sitofp(sums[index], FLOATS), scales, totals[index]
@@ -65,76 +87,60 @@ def emit_tile(
         llvm.store(builder, at, total)
 
 
-def _span_sums(
-    builder: Any, target: Target, bits: int, span: int, panels: list[Any], rows: list[Any]
-) -> list[Any]:
-    """Exact sums over `span` inputs, [panel][row]."""
-    burst_bytes = PANEL * _BURST * bits // 8
-
-    def sweep(sums: list[Any], add: Callable[[list[Any], list[Any], list[Any]], list[Any]]) -> list[Any]:
-        def add_burst(burst: Any, sums: list[Any]) -> list[Any]:
-            inputs = [_advance(builder, row, burst, 2 * _BURST) for row in rows]
-            for index, panel in enumerate(panels):
-                address, own = (
-                    _advance(builder, panel, burst, burst_bytes),
-                    slice(index * len(rows), (index + 1) * len(rows)),
-                )
-                if len(panels) == 1:
-                    for line in range(0, burst_bytes + SCALES_BYTES, 64):
-                        llvm.prefetch(builder, address, _PREFETCH_BYTES + line)
-                for first in range(0, _BURST // 2, 2):
-                    pairs = [_load_pair(builder, bits, address, pair) for pair in (first, first + 1)]
-                    sums[own] = add(sums[own], pairs, [builder.add(row, I64(4 * first)) for row in inputs])
-            return sums
-
-        return _fold(builder, I64(span // _BURST), sums, add_burst)
-
-    zeros = [filled(INTS, 0)] * (len(panels) * len(rows))
-    if target.integer_path != "arm-dotprod":
-        return sweep(zeros, lambda *work: _add_pairs(builder, target, *work))
-    # The dot product takes bytes: one sweep for the activations' high halves, one for the low.
-    high = sweep(zeros, lambda *work: _add_quads(builder, True, *work))
-    shifted = [builder.shl(total, filled(INTS, 8)) for total in high]
-    return sweep(shifted, lambda *work: _add_quads(builder, False, *work))
+def _quads(builder: Any, bits: int, address: Any, size_bytes: int, *, prefetch: bool) -> Iterator[Any]:
+    """Unsigned weights [16 outputs][4 inputs]. Each is loaded only when asked for, to spare registers."""
+    if prefetch:
+        llvm.prefetch(builder, address, _PREFETCH_BYTES + size_bytes)
+    for offset in range(0, size_bytes, _QUAD_BYTES):
+        if prefetch:
+            llvm.prefetch(builder, address, _PREFETCH_BYTES + offset)
+        packed = llvm.load(builder, address, _QUADS, offset)
+        if bits == 8:
+            yield packed
+        else:
+            yield builder.and_(packed, filled(_QUADS, 15))
+            yield builder.lshr(packed, filled(_QUADS, 4))
 
 
-def _load_pair(builder: Any, bits: int, address: Any, pair: int) -> Any:
-    """Two inputs' weights for 16 outputs, as int16 [16][2]."""
-    if bits == 8:
-        return builder.sext(llvm.load(builder, address, _PAIR_BYTES, 2 * PANEL * pair), _PAIR_WORDS)
-    words = llvm.load(builder, address, _PAIR_WORDS, 4 * PANEL * (pair // 4))
-    on_top = builder.shl(words, filled(_PAIR_WORDS, 12 - 4 * (pair % 4)))
-    return builder.ashr(on_top, filled(_PAIR_WORDS, 12))
+class _X86Sums:
+    """x86 multiplies unsigned bytes by signed ones. A sum's `start` takes the weights' offset out again."""
 
+    def __init__(self, builder: Any, target: Target, bits: int) -> None:
+        self._builder, self._vnni = builder, target.integer_path.endswith("vnni")
+        self._wide = target.integer_path.startswith("avx512")
+        self._short = bits == 4 and not self._vnni  # a whole span of these fits 16 bits
 
-def _add_pairs(builder: Any, target: Target, sums: list[Any], pairs: list[Any], rows: list[Any]) -> list[Any]:
-    sums = list(sums)
-    for offset, weights in enumerate(pairs):
-        for index, row in enumerate(rows):
-            two_inputs = llvm.broadcast(builder, llvm.load(builder, row, I32, 4 * offset))
-            sums[index] = _pair_dot(
-                builder, target, sums[index], weights, builder.bitcast(two_inputs, _PAIR_WORDS)
-            )
-    return sums
+    def begin(self, start: Any) -> Any:
+        return None if self._short else start
 
+    def add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        return self._by_register(self._add, total, weights, inputs)
 
-def _pair_dot(builder: Any, target: Target, total: Any, weights: Any, inputs: Any) -> Any:
-    # With VNNI, LLVM merges the x86 multiplication and the sum into vpdpwssd.
-    if target.integer_path.startswith("avx"):
-        wide_registers = target.integer_path.startswith("avx512")
-        name = "llvm.x86.avx512.pmaddw.d.512" if wide_registers else "llvm.x86.avx2.pmadd.wd"
-        registers = (
-            llvm.split(builder, value, 1 if wide_registers else 2) for value in (total, weights, inputs)
+    def finish(self, total: Any, start: Any) -> Any:
+        return self._by_register(self._add_widened, start, total) if self._short else total
+
+    def _add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        builder = self._builder
+        if self._vnni:
+            name = f"llvm.x86.avx512.vpdpbusd.{512 if self._wide else 256}"
+            factors = (builder.bitcast(factor, total.type) for factor in (weights, inputs))
+            return llvm.call(builder, name, total.type, total, *factors)
+        name = "llvm.x86.avx512.pmaddubs.w.512" if self._wide else "llvm.x86.avx2.pmadd.ub.sw"
+        pairs = llvm.call(builder, name, ir.VectorType(I16, weights.type.count // 2), weights, inputs)
+        if not self._short:
+            return self._add_widened(total, pairs)
+        return pairs if total is None else builder.add(total, pairs)
+
+    def _add_widened(self, total: Any, pairs: Any) -> Any:
+        name = "llvm.x86.avx512.pmaddw.d.512" if self._wide else "llvm.x86.avx2.pmadd.wd"
+        return self._builder.add(
+            total, llvm.call(self._builder, name, total.type, pairs, filled(pairs.type, 1))
         )
-        sums = [
-            _pinned(builder, builder.add(part, llvm.call(builder, name, part.type, *factors)))
-            for part, *factors in zip(*registers, strict=True)
-        ]
-        return llvm.join(builder, sums)
-    wide = ir.VectorType(I32, 2 * PANEL)
-    product = builder.mul(builder.sext(weights, wide), builder.sext(inputs, wide))
-    even, odd = (llvm.shuffle(builder, product, range(first, 2 * PANEL, 2)) for first in (0, 1))
-    return builder.add(total, builder.add(even, odd))
+
+    def _by_register(self, emit: Callable[..., Any], *values: Any) -> Any:
+        builder, count = self._builder, 1 if self._wide else 2
+        parts = ([None] * count if value is None else llvm.split(builder, value, count) for value in values)
+        return llvm.join(builder, [_pinned(builder, emit(*each)) for each in zip(*parts, strict=True)])
 
 
 def _pinned(builder: Any, register: Any) -> Any:
@@ -144,26 +150,39 @@ def _pinned(builder: Any, register: Any) -> Any:
     )
 
 
-def _add_quads(builder: Any, high: bool, sums: list[Any], pairs: list[Any], rows: list[Any]) -> list[Any]:
-    first, second = (builder.bitcast(builder.trunc(pair, _PAIR_BYTES), SHORTS) for pair in pairs)
-    zipped = llvm.shuffle(
-        builder, first, [lane + side for lane in range(PANEL) for side in (0, PANEL)], second
-    )
-    quads = llvm.split(builder, builder.bitcast(zipped, ir.VectorType(I8, 4 * PANEL)), 4)  # [4][4 outputs][4]
-    four_words = ir.VectorType(I16, 4)
-    results = []
-    for total, row in zip(sums, rows, strict=True):
-        words = llvm.load(builder, row, four_words)
-        if high:  # rounded, since the low byte counts as signed
-            words = builder.ashr(builder.add(words, filled(four_words, 128)), filled(four_words, 8))
-        inputs = llvm.shuffle(builder, builder.trunc(words, ir.VectorType(I8, 4)), [0, 1, 2, 3] * 4)
-        parts = zip(llvm.split(builder, total, 4), quads, strict=True)
-        results.append(llvm.join(builder, [signed_dot(builder, part, quad, inputs) for part, quad in parts]))
-    return results
+class _SignedSums:
+    """Elsewhere both factors are signed, so the weights lose their offset first."""
+
+    def __init__(self, builder: Any, target: Target, bits: int) -> None:
+        self._builder, self._has_dot = builder, target.integer_path == "arm-dotprod"
+        self._offset = filled(_QUADS, 1 << bits - 1)
+
+    def begin(self, start: Any) -> Any:
+        return filled(INTS, 0)
+
+    def add(self, total: Any, weights: Any, inputs: Any) -> Any:
+        builder = self._builder
+        signed = builder.sub(weights, self._offset)
+        if self._has_dot:
+            parts = (llvm.split(builder, value, 4) for value in (total, signed, inputs))
+            return llvm.join(builder, [signed_dot(builder, *each) for each in zip(*parts, strict=True)])
+        words = ir.VectorType(I16, _QUAD_BYTES)
+        products = builder.mul(builder.sext(signed, words), builder.sext(inputs, words))
+        pairs = builder.sext(_add_neighbours(builder, products), ir.VectorType(I32, 2 * PANEL))
+        return builder.add(total, _add_neighbours(builder, pairs))
+
+    def finish(self, total: Any, start: Any) -> Any:
+        return total
 
 
 def signed_dot(builder: Any, total: Any, weights: Any, inputs: Any) -> Any:
     return llvm.call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, weights, inputs)
+
+
+def _add_neighbours(builder: Any, vector: Any) -> Any:
+    return builder.add(
+        *(llvm.shuffle(builder, vector, range(first, vector.type.count, 2)) for first in (0, 1))
+    )
 
 
 def _advance(builder: Any, address: Any, index: Any, stride_bytes: int) -> Any:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.backend import Progress
-from slotwise_kernels.cpu.formats import GROUP, INT4_GROUP, PANEL, round_up
+from slotwise_kernels.cpu.formats import FLIPS, GROUP, INT4_GROUP, PANEL, round_up
 from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
 
 Bytes = NDArray[np.uint8]
@@ -16,6 +16,16 @@ Section = tuple[str, Iterator[Bytes]]
 
 _SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds temporary memory
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
+_MIXER = (
+    torch.tensor(
+        [
+            [flip * (-1) ** (row & column).bit_count() for column in range(GROUP)]
+            for row, flip in enumerate(FLIPS)
+        ],
+        dtype=torch.float64,
+    )
+    / GROUP**0.5
+)
 _NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm")
 
 
@@ -37,6 +47,15 @@ def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def _bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(torch.uint8)
+
+
+def mixed(matrix: Tensor, *, undo: bool = False) -> Tensor:
+    """Mix each group of [..., whole groups], giving float32.
+
+    In float64, so that the order of a library's sums cannot make two machines round a weight differently.
+    """
+    groups = matrix.double().unflatten(-1, (-1, GROUP))
+    return (groups @ (_MIXER.T if undo else _MIXER)).flatten(-2).float()
 
 
 def quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,15 +84,13 @@ def pack_panels(matrix: Tensor, form: WeightFormat) -> Bytes:
     if form in ("fp32", "bf16"):
         values = matrix.to(torch.float32 if form == "fp32" else torch.bfloat16)
         return _bytes(values.reshape(panels, PANEL, -1).transpose(1, 2)).numpy().ravel()
-    if form == "int8":
-        levels, scales = quantize_int8(matrix.float().reshape(panels, PANEL, -1, GROUP))
-        words = levels.to(torch.int8).contiguous().view(torch.int16).permute(0, 2, 3, 1)
-    else:
-        levels, scales = quantize_int4(matrix.float().reshape(panels, PANEL, -1, INT4_GROUP))
-        # [panel][output][group][word][nibble][input of the pair]
-        nibbles = (levels.to(torch.int16) & 15).reshape(panels, PANEL, -1, 4, 4, 2).unbind(4)
-        words = (nibbles[0] | nibbles[1] << 4 | nibbles[2] << 8 | nibbles[3] << 12).permute(0, 2, 3, 1, 4)
-    return torch.cat([_bytes(words).flatten(2), _bytes(scales.transpose(1, 2))], dim=2).numpy().ravel()
+    quantize, span = (quantize_int8, GROUP) if form == "int8" else (quantize_int4, INT4_GROUP)
+    levels, scales = quantize(mixed(matrix).reshape(panels, PANEL, -1, span))
+    quads = (levels + (128 if form == "int8" else 8)).to(torch.uint8).view(torch.int32)
+    if form == "int4":
+        quads = quads[..., 0::2] | quads[..., 1::2] << 4
+    packed = _bytes(quads.permute(0, 2, 3, 1)).flatten(2)  # [panel][span][quad][output]
+    return torch.cat([packed, _bytes(scales.transpose(1, 2))], dim=2).numpy().ravel()
 
 
 def interleaved(parts: Sequence[Tensor]) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 from numba import types
 
 from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu.activations import quantize_group
 from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
 from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, BF16, GROUP, GROUP_BYTES, INT4, INT8, PANEL
 from slotwise_kernels.cpu.integer_tile import TILE_SUMS, emit_tile
@@ -21,7 +22,7 @@ from slotwise_kernels.cpu.records import (
     rows_at,
     run_at,
 )
-from slotwise_kernels.cpu.rows import quantize_group, quantized_address, row_address
+from slotwise_kernels.cpu.rows import quantized_address, row_address
 from slotwise_kernels.cpu.target import host
 
 _GROUP_PANELS = GROUP // PANEL
@@ -59,7 +60,7 @@ def _integer_rows(bits: int) -> Any:
 
 
 _multiply_int8, _multiply_int4 = _integer_rows(8), _integer_rows(4)
-_stream_int8 = _integer_tile(8, 1, TILE_SUMS)
+_stream_int8, _stream_int4 = _integer_tile(8, 1, TILE_SUMS), _integer_tile(4, 1, TILE_SUMS)
 
 
 @inline
@@ -83,9 +84,12 @@ def _multiply_panels(
     source = rows_at(op.source)
     groups, quantized = source.groups, quantized_address(source, first_row)
     panel_bytes = groups * GROUP_BYTES[op.format]
-    spacing = count // TILE_SUMS if op.format == INT8 and num_rows == 1 else 0
+    spacing = count // TILE_SUMS if op.format in (INT8, INT4) and num_rows == 1 else 0
     for index in range(spacing):
-        _stream_int8(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
+        if op.format == INT8:
+            _stream_int8(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
+        else:
+            _stream_int4(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
     for index in range(spacing * TILE_SUMS, count):
         panel, at = weights + index * panel_bytes, out + 64 * index
         if op.format == INT8:

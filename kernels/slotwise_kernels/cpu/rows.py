@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu.activations import quantize_group
 from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
-from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, ACTIVATION_LIMIT, GROUP
+from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, GROUP
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.records import OUTPUTS, rows_at
 from slotwise_kernels.cpu.simd import LANES
@@ -21,20 +20,6 @@ def row_address(rows: Any, row: int) -> int:
 @inline
 def quantized_address(rows: Any, row: int) -> int:
     return int(rows.quantized + row * rows.groups * ACTIVATION_GROUP_BYTES)
-
-
-@inline
-def quantize_group(values: int, out: int) -> None:
-    # Comparing bits, not floats, lets a NaN win; it then reaches the logits through the scale.
-    largest = simd.splat_int(0)
-    for lane in range(0, GROUP, LANES):
-        largest = simd.maximum_ints(largest, simd.load_ints(values + 4 * lane) & simd.splat_int(0x7FFFFFFF))
-    peak = simd.maximum(simd.splat(1e-30), simd.as_floats(simd.splat_int(simd.lane_max_ints(largest))))
-    inverse = simd.splat(ACTIVATION_LIMIT) / peak
-    for lane in range(0, GROUP, LANES):
-        rounded = simd.fma(simd.load(values + 4 * lane), inverse, simd.splat(simd.ROUNDER))
-        simd.store_int16(out + 2 * lane, simd.as_ints(rounded))
-    simd.float32_at(out + 2 * GROUP)[0] = simd.first_lane(peak) * np.float32(1 / ACTIVATION_LIMIT)
 
 
 @helper

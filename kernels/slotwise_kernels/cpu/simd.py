@@ -29,7 +29,7 @@ class VectorType(types.Type):  # type: ignore[misc]
 
 floats, ints, masks = VectorType("float32"), VectorType("int32"), VectorType("bool")
 _LLVM_TYPES = {floats: FLOATS, ints: INTS, masks: ir.VectorType(ir.IntType(1), LANES)}
-_HALVES = ir.VectorType(ir.HalfType(), LANES)
+_HALVES, _BYTES = ir.VectorType(ir.HalfType(), LANES), ir.VectorType(llvm.I8, LANES)
 _ADDRESS, _VOID = types.int64, types.void
 
 
@@ -103,7 +103,7 @@ load_ints = operation(ints, _ADDRESS)(lambda b, at: llvm.load(b, at, INTS))
 load_bf16 = operation(floats, _ADDRESS)(lambda b, at: llvm.widen_bf16(b, llvm.load(b, at, SHORTS)))
 store = operation(_VOID, _ADDRESS, floats)(llvm.store)
 store_ints = operation(_VOID, _ADDRESS, ints)(llvm.store)
-store_int16 = operation(_VOID, _ADDRESS, ints)(lambda b, at, value: llvm.store(b, at, b.trunc(value, SHORTS)))
+store_int8 = operation(_VOID, _ADDRESS, ints)(lambda b, at, value: llvm.store(b, at, b.trunc(value, _BYTES)))
 prefetch = operation(_VOID, _ADDRESS)(llvm.prefetch)
 
 splat = operation(floats, types.float32)(llvm.broadcast)

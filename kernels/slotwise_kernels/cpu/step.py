@@ -61,7 +61,9 @@ def _run_task(state: Any, op: Any, task: int, num_tasks: int, thread: int) -> No
     elif op.code == r.ROUTE:
         experts.route(state, op, scratch)
     elif op.code == r.TRIM:
-        state.num_tokens = simd.int64_at(state.output_rows)[state.num_outputs - 1] + 1 if state.num_outputs else 0
+        state.num_tokens = (
+            simd.int64_at(state.output_rows)[state.num_outputs - 1] + 1 if state.num_outputs else 0
+        )
     else:
         for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
             if op.code == r.NORM:
@@ -134,10 +136,11 @@ def _take_part(state_address: int, control: int, thread: int, pipe: int) -> None
 @cache
 def compiled_step() -> Any:
     """Slow on a machine's first call; afterwards it is read from disk."""
-    sources = (
-        "attention experts float_tile formats integer_tile llvm products records rotary rows simd step target"
-    )
-    names = [f"{name}.py" for name in (*sources.split(), "threads", "../batch")]
+    sources = """
+        activations attention experts float_tile formats integer_tile llvm products records rotary rows
+        simd step target threads ../batch
+    """
+    names = [f"{name}.py" for name in sources.split()]
     return entry_point(_take_part, "void(int64, int64, int64, int64)", *names)
 
 

@@ -26,7 +26,7 @@ from slotwise_kernels.cpu.records import address_of
 
 logger = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 1  # raise it with any change to `formats` or `packing`
+LAYOUT_VERSION = 2  # raise it with any change to `formats` or `packing`
 _TRAILER = struct.Struct("<QQI")  # layout version, offset of the index, CRC-32 of all before the trailer
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -113,7 +113,10 @@ def _open_or_build(path: Path, pack: Callable[[], Iterable[Section]]) -> PackedW
 
 
 def cache_path(key: str) -> Path:
-    return cache_root() / "weights" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}.packed"
+    """Named by layout too, since two releases share the folder during an update."""
+    return (
+        cache_root() / "weights" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}-{LAYOUT_VERSION}.packed"
+    )
 
 
 def load_packed(key: str | None, pack: Callable[[], Iterable[Section]]) -> PackedWeights:
