@@ -23,8 +23,8 @@ Begun = frozenset[bytes]
 class TokenSearch:
     """Finds tokens by their text."""
 
-    def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        self.token_bytes = token_bytes
+    def __init__(self, token_bytes: Sequence[bytes], control_ids: frozenset[int] = frozenset()) -> None:
+        self.token_bytes, self.control_ids = token_bytes, control_ids
         self.containing_any = lru_cache(maxsize=16)(self._containing_any)
 
     def _containing_any(self, texts: tuple[str, ...]) -> NDArray[np.bool_]:
@@ -61,10 +61,18 @@ class Bans:
     """A request's biases at any point of its output.
 
     A bad word is banned as text, however it is spelled in tokens: any token that would complete it is out.
+    Control tokens, and the `markers` around a chat's thoughts and calls, are not text: "end" must leave
+    <|im_end|> alone, or no turn would end. As with stop strings, only their whole spelling names them.
     """
 
-    def __init__(self, settings: Settings, eos_ids: Iterable[int], search: TokenSearch) -> None:
-        self._search, self._eos_ids = search, sorted(eos_ids)
+    def __init__(
+        self,
+        settings: Settings,
+        eos_ids: Iterable[int],
+        search: TokenSearch,
+        markers: frozenset[int] = frozenset(),
+    ) -> None:
+        self._search, self._eos_ids, self._markers = search, sorted(eos_ids), markers
         biases: dict[int, float] = {}
         for token, bias in settings.logit_bias:
             if not 0 <= token < len(search.token_bytes):
@@ -84,9 +92,9 @@ class Bans:
                 self._endings.setdefault(word[:split], []).append(word[split:])
         if words:
             search.in_order  # noqa: B018 (sorted here, and not on the engine's thread)
-            biases |= dict.fromkeys(
-                search.containing_any(settings.bad_words).nonzero()[0].tolist(), -math.inf
-            )
+            for token in search.containing_any(settings.bad_words).nonzero()[0].tolist():
+                if self._is_text(token) or search.token_bytes[token] in words:
+                    biases[token] = -math.inf
         self._always = Edits(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32))
         self._recent: dict[tuple[Begun, bool], Edits | None] = {}
 
@@ -96,6 +104,10 @@ class Bans:
         return bool(self._endings)
 
     def begun_after(self, begun: Begun, token: int) -> Begun:
+        if token in self._markers:
+            return frozenset()
+        if token in self._search.control_ids:  # it is left out of the output, so the text around it joins
+            return begun
         text = self._search.token_bytes[token]
         tails = [start + text for start in begun] + [text[i:] for i in range(len(text))]
         return frozenset(tail for tail in tails if tail in self._endings)
@@ -107,9 +119,12 @@ class Bans:
                 self._recent.clear()
             banned = list(self._eos_ids) if ban_eos else []
             for ending in {ending for start in begun for ending in self._endings[start]}:
-                banned += self._search.starting_with(ending)
+                banned += filter(self._is_text, self._search.starting_with(ending))
             self._recent[key] = self._with_bans(banned)
         return self._recent[key]
+
+    def _is_text(self, token: int) -> bool:
+        return token not in self._search.control_ids and token not in self._markers
 
     def _with_bans(self, banned: list[int]) -> Edits | None:
         tokens, values = self._always

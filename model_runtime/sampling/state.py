@@ -31,7 +31,7 @@ class SamplerFactory:
 
     def __init__(self, vocabulary: "Vocabulary") -> None:
         self.eos_ids = vocabulary.eos_ids
-        self.search = TokenSearch(vocabulary.token_bytes)
+        self.search = TokenSearch(vocabulary.token_bytes, vocabulary.special_ids | vocabulary.eos_ids)
         self.grammars = GrammarCompiler(vocabulary)
 
     def prepare(self, request: GenerationRequest) -> "RequestSampler":
@@ -46,7 +46,7 @@ class RequestSampler:
         settings = request.settings
         self.request = request
         self.chain = build_chain(settings)
-        self.bans = Bans(settings, factory.eos_ids, factory.search)
+        self.bans = Bans(settings, factory.eos_ids, factory.search, request.visible_tokens)
         self.grammar = factory.grammars.compile(settings.grammar) if settings.grammar else None
         kinds = {stage.kind for stage in self.chain.stages}
         self._penalties = Kind.PENALTIES in kinds

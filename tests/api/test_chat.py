@@ -212,6 +212,10 @@ def test_templates_that_refuse_or_are_missing(tiny_folder, tmp_path):
         assert "--chat-template" in error_of(post(server.client, "chat", model="bare"))["message"]
 
 
+def test_a_bad_word_within_the_end_markers_spelling_lets_the_turn_end(client):
+    assert ask(client, "chat", bad_words=["end"], logit_bias={END: 100}).report["stop_reason"] == "eos"
+
+
 def test_a_shift_keeps_a_short_prompt_whole_and_of_a_long_one_the_system_prompt(client, submitted):
     for question in ("Hi", "word " * 25):
         answer_of(

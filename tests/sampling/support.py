@@ -66,10 +66,12 @@ _VALUES = {
 }
 
 
-def vocabulary(texts):
+def vocabulary(texts, special_ids=()):
     """Token 0 ends the text. `texts` lists the tokens' text, or is how many there are."""
     texts = [b"x"] * texts if isinstance(texts, int) else [text.encode() for text in texts]
-    return SimpleNamespace(size=len(texts), eos_ids=frozenset({0}), token_bytes=texts)
+    return SimpleNamespace(
+        size=len(texts), eos_ids=frozenset({0}), special_ids=frozenset(special_ids), token_bytes=texts
+    )
 
 
 def request(prompt=(1,), seed=1, n_ctx=4096, resume=(), **settings):

@@ -71,6 +71,27 @@ def test_just_the_tokens_that_would_complete_a_bad_word_are_banned(words, output
     assert as_dict(first_draw(TEXTS, output=output, bad_words=tuple(words)).bias) == expected
 
 
+@pytest.mark.parametrize(
+    ("word", "output", "banned"),
+    [
+        ("end", [], {"end"}),
+        ("think", [], set()),
+        ("e<", ["e"], {"<"}),
+        ("end", ["e", "<|start|>"], {"end", "nd"}),
+        ("end", ["e", "</think>"], {"end"}),
+        (">e", ["<|start|>"], set()),
+        ("<|end|>", [], {"<|end|>"}),
+        ("</think>", [], {"</think>"}),
+    ],
+)
+def test_a_bad_word_bans_a_control_token_only_by_its_whole_spelling(word, output, banned):
+    texts = ["<|end|>", "<|start|>", "</think>", "end", "e", "nd", "<"]
+    asked = replace(request(bad_words=(word,)), visible_tokens=frozenset({2}))
+    sampler = SamplerFactory(vocabulary(texts, special_ids={1})).prepare(asked).choice(0)
+    draw = sampler.draws([texts.index(text) for text in output])[-1]
+    assert {texts[token] for token in as_dict(draw.bias)} == banned
+
+
 def test_the_end_of_text_is_banned_until_min_tokens_whatever_its_bias():
     sampler = choice(TEXTS, min_tokens=2, logit_bias=((0, 5.0), (1, -100.0), (1, 7.0), (2, -99.0)))
     others = {1: -math.inf, 2: -99}
