@@ -1,4 +1,5 @@
-MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# Empty, so that ARGS, a config file or SLOTWISE_MODEL can name the model. The command has the default.
+MODEL ?=
 ARGS ?=
 BIN := .venv/bin
 # The GPU targets also run where nothing can be installed, on the machine's own Python.

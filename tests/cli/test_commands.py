@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -9,10 +10,13 @@ import sys
 import pytest
 
 from serve_app.cli import main
+from serve_app.cli.parser import parse_arguments
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster.console import READY
+from serve_app.config_sources import load_config
 from serve_app.tenants.file import load_tenants
 from serve_app.tenants.keys import hash_key
+from tests.resources import ROOT
 from tests.servers import SLOTWISE, free_port
 
 
@@ -94,6 +98,27 @@ def test_serve_stops_with_one_line(tmp_path, monkeypatch, arguments, status, mes
     assert (result.returncode, result.stdout) == (status, "")
     (line,) = result.stderr.splitlines()
     assert line.startswith("slotwise: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("words", "environ", "served"),
+    [
+        ([], {}, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+        (["MODEL=o/named"], {}, "o/named"),
+        (["ARGS=-m o/flag"], {}, "o/flag"),
+        (["ARGS=--config c.yaml"], {}, "o/file"),
+        ([], {"SLOTWISE_MODEL": "o/variable"}, "o/variable"),
+    ],
+)
+def test_make_serves_the_model_wherever_it_is_named(tmp_path, monkeypatch, words, environ, served):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.yaml").write_text("model: o/file")
+    dry_run = ["make", "--dry-run", "--old-file=.venv/.runtime", "serve", *words]
+    # Without the variables of a `make test` around this one.
+    command = subprocess.check_output(dry_run, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True)
+    arguments = parse_arguments(command.partition("/slotwise ")[2].split())
+    (model,) = load_config(arguments.flags.values(), arguments.config, environ).config.models
+    assert model.model == served
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
