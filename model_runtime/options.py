@@ -32,5 +32,6 @@ class RuntimeOptions:
     reference_sampler: bool = False
     speculation: bool = True
     dump_dir: str | None = None
+    chat_template: str | None = None  # a Jinja file, whose end markers end a turn
     adapters: Mapping[str, str] = field(default_factory=dict)  # name -> folder or Hub id
     adapter_memory_mb: int = 1024

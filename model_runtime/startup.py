@@ -13,7 +13,7 @@ from model_runtime.engine.engine import Engine
 from model_runtime.models.adapters import read_adapter
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.loading import Checkpoint, open_checkpoint
-from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer
+from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer, read_chat_template
 from model_runtime.options import RuntimeOptions, StartError
 from model_runtime.sampling.backends import sample_function
 from model_runtime.sampling.guard import SamplerGuard
@@ -31,8 +31,10 @@ def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> E
 def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> EngineCore:
     """An engine without its thread. The caller closes its decoder."""
     _choose_kernels(options.kernels)  # a refusal should not wait for a download
+    chat_template = read_chat_template(options.chat_template)
     path = resolve(options.model, options.revision, progress)
-    return assemble_core(options, open_checkpoint(path, options.ctx_size), load_tokenizer(path), progress)
+    checkpoint = open_checkpoint(path, options.ctx_size)
+    return assemble_core(options, checkpoint, load_tokenizer(path, chat_template), progress)
 
 
 def assemble_core(

@@ -188,6 +188,7 @@ class ModelConfig(_Section):
             reference_sampler=self.reference_sampler,
             speculation=self.speculation,
             dump_dir=str(self.dump_dir) if self.dump_dir else None,
+            chat_template=str(self.chat_template) if self.chat_template else None,
             adapters={name: adapter.source for name, adapter in self.adapters.items()},
             adapter_memory_mb=self.adapter_memory_mb,
             **self_extend,

@@ -33,8 +33,15 @@ class ModelTokenizer:
     generation_defaults: dict[str, Any]  # generation_config.json
 
 
-def load_tokenizer(path: Path) -> ModelTokenizer:
-    """`path` is from `checkpoint.resolve`."""
+def read_chat_template(file: Path | str | None) -> str | None:
+    if file is None:
+        return None
+    with refusing(f"cannot read the chat template {file}"):
+        return Path(file).read_text(encoding="utf-8-sig")
+
+
+def load_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokenizer:
+    """`path` is from `checkpoint.resolve`. The end markers of `chat_template` count beside the model's."""
     with refusing(f"cannot load the tokenizer of {path}"):
         if is_gguf(path):
             return _load_from_gguf(path)
@@ -43,7 +50,7 @@ def load_tokenizer(path: Path) -> ModelTokenizer:
         defaults = read_json(path / "generation_config.json", required=False)
         vocab_size = (config.get("text_config") or config).get("vocab_size") or _default_vocab_size(config)
         declared = [defaults.get("eos_token_id"), config.get("eos_token_id")]
-        return _complete(pretrained, declared, vocab_size, defaults)
+        return _complete(pretrained, declared, vocab_size, defaults, chat_template)
 
 
 def read_pretrained(folder: Path) -> Any:
@@ -86,16 +93,20 @@ def _default_vocab_size(config: dict[str, Any]) -> int:
 
 
 def _complete(
-    pretrained: Any, declared: list[Any], vocab_size: int, defaults: dict[str, Any]
+    pretrained: Any,
+    declared: list[Any],
+    vocab_size: int,
+    defaults: dict[str, Any],
+    chat_template: str | None = None,
 ) -> ModelTokenizer:
     ends = {pretrained.eos_token_id}
     for entry in declared:
         ends.update(entry if isinstance(entry, list) else [entry])
-    template = str(pretrained.chat_template or "")
+    templates = f"{pretrained.chat_template or ''}\n{chat_template or ''}"
     ends.update(
         token
         for token, entry in pretrained.added_tokens_decoder.items()
-        if entry.content in _END_TOKENS and entry.content in template
+        if entry.content in _END_TOKENS and entry.content in templates
     )
     eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
     return ModelTokenizer(pretrained, eos_ids, vocab_size, defaults)

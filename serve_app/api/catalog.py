@@ -41,11 +41,11 @@ def load_text(config: ModelConfig) -> ModelText | None:
     if checkpoint_kind(path) == "embedding":
         return None
     with _IMPORTING:
-        from model_runtime.models.tokenizer import load_tokenizer
+        from model_runtime.models.tokenizer import load_tokenizer, read_chat_template
 
-        tokenizer = load_tokenizer(path)
+        source = read_chat_template(config.chat_template)
+        tokenizer = load_tokenizer(path, source)
     codec = Codec(Vocabulary(tokenizer))
-    source = config.chat_template.read_text(encoding="utf-8-sig") if config.chat_template else None
     return ModelText(codec, ChatTemplate(codec, source), tokenizer.generation_defaults)
 
 

@@ -26,7 +26,7 @@ from tests.api.support import (
     user,
 )
 from tests.resources import real_text
-from tests.tiny_models import SPECIAL_TOKENS
+from tests.tiny_models import CHAT_TEMPLATE, SPECIAL_TOKENS, edit_json, write_tiny_model
 
 START, END = 1, 2  # <|im_start|> and <|im_end|>
 
@@ -210,6 +210,19 @@ def test_templates_that_refuse_or_are_missing(tiny_folder, tmp_path):
         assert rendered(server.client, system("Rules"), user("Hi")) == "[user]Rules\n\nHi"
         assert "No such turn" in error_of(post(server.client, "chat", question="bad"))["message"]
         assert "--chat-template" in error_of(post(server.client, "chat", model="bare"))["message"]
+
+
+def test_the_end_marker_of_a_given_template_ends_a_base_models_turn(tmp_path):
+    base = write_tiny_model(tmp_path / "base", tokenizer=True)
+    (base / "chat_template.jinja").unlink()
+    edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(base / name, eos_token_id=0)
+    (tmp_path / "chatml.jinja").write_text(CHAT_TEMPLATE)
+    config = model_config(base, "tiny", kernels="reference", chat_template=tmp_path / "chatml.jinja")
+    with serving(config) as server:
+        report = ask(server.client, "chat", logit_bias={END: 100}, max_tokens=4, return_tokens=True).report
+    assert (report["stop_reason"], report["tokens"]) == ("eos", [END])
 
 
 def test_a_bad_word_within_the_end_markers_spelling_lets_the_turn_end(client):
