@@ -11,6 +11,14 @@ class StartError(RuntimeError):
     """A model cannot be served as configured. The message is one line that names the cause."""
 
 
+class AdapterError(StartError):
+    """The message is for the operator. `reason` is for a client, and so names no path or source."""
+
+    def __init__(self, reason: str, message: str | None = None) -> None:
+        super().__init__(message or reason)
+        self.reason = reason
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RuntimeOptions:
     """None leaves the choice to the runtime."""

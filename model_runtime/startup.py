@@ -10,6 +10,7 @@ from model_runtime import host, sizing
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.engine import Engine
+from model_runtime.models.adapter_files import check_local_adapters
 from model_runtime.models.adapters import read_adapter
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.loading import Checkpoint, open_checkpoint
@@ -31,6 +32,7 @@ def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> E
 def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> EngineCore:
     """An engine without its thread. The caller closes its decoder."""
     _choose_kernels(options.kernels)  # a refusal should not wait for a download
+    check_local_adapters(options.adapters, options.model)
     chat_template = read_chat_template(options.chat_template)
     path = resolve(options.model, options.revision, progress)
     checkpoint = open_checkpoint(path, options.ctx_size)

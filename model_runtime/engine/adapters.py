@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from model_runtime.engine.sequence import Job
+from model_runtime.options import AdapterError
 from slotwise_kernels.backend import BackendError, Decoder
 from slotwise_kernels.spec import Adapter
 
@@ -52,7 +53,7 @@ class AdapterStore:
         self._resident: OrderedDict[str, _Resident] = OrderedDict()  # least recently used first
         self._waiting: dict[str, dict[Job, None]] = {}
         self._reading: str | None = None
-        self._result: _Read | str | None = None  # of reading: the adapter, or why there is none
+        self._result: _Read | AdapterError | None = None  # of reading: the adapter, or why there is none
 
     @property
     def resident_bytes(self) -> int:
@@ -95,15 +96,15 @@ class AdapterStore:
         outcomes: list[Outcome] = []
         name, result = self._reading, self._result
         if name is not None and result is not None:
-            error = result if isinstance(result, str) else None
+            error = result if isinstance(result, AdapterError) else None
             if isinstance(result, _Read) and name in self._waiting:
                 if not self._make_room(result.num_bytes):
                     return outcomes
                 error = self._install(name, result)
             if error is not None:
                 logger.warning("Adapter %r cannot be used: %s", name, error)
-                error = f"adapter {name!r} cannot be used: {error}"
-                outcomes += [Outcome(job, error) for job in self._waiting.pop(name, ())]
+                message = f"adapter {name!r} cannot be used: {error.reason}"
+                outcomes += [Outcome(job, message) for job in self._waiting.pop(name, ())]
             self._reading = self._result = None
             for other, resident in self._resident.items():
                 resident.draining = False
@@ -131,11 +132,11 @@ class AdapterStore:
                 self._evict(name)
         return self.resident_bytes + num_bytes <= self._max_bytes
 
-    def _install(self, name: str, read: _Read) -> str | None:
+    def _install(self, name: str, read: _Read) -> AdapterError | None:
         try:
             self._resident[name] = _Resident(self._decoder.add_adapter(name, read.adapter), read.digest)
         except BackendError as error:
-            return str(error)
+            return AdapterError(str(error))
         return None
 
     def _evict(self, name: str) -> None:
@@ -143,13 +144,16 @@ class AdapterStore:
         del self._resident[name]
 
     def _read_aside(self, name: str) -> None:
-        result: _Read | str
+        result: _Read | AdapterError
         try:
             result = _measure(self._read(name))
             if result.num_bytes > self._max_bytes:
-                result = f"it takes {result.num_bytes / 2**20:.1f} MB, more than adapter_memory_mb allows"
+                size_mb = result.num_bytes / 2**20
+                result = AdapterError(f"it takes {size_mb:.1f} MB, more than adapter_memory_mb allows")
+        except AdapterError as error:
+            result = AdapterError(error.reason, str(error))  # without the traceback, which holds tensors
         except Exception as error:
-            result = str(error)
+            result = AdapterError("it could not be read; the server's log tells why", repr(error))
         self._result = result
         self.has_news = True
         self.wake()

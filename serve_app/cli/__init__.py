@@ -71,6 +71,12 @@ def _check(arguments: argparse.Namespace) -> int:
             notices.append(f"{named} is not on this machine, so it was not checked.")
     if config.tenants and config.tenants.exists():
         load_tenants(config.tenants)
+    from serve_app.cli.checks import absent_adapters, check_adapters
+
+    for model in config.models:
+        absent = absent_adapters(model, path)
+        notices += [f"{source} is not on this machine, so it was not checked." for source in absent]
+        check_adapters(model, skip=absent)
     for notice in notices:
         print(f"slotwise: {notice}", file=sys.stderr)
     if arguments.print:

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from model_runtime.models.checkpoint import resolve
 from model_runtime.options import StartError
+from serve_app.cli.checks import check_adapters
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
 from serve_app.cluster.embedded import EmbeddedRay, private_folder
@@ -57,6 +58,7 @@ def _check_machine(config: ServerConfig) -> None:
     for model in config.models:
         if model.chat_template:
             read_bytes(model.chat_template)
+        check_adapters(model)
 
 
 def _fetch_models(models: list[ModelConfig], terminal: Terminal) -> None:

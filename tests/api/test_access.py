@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import re
+import shutil
 import struct
 
 import httpx
@@ -15,7 +16,7 @@ from serve_app.tenants.keys import hash_key
 from tests.api.conftest import model_config, serving
 from tests.api.support import ROUTES, ScriptedEngine, answer_of, ask, error_of, openai_schema, post
 from tests.local_server import eventually
-from tests.tiny_models import write_tiny_adapter
+from tests.tiny_models import edit_json, write_tiny_adapter
 
 TENANTS = {
     "acme": {"models": ["tiny", "embedder"], "max_output_tokens": 5},
@@ -186,6 +187,26 @@ def test_a_malformed_embedding_request_names_the_field(fleet, fields):
 def test_an_embedding_model_does_not_generate(fleet):
     assert "only gives embeddings" in error_of(post(fleet.acme, "chat", model="embedder"))["message"]
     assert answer_of(post(fleet.acme, "chat", model=None))["model"] == "tiny"
+
+
+def test_a_client_is_told_why_an_adapter_failed_and_only_the_log_where_it_is(tiny_folder, tmp_path, caplog):
+    folder = tmp_path / "lora"
+    write_tiny_adapter(folder, tiny_folder)
+    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    model = model_config(tiny_folder, "tiny", kernels="reference", adapters={"tuned": str(folder)})
+    with serving(model) as server:
+        for damage, reason in [
+            (lambda: weights.write_bytes(b"short"), "adapter_model.safetensors is damaged"),
+            (lambda: edit_json(config, corda_config=str(folder)), "corda_config is not supported"),
+            (lambda: config.write_text("{"), "adapter_config.json is unreadable or malformed"),
+            (config.unlink, "has no adapter_config.json"),
+            (lambda: shutil.rmtree(folder), "does not exist"),
+        ]:
+            damage()
+            caplog.clear()
+            message = error_of(post(server.client, "chat", model="tuned"), 500)["message"]
+            assert "/" not in message and "'tuned'" in message and reason in message
+            assert str(folder) in caplog.text
 
 
 def test_a_model_that_cannot_load_harms_no_other_and_is_tried_again(tiny_folder, tmp_path, monkeypatch):

@@ -64,6 +64,28 @@ def test_check_accepts_a_config_for_another_machine_and_prints_it_without_keys(r
     assert "was not checked" in err and "hunter2" not in out
 
 
+@pytest.mark.parametrize(
+    ("source", "config", "status", "message"),
+    [
+        ("./lora", '{"r": 4, "lora_alpha": 8}', 0, "a valid config"),
+        ("./typo", "", 2, "typo: its folder does not exist"),
+        (".", "", 2, "it has no adapter_config.json"),
+        ("./lora", "{", 2, "cannot read"),
+        ("./lora", "{}", 2, "gives no number for r"),
+        ("./lora", '{"r": 4, "lora_alpha": 8, "use_dora": true}', 2, "use_dora"),
+        ("/elsewhere/lora", "", 0, "/elsewhere/lora is not on this machine"),
+        ("owner/on-the-hub", "", 0, "a valid config"),
+    ],
+)
+def test_check_looks_at_local_adapters(run, tmp_path, source, config, status, message):
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_model.safetensors").touch()
+    (tmp_path / "lora" / "adapter_config.json").write_text(config)
+    (tmp_path / "c.yaml").write_text(f"adapters: {{a: {source}}}")
+    result, out, err = run("check", "c.yaml")
+    assert result == status and message in out + err and err.count("\n") <= 1
+
+
 def test_replay_refuses_what_is_no_dump(run, tmp_path):
     (tmp_path / "fault").write_text("text")
     status, _, err = run("replay", "fault")
@@ -79,6 +101,7 @@ def test_replay_refuses_what_is_no_dump(run, tmp_path):
         (["--port", "BUSY"], 1, "is in use; choose another with --port"),
         (["--tenants", "absent.yaml"], 2, "absent.yaml: No such file"),
         (["--chat-template", "absent.jinja"], 2, "absent.jinja: No such file"),
+        (["--adapter", "a=./typo"], 2, "typo: its folder does not exist"),
         (["--ingress-replicas", "2"], 2, "needs --ray-address"),
         (["--ray-address", "127.0.0.1:CLOSED"], 1, "cannot reach a Ray cluster at 127.0.0.1:"),
         (["--nonsense"], 2, "--nonsense: no such flag"),

@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from model_runtime.options import StartError
+from model_runtime.options import AdapterError
 from slotwise_kernels.spec import Adapter
 from tests.engine.fakes import expected, fake_rig, noise
 
@@ -19,7 +19,7 @@ class Shelf:
     def __init__(self, **options):
         self.reads, self.version, self.readable = Counter(), 0, threading.Event()
         self.readable.set()
-        readers = {name: lambda name=name: self.read(name) for name in (*NAMES, "broken", "huge")}
+        readers = {name: lambda name=name: self.read(name) for name in (*NAMES, "broken", "huge", "odd")}
         self.rig = fake_rig(adapters=readers, adapter_bytes=2 * ADAPTER_BYTES, **options)
         self.news = threading.Semaphore(0)
         self.rig.core.adapters.wake = self.news.release
@@ -28,7 +28,9 @@ class Shelf:
         assert self.readable.wait(60)
         self.reads[name] += 1
         if name == "broken":
-            raise StartError("it is for another base model")
+            raise AdapterError("it is for another base model")
+        if name == "odd":
+            raise OSError("/srv/lora is gone")
         matrix = torch.full((1, 999 if name == "huge" else 16), float(self.version))
         return Adapter({"layers.0.q": (matrix, matrix.T)})
 
@@ -86,6 +88,11 @@ def test_adapters_that_are_always_busy_do_not_starve_another():
         rig.step()
         assert step or shelf.news.acquire(timeout=60)
     assert starved.done
+
+
+def test_an_unforeseen_error_is_for_the_log_alone(caplog):
+    assert "/srv/lora" not in Shelf().generate("odd").finish.error
+    assert "/srv/lora" in caplog.text
 
 
 def test_an_unusable_adapter_fails_its_own_requests_with_the_reason():

@@ -39,6 +39,7 @@ def test_the_window(model, options, window):
         ({"kv_tokens": 10**13}, "Too little memory: .* lower --kv-tokens"),
         ({"slots": 16, "step_tokens": 8}, "--step-tokens 8"),
         ({"kernels": "gpu"}, "no GPU"),
+        ({"adapters": {"a": "./typo"}}, "adapter a=./typo: its folder does not exist"),
     ],
 )
 def test_refusals(model, options, cause, monkeypatch):

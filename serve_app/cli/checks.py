@@ -1,0 +1,27 @@
+"""What `serve` and `check` can tell of a model's adapters before any replica starts."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from model_runtime.models.adapter_files import check_local_adapters, is_local
+from model_runtime.options import StartError
+from serve_app.config import ModelConfig
+from serve_app.config_sources import ConfigError
+
+
+def check_adapters(model: ModelConfig, skip: Collection[str] = ()) -> None:
+    sources = {name: adapter.source for name, adapter in model.adapters.items() if adapter.source not in skip}
+    try:
+        check_local_adapters(sources, model.model)
+    except StartError as error:
+        raise ConfigError(str(error)) from None
+
+
+def absent_adapters(model: ModelConfig, config_file: Path) -> list[str]:
+    """Sources that may be on another machine. One within the config's folder would have come with it."""
+    folder = os.path.dirname(os.path.abspath(config_file))
+    sources = (adapter.source for adapter in model.adapters.values())
+    return [
+        s for s in sources if is_local(s) and not os.path.exists(s) and not Path(s).is_relative_to(folder)
+    ]
