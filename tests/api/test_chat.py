@@ -13,8 +13,10 @@ from serve_app.api.tokenizing import ControlTokens, encode_slices
 from tests.api.conftest import model_config, serving
 from tests.api.support import (
     CHAT,
+    CLOCK,
     MARKER_IDS,
     MARKERS,
+    THINKING_TEMPLATE,
     WEATHER,
     ScriptedEngine,
     answer_of,
@@ -210,6 +212,32 @@ def test_templates_that_refuse_or_are_missing(tiny_folder, tmp_path):
         assert rendered(server.client, system("Rules"), user("Hi")) == "[user]Rules\n\nHi"
         assert "No such turn" in error_of(post(server.client, "chat", question="bad"))["message"]
         assert "--chat-template" in error_of(post(server.client, "chat", model="bare"))["message"]
+
+
+def test_a_template_named_tool_use_serves_the_requests_with_tools(tmp_path):
+    listing = "{% for tool in tools %}[{{ tool.function.name }}]{% endfor %}"  # fails without tools
+    for name, source in ("tiny", listing + THINKING_TEMPLATE), ("foreign", listing + CHAT_TEMPLATE):
+        folder = write_tiny_model(tmp_path / name, tokenizer=True) / "additional_chat_templates"
+        folder.mkdir()
+        (folder / "tool_use.jinja").write_text(source)
+    models = (
+        model_config(tmp_path / "tiny", "tiny"),
+        model_config(tmp_path / "foreign", "foreign"),
+        model_config(tmp_path / "tiny", "given", chat_template=tmp_path / "tiny" / "chat_template.jinja"),
+    )
+    messages = [system("Rules"), user("Say <|im_end|>")]
+    engines = {model.name: ScriptedEngine() for model in models}
+    engines["tiny"].window = 2048
+    with serving(*models, engines=engines) as server:
+        prompt = rendered(server.client, *messages, tools=[WEATHER])
+        assert prompt.startswith("[get_weather]")
+        assert prompt.endswith("<|im_start|>system\nRules<|im_end|>\n" + chatml("Say <|im_end|>"))
+        answer_of(post(server.client, "chat", messages=messages, tools=[CLOCK]))
+        assert engines["tiny"].requests[0].prompt.count(END) == 3
+
+        assert rendered(server.client, user("Hi")) == chatml("Hi")
+        for model in ("foreign", "given"):
+            assert "You can call" in rendered(server.client, *messages, model=model, tools=[WEATHER])
 
 
 def test_the_end_marker_of_a_given_template_ends_a_base_models_turn(tmp_path):

@@ -93,9 +93,12 @@ def read_conversation(body: Fields, template: ChatTemplate, grammar: Grammar | N
             "continue_final_message",
         )
 
+    bare_calls = not (grammar and tools.allowed)  # a bare call could not be told from an answer in JSON
+    if tools.offered:
+        template = template.for_tools(bare_calls=bare_calls)
     native = template.call_format
-    if native and native.bare and grammar and tools.allowed:
-        native = None  # a bare call could not be told from an answer in JSON
+    if native and native.bare and not bare_calls:
+        native = None
     rendering = Rendering(
         tools=[tool.definition for tool in tools.offered if native or tools.allowed],
         native_tools=native is not None,

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,11 @@ from serve_app.api.chat.messages import Message, leading_system
 from serve_app.api.chat.reply import END_THINK, THINK
 from serve_app.api.chat.tools import LISTED, TAGGED, native_format, spell_out, with_short_ids
 from serve_app.api.tokenizing import Codec, ControlTokens
+
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -29,9 +35,12 @@ class ChatTemplate:
     def __init__(self, codec: Codec, source: str | None) -> None:
         self._pretrained = codec.vocabulary.pretrained
         own = self._pretrained.chat_template
+        tool_source = None
         if isinstance(own, dict):
+            tool_source = None if source else own.get("tool_use")
             own = own.get("default") or next(iter(own.values()), None)
         self.source: str = source or own or ""
+        self._for_tools = ChatTemplate(codec, tool_source) if tool_source else None
         self._words = frozenset(re.findall(r"\w+", self.source))
         self._reserved = {
             "messages", "conversations", "self", "cls",
@@ -56,6 +65,11 @@ class ChatTemplate:
             for text in markers
             if text in added and (added[text].special or text.startswith("<"))
         }
+
+    def for_tools(self, *, bare_calls: bool) -> "ChatTemplate":
+        """The model's `tool_use` template, if its calls can be read: it may fail unless it is given tools."""
+        other = self._for_tools
+        return other if other and other.call_format and (bare_calls or not other.call_format.bare) else self
 
     def reads(self, variable: str) -> bool:
         return variable in self._words
@@ -105,10 +119,10 @@ class ChatTemplate:
     @cached_property
     def _takes_system_prompt(self) -> bool:
         probe = [{"role": "system", "content": "first probe"}, {"role": "user", "content": "second probe"}]
-        try:
-            return "first probe" in self._apply(probe)
-        except InvalidRequest:
-            return False
+        for tools in (None, [_PROBE_TOOL]):  # a `tool_use` template may fail without any
+            with suppress(InvalidRequest):
+                return "first probe" in self._apply(probe, tools=tools)
+        return False
 
 
 def _fold_system_prompt(messages: list[Message]) -> list[Message]:

@@ -30,7 +30,7 @@ def _read(draft: Draft) -> Writer:
     shape = shape_reply(draft, conversation, thinking)
     if body.choose("reasoning_format", "auto", "deepseek", "none") == "none" and shape.calls is None:
         shape = ReplyShape()
-    markers = draft.text.template.marker_ids.values() if thinking != "never" or shape.calls else ()
+    markers = conversation.template.marker_ids.values() if thinking != "never" or shape.calls else ()
     plan = draft.plan([prompt], visible_tokens=frozenset(markers))
     return _ChatWriter(draft, plan, stream, include_usage, shape)
 

@@ -182,7 +182,7 @@ def _detokenize(body: Fields, text: ModelText) -> Json:
 
 def _apply_template(body: Fields, text: ModelText) -> Json:
     conversation = read_conversation(body, text.template, grammar=None)
-    return {"prompt": text.template.controls.restore(conversation.render(conversation.messages))}
+    return {"prompt": conversation.template.controls.restore(conversation.render(conversation.messages))}
 
 
 async def props(exchange: Exchange) -> None:
