@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from model_runtime.options import RuntimeOptions
+from model_runtime.options import RuntimeOptions, StartError
 from slotwise_kernels.spec import WeightFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -167,6 +167,14 @@ class ModelConfig(_Section):
     def default_max_tokens(self) -> int:
         """The cap of a request that names none."""
         return self.max_output_tokens if self.n_predict < 0 else min(self.n_predict, self.max_output_tokens)
+
+    def check_kind(self, kind: Literal["decoder", "embedding"]) -> None:
+        """Raises StartError for what this kind of model would ignore, and so answer wrongly."""
+        if kind == "embedding" and self.adapters:
+            raise StartError(
+                f"{self.name} is an embedding model, which takes no adapters: "
+                f"remove {', '.join(self.adapters)}, or merge the weights into a model of their own"
+            )
 
     def runtime_options(self) -> RuntimeOptions:
         self_extend = {

@@ -5,12 +5,22 @@ from collections.abc import Collection
 from pathlib import Path
 
 from model_runtime.models.adapter_files import check_local_adapters, is_local
+from model_runtime.models.checkpoint import checkpoint_kind
 from model_runtime.options import StartError
 from serve_app.config import ModelConfig
 from serve_app.config_sources import ConfigError
 
 
+def check_kind(model: ModelConfig, path: Path) -> None:
+    try:
+        model.check_kind(checkpoint_kind(path))
+    except StartError as error:
+        raise ConfigError(str(error)) from None
+
+
 def check_adapters(model: ModelConfig, skip: Collection[str] = ()) -> None:
+    if model.adapters and os.path.isdir(model.model):  # the kind of one on the Hub shows once it is fetched
+        check_kind(model, Path(model.model))
     sources = {name: adapter.source for name, adapter in model.adapters.items() if adapter.source not in skip}
     try:
         check_local_adapters(sources, model.model)

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from model_runtime.models.checkpoint import resolve
 from model_runtime.options import StartError
-from serve_app.cli.checks import check_adapters
+from serve_app.cli.checks import check_adapters, check_kind
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
 from serve_app.cluster.embedded import EmbeddedRay, private_folder
@@ -66,7 +66,7 @@ def _fetch_models(models: list[ModelConfig], terminal: Terminal) -> None:
     failures = []
     for model in models:
         try:
-            resolve(model.model, model.revision, partial(terminal.progress, model.name))
+            check_kind(model, resolve(model.model, model.revision, partial(terminal.progress, model.name)))
         except StartError as error:
             failures.append(str(error))
         terminal.progress(model.name, console.READY, 1, 1)

@@ -66,7 +66,9 @@ class ModelReplica:
         progress("starting", 0, 0)
         cores = allowed_cores()  # a thread without a core of its own would hold up every step
         threads = min(model.threads or max(1, cores // (model.replicas.max if site.embedded else 1)), cores)
-        if checkpoint_kind(path) == "embedding":
+        kind = checkpoint_kind(path)
+        model.check_kind(kind)
+        if kind == "embedding":
             import torch
 
             from model_runtime.models.embedding import EmbeddingModel

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -84,6 +85,31 @@ def test_check_looks_at_local_adapters(run, tmp_path, source, config, status, me
     (tmp_path / "c.yaml").write_text(f"adapters: {{a: {source}}}")
     result, out, err = run("check", "c.yaml")
     assert result == status and message in out + err and err.count("\n") <= 1
+
+
+def test_check_refuses_adapters_on_an_embedding_model(run, tmp_path):
+    (tmp_path / "embedder").mkdir()
+    (tmp_path / "embedder" / "modules.json").write_text("[]")
+    (tmp_path / "c.yaml").write_text("model: ./embedder\nadapters: {a: owner/lora}")
+    status, _, err = run("check", "c.yaml")
+    assert status == 2 and "embedder is an embedding model, which takes no adapters" in err
+
+
+def test_serve_and_a_replica_refuse_adapters_on_an_embedding_model(run, monkeypatch):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    monkeypatch.setattr("serve_app.cli.serve.configure_logging", Mock())
+    monkeypatch.setattr("serve_app.cli.serve._serve_embedded", lambda *_: pytest.fail("Ray would start"))
+    status, _, err = run("serve", name, "--adapter", "a=owner/lora", "--port", free_port())
+    assert status == 2 and "takes no adapters" in err
+    # In a process of its own, since Ray fixes its settings at import.
+    program = (
+        "import sys; from unittest.mock import Mock; from serve_app.config import ModelConfig;"
+        "from serve_app.cluster.model_replica import ModelReplica;"
+        "replica = Mock(_model=ModelConfig(model=sys.argv[1], adapters={'a': 'owner/lora'}));"
+        "ModelReplica._load(replica, config=Mock(), site=Mock(), ledger=Mock(), console=Mock())"
+    )
+    result = subprocess.run([sys.executable, "-c", program, name], capture_output=True, text=True)
+    assert f"StartError: {name} is an embedding model" in result.stderr
 
 
 def test_replay_refuses_what_is_no_dump(run, tmp_path):
