@@ -6,10 +6,12 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.models.checkpoint import checkpoint_kind, is_gguf, resolve
 from model_runtime.request import InvalidRequest
 from model_runtime.text.vocabulary import Vocabulary
 from serve_app.api.chat.template import ChatTemplate
@@ -49,12 +51,22 @@ def load_text(config: ModelConfig) -> ModelText | None:
     return ModelText(codec, ChatTemplate(codec, source), tokenizer.generation_defaults)
 
 
+def _evident_kind(config: ModelConfig) -> str | None:
+    """Of a model that failed to load. The Hub's cache is not asked: it may lack the file that tells."""
+    path = Path(config.model)
+    with suppress(OSError):
+        if is_gguf(path) or (path / "config.json").exists():
+            return checkpoint_kind(path)
+    return None
+
+
 class ServedModel:
     """Starts to load its tokenizer at once. If that fails, other models serve on and this one tries again."""
 
     def __init__(self, config: ModelConfig, service: Any) -> None:
         self.config, self.service = config, service
         self._retry_at = 0.0
+        self._failed_kind: str | None = None
         self._loading = self._start_loading()
 
     @property
@@ -65,6 +77,15 @@ class ServedModel:
     async def text(self) -> ModelText | None:
         loading = self._current()
         return loading.result() if loading.done() else await asyncio.wrap_future(loading)
+
+    async def is_kind(self, *, embedding: bool) -> bool:
+        """Raises Unavailable if it failed to load, unless it is evidently of the other kind."""
+        try:
+            return (await self.text() is None) == embedding
+        except Unavailable:
+            if self._failed_kind == ("decoder" if embedding else "embedding"):
+                return False
+            raise
 
     def _current(self) -> Future[ModelText | None]:
         if self._loading.done() and self._loading.exception() and time.monotonic() > self._retry_at:
@@ -81,6 +102,7 @@ class ServedModel:
             except Exception as error:
                 logger.error("Cannot load the tokenizer of %s: %s", self.config.name, error)
                 self._retry_at = time.monotonic() + _RETRY_S
+                self._failed_kind = _evident_kind(self.config)
                 future.set_exception(Unavailable(f"The model {self.config.name} could not be loaded."))
 
         # A daemon, since a download must not hold up the exit.
@@ -121,11 +143,20 @@ class Catalog:
         return {name: target for name, target in self._targets.items() if target.open_to(caller)}
 
     async def find(self, name: str | None, caller: Caller, *, embedding: bool = False) -> Target:
-        """Without a name, the caller's first model of the right kind."""
+        """Without a name, the caller's first model of the right kind.
+
+        No other stands in if that one is broken: its vectors or its answers would pass for the first one's.
+        """
         if not name:
             for candidate in self.visible(caller).values():
-                if (await candidate.model.text() is None) == embedding:
-                    return candidate
+                try:
+                    if await candidate.model.is_kind(embedding=embedding):
+                        return candidate
+                except Unavailable:
+                    raise Unavailable(
+                        f"The default model, {candidate.name}, could not be loaded. "
+                        "To use another, name it in `model`."
+                    ) from None
             wanted = "embeds" if embedding else "generates text"
             raise ApiError(404, f"There is no model that {wanted}.", param="model", code="model_not_found")
 

@@ -209,6 +209,23 @@ def test_a_client_is_told_why_an_adapter_failed_and_only_the_log_where_it_is(tin
             assert str(folder) in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("files", "passed_over"), [([], False), (["config.json"], False), (["config.json", "modules.json"], True)]
+)
+def test_a_broken_first_model_is_passed_over_only_if_it_is_of_the_other_kind(
+    tiny_folder, tmp_path, files, passed_over
+):
+    for name in files:
+        (tmp_path / name).write_text("{}")
+    models = model_config(tmp_path, "broken"), model_config(tiny_folder, "tiny")
+    with serving(*models, engines={"broken": ScriptedEngine(), "tiny": ScriptedEngine()}) as server:
+        response = post(server.client, "chat", model=None)
+    if passed_over:
+        assert answer_of(response)["model"] == "tiny"
+    else:
+        assert re.search("default model, broken,.* name it in `model`", error_of(response, 503)["message"])
+
+
 def test_a_model_that_cannot_load_harms_no_other_and_is_tried_again(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(catalog, "_RETRY_S", 0)
     models = model_config(tmp_path / "late", "late"), model_config(tiny_folder, "tiny")
