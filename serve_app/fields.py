@@ -5,6 +5,7 @@ Requests and the server's own defaults both come through here, so they take the 
 
 import json
 import math
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
@@ -176,7 +177,9 @@ def _logit_bias(field: str, raw: Any) -> tuple[tuple[int, float], ...]:
     expected = "an object from token id to bias, or a list of [token id, bias] pairs"
     if not isinstance(raw, dict | list | tuple):
         raise mistyped(field, expected, raw)
+    # Text stands for each of its tokens, so one may come twice. As in llama.cpp, biases add and a ban stays.
     biases: dict[int, float] = {}
+    banned: set[int] = set()
     for pair in raw.items() if isinstance(raw, dict) else raw:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise mistyped(field, expected, pair)
@@ -185,8 +188,11 @@ def _logit_bias(field: str, raw: Any) -> tuple[tuple[int, float], ...]:
             token = int(token)
         if type(token) is not int or not 0 <= token <= _INT32_MAX:
             raise InvalidRequest(f"`{field}` names {show(token)}, which is not a token id.", field)
-        biases[token] = BAN if bias is False else max(BAN, as_number(field, bias))
-    return tuple(biases.items())
+        bias = BAN if bias is False else as_number(field, bias)
+        if bias <= BAN:
+            banned.add(token)
+        biases[token] = min(biases.get(token, 0.0) + bias, sys.float_info.max)
+    return tuple((token, BAN if token in banned else max(BAN, bias)) for token, bias in biases.items())
 
 
 def _grammar(field: str, raw: Any) -> Grammar | None:
