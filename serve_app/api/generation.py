@@ -125,14 +125,32 @@ async def generate(exchange: Exchange, model: str | None, read: Callable[[Draft]
 
 async def _stream(exchange: Exchange, writer: Writer, batches: Batches) -> None:
     has_logprobs = writer.settings.top_logprobs is not None
-    async for batch in batches:
+    async for deltas in batches:
+        batch, failure = _without_failure(deltas)
         if has_logprobs and sum(len(d.logprobs) + len(d.prompt_logprobs) for d in batch) > _INLINE_LOGPROBS:
             events = await exchange.off_loop(partial(writer.write_batch, batch))
         else:
             events = writer.write_batch(batch)
-        await exchange.stream(events, last=writer.finished)
+        if events or not failure:  # a failure before any output can still have its own status
+            await exchange.stream(events, last=writer.finished)
+        if failure:
+            writer.record(failure)  # raises
         if writer.finished:
             await _drain(batches)
+
+
+def _without_failure(batch: list[Delta]) -> tuple[list[Delta], Delta | None]:
+    """A batch's output, that of a failed choice included, and the bare ending of the first that failed."""
+    output: list[Delta] = []
+    failure: Delta | None = None
+    for delta in batch:
+        if delta.finish and delta.finish.reason == "error":
+            failure = failure or Delta(delta.choice, finish=delta.finish)
+            if delta.text or delta.tokens:
+                output.append(replace(delta, finish=None))
+        else:
+            output.append(delta)
+    return output, failure
 
 
 async def _collect(exchange: Exchange, writer: Writer, batches: Batches) -> None:
@@ -206,6 +224,8 @@ async def _merged(streams: list[Batches], n: int) -> Batches:
         while running:
             index, item = await news.get()
             if isinstance(item, Exception):
+                if deltas and not unheard:
+                    yield deltas
                 raise item
             unheard.discard(index)
             running -= item is None

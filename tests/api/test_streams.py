@@ -1,5 +1,6 @@
 """A whole response is its stream, collected; and what happens when either side gives up."""
 
+import asyncio
 import json
 import socket
 
@@ -7,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_runtime.request import Finish, InvalidRequest, Overloaded
-from serve_app.api import exchange
+from model_runtime.request import Delta, Finish, InvalidRequest, Overloaded
+from serve_app.api import exchange, generation
 from serve_app.api.chat.reply import ReplyParser, ReplyShape
 from serve_app.api.chat.tools import BARE, LISTED, TAGGED
+from serve_app.service import Unavailable
 from tests.api.support import (
     CHAT,
     CLOCK,
@@ -172,6 +174,41 @@ def test_a_later_failure_is_an_event(client, scripted):
     *_, before, last = events_of(response)
     assert before["choices"][0]["delta"] == {"content": "So far"}
     assert (last["error"]["message"], last["slotwise"]["stop_reason"]) == ("the logits are NaN", "error")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_text_that_comes_with_a_failure_is_sent_before_it(client, scripted, route):
+    scripted.text, scripted.finish = "So far", Finish(reason="error", error="the logits are NaN")
+    response = post(client, route, True, model="scripted", return_tokens=True)
+    *before, last = events_of(response)
+    assert "So far" in json.dumps(before) and not any("slotwise" in event for event in before)
+    assert (last["error"]["message"], last["slotwise"]["tokens"]) == ("the logits are NaN", [7])
+    assert "[DONE]" not in response.text
+
+
+def test_a_stream_that_fails_before_any_output_gets_a_status(client, scripted, monkeypatch):
+    failure = Delta(0, finish=Finish(reason="error", error="the logits are NaN"))
+    monkeypatch.setattr(scripted, "submit", lambda request, sink: sink(failure))
+    error_of(post(client, "chat", True, model="scripted"), 500)
+
+
+def test_one_prompts_failure_loses_no_text_of_another():
+    async def stream(text):
+        yield [Delta(0, text)]
+        await asyncio.sleep(0)
+        if text == "b":
+            raise Unavailable
+        yield [Delta(0, "more")]
+        await asyncio.Future()
+
+    async def read():
+        texts = []
+        with pytest.raises(Unavailable):
+            async for batch in generation._merged([stream("a"), stream("b")], 1):
+                texts += [delta.text for delta in batch]
+        return texts
+
+    assert asyncio.run(read()) == ["a", "b", "more"]
 
 
 def test_settings_that_leave_no_token_are_the_senders_fault(client):
