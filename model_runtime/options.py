@@ -11,6 +11,14 @@ class StartError(RuntimeError):
     """A model cannot be served as configured. The message is one line that names the cause."""
 
 
+class AdapterError(StartError):
+    """The message is for the operator. `reason` is for a client, and so names no path or source."""
+
+    def __init__(self, reason: str, message: str | None = None) -> None:
+        super().__init__(message or reason)
+        self.reason = reason
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RuntimeOptions:
     """None leaves the choice to the runtime."""
@@ -32,5 +40,6 @@ class RuntimeOptions:
     reference_sampler: bool = False
     speculation: bool = True
     dump_dir: str | None = None
+    chat_template: str | None = None  # a Jinja file, whose end markers end a turn
     adapters: Mapping[str, str] = field(default_factory=dict)  # name -> folder or Hub id
     adapter_memory_mb: int = 1024

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from model_runtime.options import RuntimeOptions
+from model_runtime.options import RuntimeOptions, StartError
 from slotwise_kernels.spec import WeightFormat
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -168,6 +168,14 @@ class ModelConfig(_Section):
         """The cap of a request that names none."""
         return self.max_output_tokens if self.n_predict < 0 else min(self.n_predict, self.max_output_tokens)
 
+    def check_kind(self, kind: Literal["decoder", "embedding"]) -> None:
+        """Raises StartError for what this kind of model would ignore, and so answer wrongly."""
+        if kind == "embedding" and self.adapters:
+            raise StartError(
+                f"{self.name} is an embedding model, which takes no adapters: "
+                f"remove {', '.join(self.adapters)}, or merge the weights into a model of their own"
+            )
+
     def runtime_options(self) -> RuntimeOptions:
         self_extend = {
             key: self.defaults[key] for key in ("grp_attn_n", "grp_attn_w") if key in self.defaults
@@ -188,6 +196,7 @@ class ModelConfig(_Section):
             reference_sampler=self.reference_sampler,
             speculation=self.speculation,
             dump_dir=str(self.dump_dir) if self.dump_dir else None,
+            chat_template=str(self.chat_template) if self.chat_template else None,
             adapters={name: adapter.source for name, adapter in self.adapters.items()},
             adapter_memory_mb=self.adapter_memory_mb,
             **self_extend,

@@ -13,8 +13,10 @@ from serve_app.api.tokenizing import ControlTokens, encode_slices
 from tests.api.conftest import model_config, serving
 from tests.api.support import (
     CHAT,
+    CLOCK,
     MARKER_IDS,
     MARKERS,
+    THINKING_TEMPLATE,
     WEATHER,
     ScriptedEngine,
     answer_of,
@@ -26,7 +28,7 @@ from tests.api.support import (
     user,
 )
 from tests.resources import real_text
-from tests.tiny_models import SPECIAL_TOKENS
+from tests.tiny_models import CHAT_TEMPLATE, SPECIAL_TOKENS, edit_json, write_tiny_model
 
 START, END = 1, 2  # <|im_start|> and <|im_end|>
 
@@ -210,6 +212,49 @@ def test_templates_that_refuse_or_are_missing(tiny_folder, tmp_path):
         assert rendered(server.client, system("Rules"), user("Hi")) == "[user]Rules\n\nHi"
         assert "No such turn" in error_of(post(server.client, "chat", question="bad"))["message"]
         assert "--chat-template" in error_of(post(server.client, "chat", model="bare"))["message"]
+
+
+def test_a_template_named_tool_use_serves_the_requests_with_tools(tmp_path):
+    listing = "{% for tool in tools %}[{{ tool.function.name }}]{% endfor %}"  # fails without tools
+    for name, source in ("tiny", listing + THINKING_TEMPLATE), ("foreign", listing + CHAT_TEMPLATE):
+        folder = write_tiny_model(tmp_path / name, tokenizer=True) / "additional_chat_templates"
+        folder.mkdir()
+        (folder / "tool_use.jinja").write_text(source)
+    models = (
+        model_config(tmp_path / "tiny", "tiny"),
+        model_config(tmp_path / "foreign", "foreign"),
+        model_config(tmp_path / "tiny", "given", chat_template=tmp_path / "tiny" / "chat_template.jinja"),
+    )
+    messages = [system("Rules"), user("Say <|im_end|>")]
+    engines = {model.name: ScriptedEngine() for model in models}
+    engines["tiny"].window = 2048
+    with serving(*models, engines=engines) as server:
+        prompt = rendered(server.client, *messages, tools=[WEATHER])
+        assert prompt.startswith("[get_weather]")
+        assert prompt.endswith("<|im_start|>system\nRules<|im_end|>\n" + chatml("Say <|im_end|>"))
+        answer_of(post(server.client, "chat", messages=messages, tools=[CLOCK]))
+        assert engines["tiny"].requests[0].prompt.count(END) == 3
+
+        assert rendered(server.client, user("Hi")) == chatml("Hi")
+        for model in ("foreign", "given"):
+            assert "You can call" in rendered(server.client, *messages, model=model, tools=[WEATHER])
+
+
+def test_the_end_marker_of_a_given_template_ends_a_base_models_turn(tmp_path):
+    base = write_tiny_model(tmp_path / "base", tokenizer=True)
+    (base / "chat_template.jinja").unlink()
+    edit_json(base / "tokenizer_config.json", eos_token="<|endoftext|>")
+    for name in ("config.json", "generation_config.json"):
+        edit_json(base / name, eos_token_id=0)
+    (tmp_path / "chatml.jinja").write_text(CHAT_TEMPLATE)
+    config = model_config(base, "tiny", kernels="reference", chat_template=tmp_path / "chatml.jinja")
+    with serving(config) as server:
+        report = ask(server.client, "chat", logit_bias={END: 100}, max_tokens=4, return_tokens=True).report
+    assert (report["stop_reason"], report["tokens"]) == ("eos", [END])
+
+
+def test_a_bad_word_within_the_end_markers_spelling_lets_the_turn_end(client):
+    assert ask(client, "chat", bad_words=["end"], logit_bias={END: 100}).report["stop_reason"] == "eos"
 
 
 def test_a_shift_keeps_a_short_prompt_whole_and_of_a_long_one_the_system_prompt(client, submitted):

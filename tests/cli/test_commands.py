@@ -2,17 +2,22 @@
 
 import io
 import json
+import os
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from serve_app.cli import main
+from serve_app.cli.parser import parse_arguments
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster.console import READY
+from serve_app.config_sources import load_config
 from serve_app.tenants.file import load_tenants
 from serve_app.tenants.keys import hash_key
+from tests.resources import ROOT
 from tests.servers import SLOTWISE, free_port
 
 
@@ -60,6 +65,53 @@ def test_check_accepts_a_config_for_another_machine_and_prints_it_without_keys(r
     assert "was not checked" in err and "hunter2" not in out
 
 
+@pytest.mark.parametrize(
+    ("source", "config", "status", "message"),
+    [
+        ("./lora", '{"r": 4, "lora_alpha": 8}', 0, "a valid config"),
+        ("./typo", "", 2, "typo: its folder does not exist"),
+        (".", "", 2, "it has no adapter_config.json"),
+        ("./lora", "{", 2, "cannot read"),
+        ("./lora", "{}", 2, "gives no number for r"),
+        ("./lora", '{"r": 4, "lora_alpha": 8, "use_dora": true}', 2, "use_dora"),
+        ("/elsewhere/lora", "", 0, "/elsewhere/lora is not on this machine"),
+        ("owner/on-the-hub", "", 0, "a valid config"),
+    ],
+)
+def test_check_looks_at_local_adapters(run, tmp_path, source, config, status, message):
+    (tmp_path / "lora").mkdir()
+    (tmp_path / "lora" / "adapter_model.safetensors").touch()
+    (tmp_path / "lora" / "adapter_config.json").write_text(config)
+    (tmp_path / "c.yaml").write_text(f"adapters: {{a: {source}}}")
+    result, out, err = run("check", "c.yaml")
+    assert result == status and message in out + err and err.count("\n") <= 1
+
+
+def test_check_refuses_adapters_on_an_embedding_model(run, tmp_path):
+    (tmp_path / "embedder").mkdir()
+    (tmp_path / "embedder" / "modules.json").write_text("[]")
+    (tmp_path / "c.yaml").write_text("model: ./embedder\nadapters: {a: owner/lora}")
+    status, _, err = run("check", "c.yaml")
+    assert status == 2 and "embedder is an embedding model, which takes no adapters" in err
+
+
+def test_serve_and_a_replica_refuse_adapters_on_an_embedding_model(run, monkeypatch):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    monkeypatch.setattr("serve_app.cli.serve.configure_logging", Mock())
+    monkeypatch.setattr("serve_app.cli.serve._serve_embedded", lambda *_: pytest.fail("Ray would start"))
+    status, _, err = run("serve", name, "--adapter", "a=owner/lora", "--port", free_port())
+    assert status == 2 and "takes no adapters" in err
+    # In a process of its own, since Ray fixes its settings at import.
+    program = (
+        "import sys; from unittest.mock import Mock; from serve_app.config import ModelConfig;"
+        "from serve_app.cluster.model_replica import ModelReplica;"
+        "replica = Mock(_model=ModelConfig(model=sys.argv[1], adapters={'a': 'owner/lora'}));"
+        "ModelReplica._load(replica, config=Mock(), site=Mock(), ledger=Mock(), console=Mock())"
+    )
+    result = subprocess.run([sys.executable, "-c", program, name], capture_output=True, text=True)
+    assert f"StartError: {name} is an embedding model" in result.stderr
+
+
 def test_replay_refuses_what_is_no_dump(run, tmp_path):
     (tmp_path / "fault").write_text("text")
     status, _, err = run("replay", "fault")
@@ -75,6 +127,7 @@ def test_replay_refuses_what_is_no_dump(run, tmp_path):
         (["--port", "BUSY"], 1, "is in use; choose another with --port"),
         (["--tenants", "absent.yaml"], 2, "absent.yaml: No such file"),
         (["--chat-template", "absent.jinja"], 2, "absent.jinja: No such file"),
+        (["--adapter", "a=./typo"], 2, "typo: its folder does not exist"),
         (["--ingress-replicas", "2"], 2, "needs --ray-address"),
         (["--ray-address", "127.0.0.1:CLOSED"], 1, "cannot reach a Ray cluster at 127.0.0.1:"),
         (["--nonsense"], 2, "--nonsense: no such flag"),
@@ -94,6 +147,27 @@ def test_serve_stops_with_one_line(tmp_path, monkeypatch, arguments, status, mes
     assert (result.returncode, result.stdout) == (status, "")
     (line,) = result.stderr.splitlines()
     assert line.startswith("slotwise: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("words", "environ", "served"),
+    [
+        ([], {}, "HuggingFaceTB/SmolLM2-360M-Instruct"),
+        (["MODEL=o/named"], {}, "o/named"),
+        (["ARGS=-m o/flag"], {}, "o/flag"),
+        (["ARGS=--config c.yaml"], {}, "o/file"),
+        ([], {"SLOTWISE_MODEL": "o/variable"}, "o/variable"),
+    ],
+)
+def test_make_serves_the_model_wherever_it_is_named(tmp_path, monkeypatch, words, environ, served):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "c.yaml").write_text("model: o/file")
+    dry_run = ["make", "--dry-run", "--old-file=.venv/.runtime", "serve", *words]
+    # Without the variables of a `make test` around this one.
+    command = subprocess.check_output(dry_run, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True)
+    arguments = parse_arguments(command.partition("/slotwise ")[2].split())
+    (model,) = load_config(arguments.flags.values(), arguments.config, environ).config.models
+    assert model.model == served
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
