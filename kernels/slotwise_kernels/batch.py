@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,48 +56,63 @@ class Layout(NamedTuple):
     regions: NDArray[np.int64]  # [tokens, MAX_REGIONS, 4]: kept far, kept near, window far, window near
 
 
+def _geometry(chunk: Chunk, kind: AttentionKind) -> tuple[int, int, int, int]:
+    """The kept and dropped tokens, and Self-Extend's G and w, as this kind of layer sees them."""
+    extended = chunk.group > 1 and not kind.window
+    # Before the first shift the kept prefix is just the start of the window.
+    kept = chunk.n_keep if chunk.dropped else 0
+    return kept, chunk.dropped, chunk.group if extended else 1, chunk.neighbours if extended else 0
+
+
+def _regions(
+    position: Any, geometry: Sequence[Any], window: int | None, least: Any = min, most: Any = max
+) -> list[Any]:
+    """Apply the shift, the sliding window and Self-Extend: `Layout.regions` of one token, flattened.
+
+    Given NumPy's `minimum` and `maximum`, it does the same for arrays of tokens.
+    """
+    kept, dropped, group, neighbours = geometry
+    extended, fields = group > 1, []
+    for start, end, query in (0, kept, position - dropped), (kept + dropped, position + 1, position):
+        if window:
+            start = least(most(start, query - window + 1), end)
+        border = least(most(start, query - neighbours + 1), end)
+        far_query = query // group + neighbours - neighbours // group
+        fields += (start, border, far_query, 0, border * extended, end * extended, query, extended)
+    return fields
+
+
 def lay_out(chunks: Sequence[Chunk], kind: AttentionKind) -> Layout:
-    """Apply the shift, the sliding window and Self-Extend to every token of `chunks`, in order."""
+    """For every token of `chunks`, in order."""
     lengths = [len(chunk.token_ids) for chunk in chunks]
     per_chunk, first_row = [], 0
     for chunk, length in zip(chunks, lengths, strict=True):
-        # Before the first shift the kept prefix is just the start of the window.
-        n_keep = chunk.n_keep if chunk.dropped else 0
-        group = 1 if kind.window else chunk.group
-        per_chunk.append((chunk.start - first_row, n_keep, chunk.dropped, group, chunk.neighbours))
+        per_chunk.append((chunk.start - first_row, *_geometry(chunk, kind)))
         first_row += length
-    offset, kept, dropped, groups, neighbours = np.repeat(np.array(per_chunk, np.int64), lengths, axis=0).T
+    offset, *geometry = np.repeat(np.array(per_chunk, np.int64), lengths, axis=0).T
     position = offset + np.arange(first_row)
-
-    regions = np.zeros((first_row, MAX_REGIONS, 4), np.int64)
-    extended = groups > 1
-    any_extended = extended.any()
-    spans = [(2, kept + dropped, position + 1, position)]
-    if dropped.any():
-        spans.append((0, np.zeros_like(kept), kept, position - dropped))
-    for index, start, end, query in spans:
-        far, near = regions[:, index].T, regions[:, index + 1].T
-        if kind.window:
-            start = np.minimum(np.maximum(start, query - kind.window + 1), end)
-        far[:3] = start, end, query
-        if any_extended:
-            border = np.where(extended, np.clip(query - neighbours + 1, start, end), end)
-            far[REGION_END] = border
-            far[REGION_QUERY_POSITION] = query // groups + neighbours - neighbours // groups
-            near[:] = border, end, query, extended
-    return Layout(position // groups, regions)
+    regions = np.empty((first_row, MAX_REGIONS * 4), np.int64)
+    for index, field in enumerate(_regions(position, geometry, kind.window, np.minimum, np.maximum)):
+        regions[:, index] = field
+    return Layout(position // geometry[2], regions.reshape(first_row, MAX_REGIONS, 4))
 
 
-def cache_slots(chunks: Sequence[Chunk]) -> NDArray[np.int64]:
-    """Where each token's key and value go: block id * BLOCK_TOKENS + slot. [tokens]"""
-    return np.array(
-        [
-            chunk.blocks[chunk.table_index(position // BLOCK_TOKENS)] * BLOCK_TOKENS + position % BLOCK_TOKENS
-            for chunk in chunks
-            for position in range(chunk.start, chunk.start + len(chunk.token_ids))
-        ],
-        np.int64,
+def lay_out_plainly(chunk: Chunk, kind: AttentionKind) -> tuple[list[int], list[list[int]]]:
+    """One chunk's `Layout` as lists, each token's regions flattened."""
+    geometry, positions = _geometry(chunk, kind), range(chunk.start, chunk.start + len(chunk.token_ids))
+    return (
+        [position // geometry[2] for position in positions],
+        [_regions(position, geometry, kind.window) for position in positions],
     )
+
+
+def cache_slots(chunks: Sequence[Chunk]) -> list[int]:
+    """Where each token's key and value go: block id * BLOCK_TOKENS + slot."""
+    return [
+        chunk.blocks[chunk.table_index(position // BLOCK_TOKENS)] * BLOCK_TOKENS + position % BLOCK_TOKENS
+        for chunk in chunks
+        for position in range(chunk.start, chunk.start + len(chunk.token_ids))
+    ]
 
 
 def output_rows(chunks: Sequence[Chunk]) -> list[int]:

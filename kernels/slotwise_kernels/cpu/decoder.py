@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
 
 import numpy as np
 import psutil
@@ -58,6 +57,7 @@ class CpuDecoder:
         self.weight_bytes = self._packed.size_bytes
         gated = any(f"layers.{layer}.gate" in weights for layer in range(spec.num_layers))
         self._program = Program(spec, self._packed, gated, options)
+        self._logits = self._program.logits.values[:, : spec.vocab_size]
 
         progress("compiling", 0, 2)
         compiled_step()
@@ -155,38 +155,25 @@ class CpuDecoder:
         del self._adapters[name]
 
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
-        tokens = np.fromiter(chain.from_iterable(chunk.token_ids for chunk in chunks), np.int64)
-        blocks = np.fromiter(chain.from_iterable(chunk.blocks for chunk in chunks), np.int64)
-        slots, outputs = cache_slots(chunks), np.array(output_rows(chunks), np.int64)
-        self._check(tokens, blocks, len(outputs), len(draws))
-        runs = self._adapter_runs(chunks)
-
-        tables = list(
-            accumulate((8 * len(chunk.blocks) for chunk in chunks[:-1]), initial=r.address_of(blocks))
-        )
+        tokens, outputs = [token for chunk in chunks for token in chunk.token_ids], output_rows(chunks)
+        self._check(tokens, chunks, len(outputs), len(draws))
+        state, words, runs = self._state, r.Words(), self._adapter_runs(chunks)
         part_bytes = self._spec.num_heads * 4 * (self._padded_head_dim + attention.PARTIAL_EXTRA)
         for index, planner in enumerate(self._planners):
-            self._kinds[index], num_parts = planner.plan(chunks, tables)
+            self._kinds[index], num_parts = planner.plan(chunks, words)
             self._reserve("partials", num_parts * part_bytes)
 
-        state, logits = self._state, self._program.logits.values[: len(outputs), : self._spec.vocab_size]
-        state["num_tokens"], state["token_ids"], state["slots"] = (
-            len(tokens),
-            r.address_of(tokens),
-            r.address_of(slots),
-        )
-        state["num_outputs"], state["output_rows"] = len(outputs), r.address_of(outputs)
-        state["num_adapter_runs"], state["adapter_runs"] = len(runs), r.address_of(runs)
-        state["num_draws"], state["sampler_argument"] = (
-            len(draws),
-            self._sampler.prepare(logits, draws) if draws else 0,
-        )
+        logits = self._logits[: len(outputs)]
+        state["num_tokens"], state["token_ids"] = len(tokens), words.place(tokens)
+        state["slots"] = words.place(cache_slots(chunks))
+        state["num_outputs"], state["output_rows"] = len(outputs), words.place(outputs)
+        state["num_adapter_runs"], state["adapter_runs"] = 8 * len(runs) // r.RUN_BYTES, words.place(runs)
+        state["num_draws"] = len(draws)
+        state["sampler_argument"] = self._sampler.prepare(logits, draws) if draws else 0
         self._threads.run()
         return _FinishedStep(self._sampler.collect() if draws else [], logits)
 
-    def _check(
-        self, tokens: NDArray[np.int64], blocks: NDArray[np.int64], num_outputs: int, num_draws: int
-    ) -> None:
+    def _check(self, tokens: list[int], chunks: Sequence[Chunk], num_outputs: int, num_draws: int) -> None:
         """Compiled code trusts its indices."""
         options = self._options
         if not 0 < len(tokens) <= options.max_step_tokens or num_outputs > options.max_step_outputs:
@@ -195,22 +182,22 @@ class CpuDecoder:
             )
         if num_draws not in (0, num_outputs):
             raise ValueError(f"{num_draws} draws for {num_outputs} outputs")
-        # As unsigned numbers, negative ones are too large as well.
-        if tokens.view(np.uint64).max() >= self._spec.vocab_size:
+        if min(tokens) < 0 or max(tokens) >= self._spec.vocab_size:
             raise ValueError("a token id lies outside the vocabulary")
-        if blocks.view(np.uint64).max() >= self._num_blocks:
+        if any(min(chunk.blocks) < 0 or max(chunk.blocks) >= self._num_blocks for chunk in chunks):
             raise ValueError("a block lies outside the pool")
 
-    def _adapter_runs(self, chunks: Sequence[Chunk]) -> NDArray[np.int64]:
-        runs: list[tuple[int, int, int]] = []
+    def _adapter_runs(self, chunks: Sequence[Chunk]) -> list[int]:
+        """The words of RUN records."""
+        runs: list[int] = []
         end = 0
         for chunk in chunks:
             first, end = end, end + len(chunk.token_ids)
             if chunk.adapter is not None:
                 owner = self._adapters[chunk.adapter].address
-                starts = range(first, end, r.FLOAT_TILE_ROWS)
-                runs += [(row, min(r.FLOAT_TILE_ROWS, end - row), owner) for row in starts]
-        return np.array(runs, np.int64)
+                for row in range(first, end, r.FLOAT_TILE_ROWS):
+                    runs += (row, min(r.FLOAT_TILE_ROWS, end - row), owner)
+        return runs
 
     def close(self) -> None:
         self._threads.close()

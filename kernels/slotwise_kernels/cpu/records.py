@@ -1,5 +1,7 @@
 """The structures that Python fills in and compiled code reads. Unmarked fields are counts or addresses."""
 
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -76,9 +78,30 @@ OP_BYTES, LORA_BYTES, RUN_BYTES, TILE_BYTES, KIND_BYTES = (
 )
 
 
-def address_of(array: NDArray[Any]) -> int:
-    """Valid only while the caller holds `array`."""
-    return array.ctypes.data
+def address_of(values: NDArray[Any]) -> int:
+    """Valid only while the caller holds `values`."""
+    return values.ctypes.data
+
+
+class Words:
+    """One step's lists of integers, where compiled code can read them.
+
+    A step's weights push everything else out of the caches, and a cold call into NumPy then takes tens of
+    microseconds. So a step is described with Python's own types.
+    """
+
+    def __init__(self) -> None:
+        self._held: list[object] = []
+
+    def place(self, integers: Sequence[int]) -> int:
+        """Their address, which is valid for as long as this object lives."""
+        words = array("q", integers)
+        self._held.append(words)
+        return words.buffer_info()[0]
+
+    def hold(self, values: NDArray[Any]) -> int:
+        self._held.append(values)
+        return address_of(values)
 
 
 def make(dtype: np.dtype[np.void], **fields: float) -> NDArray[np.void]:
