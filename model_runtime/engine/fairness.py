@@ -112,7 +112,9 @@ class FairQueue:
     def must_yield_to(self, claimant: Tenant, *, loses_blocks: bool) -> Sequence | None:
         """The running sequence, if any, that should give way to the tenant which is first in line."""
         rank, share = claimant.rank, claimant.slot_share()
-        richer = [other for other in self._with_slot if other.counter >= rank and other.slot_share() > share]
+        richer = [
+            other for other in self._with_slot if other.slot_share() > share and self._standing(other) >= rank
+        ]
         if not richer:
             return None
         holder = max(richer, key=lambda tenant: (tenant.slot_share(), tenant.counter))
@@ -123,13 +125,17 @@ class FairQueue:
         )
         if candidates and (evens_out or is_shut_out):
             return candidates[-1]
-        if holder.counter > claimant.counter:
+        if self._standing(holder) >= claimant.counter:
             for sequence in candidates:
                 # A turn that ends in a replay must serve more than the replay will cost.
                 replay_cost = len(sequence.tokens) if loses_blocks else 0
                 if sequence.served_in_slot >= TURN + replay_cost:
                     return sequence
         return None
+
+    def _standing(self, holder: Tenant) -> float:
+        """The counter with which it would wait. Having had all that it asked for, it has earned no credit."""
+        return max(holder.counter, self._floor)
 
     def _refile(self, tenant: Tenant, was_waiting: bool) -> None:
         if tenant.wants_slot and not was_waiting:

@@ -130,6 +130,19 @@ def test_using_less_than_a_share_earns_no_credit(earlier):
     assert busy_service == pytest.approx(modest_service, rel=0.25)
 
 
+@pytest.mark.parametrize(("slots", "reader_stays"), [(1, False), (4, False), (4, True), (16, False)])
+def test_a_third_tenants_long_prompt_does_not_shield_the_holder_of_the_slots(slots, reader_stays):
+    rig = busy_rig(slots=slots, window=8192, speculation=False)
+    for _ in range(slots):
+        rig.submit(noise(16, next(SEEDS)), tenant="holder", max_tokens=4000)
+    rig.step(150)
+    reader = rig.submit(noise(4000, next(SEEDS)), tenant="reader", max_tokens=4000 if reader_stays else 1)
+    rig.run_until(lambda: reader.tokens)
+    rig.step(150 if slots == 1 else 2)  # a single slot is given up only after a whole turn
+    newcomer = rig.submit(noise(16, next(SEEDS)), tenant="newcomer", max_tokens=4)
+    assert rig.run_until(lambda: newcomer.tokens) == 1
+
+
 def test_max_slots_holds_on_an_idle_replica_and_blocks_nobody():
     rig = busy_rig(slots=8)
     limited = Client(rig, 8, tenant="limited", max_slots=2, max_tokens=99)
