@@ -17,6 +17,7 @@ from model_runtime.request import Delta, GenerationRequest
 from serve_app.accounting.buckets import Quota, Verdict
 from serve_app.accounting.reports import Overview, Reply, Report
 from serve_app.accounting.usage import Tally
+from serve_app.cluster.dispatch import Dispatch
 from serve_app.cluster.failover import (
     GAVE_UP,
     MAX_LOSSES,
@@ -116,12 +117,14 @@ class RemoteModel:
     ) -> AsyncGenerator[Any, None]:
         """One replica's messages. Closing the generator cancels the call."""
         while True:
-            response = _send(self._methods[method], *arguments, prefix_keys=keys)
+            dispatch = Dispatch()  # whose context, like that of `_send`, is not the HTTP request's
+            response = dispatch.context().run(self._methods[method].remote, *arguments, prefix_keys=keys)
             first = asyncio.ensure_future(_receive(response))
             try:
-                if prompt_start and not await _arrives(first, min(deadline, time.time() + _FIRST_BATCH_S)):
+                start_by = min(deadline, time.time() + _FIRST_BATCH_S)
+                if prompt_start and not await _arrives(first, start_by, dispatch):
                     yield []
-                if not await _arrives(first, deadline):
+                if not await _arrives(first, deadline, dispatch):
                     raise Unavailable(f"No replica of {self._model.name} became ready in time.")
                 message = first.result()
                 while message is not _END:
@@ -130,6 +133,7 @@ class RemoteModel:
                         async with asyncio.timeout(SILENCE_S):
                             message = await _receive(response)
                     except TimeoutError:
+                        dispatch.distrust_replica()
                         raise ReplicaLost from None
                 return
             except TurnedAway:
@@ -146,9 +150,15 @@ class RemoteModel:
 _END = object()
 
 
-async def _arrives(message: asyncio.Future[Any], by: float) -> bool:
+async def _arrives(message: asyncio.Future[Any], by: float, dispatch: Dispatch) -> bool:
+    """Raises ReplicaLost if a replica was sent the call and stays silent. Waiting for one is no silence."""
     # The grace lets a replica report a request that is out of time itself, with a record.
-    await asyncio.wait([message], timeout=max(by - time.time(), 1.0))
+    by = max(by, time.time() + 1.0)
+    while not message.done() and (left_s := by - time.time()) > 0:
+        if dispatch.age_s >= SILENCE_S:
+            dispatch.distrust_replica()
+            raise ReplicaLost
+        await asyncio.wait([message], timeout=min(left_s, SILENCE_S - dispatch.age_s))
     return message.done()
 
 

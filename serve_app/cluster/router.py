@@ -1,9 +1,11 @@
 """`Placement` as a Ray Serve request router. Ray ships this module by value, so it holds little."""
 
+from functools import partial
 from typing import Any
 
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
 
+from serve_app.cluster.dispatch import current_dispatch
 from serve_app.cluster.placement import Candidate, Placement
 
 
@@ -27,6 +29,15 @@ class PrefixRouter(FIFOMixin, RequestRouter):  # type: ignore[misc]
 
     def on_request_routed(self, pending_request: PendingRequest, replica_id: Any, result: Any) -> None:
         self._placement.remember(pending_request.kwargs.get("prefix_keys", ()), replica_id.unique_id)
+
+    async def _choose_replica_for_request(self, *args: Any, **kwargs: Any) -> RunningReplica:
+        """Ray sends the call as soon as this returns. Its public hook waits for the replica's answer."""
+        dispatch = current_dispatch()
+        dispatch.waiting()
+        replica = await super()._choose_replica_for_request(*args, **kwargs)
+        # A replica that is marked unavailable must answer a probe before it gets another call.
+        dispatch.sent(partial(self.on_replica_actor_unavailable, replica.replica_id))
+        return replica
 
     def _candidate(self, replica: RunningReplica) -> Candidate:
         stats = replica.routing_stats

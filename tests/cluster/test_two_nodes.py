@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
+from serve_app.cluster.wire import SILENCE_S
 from serve_app.tenants.keys import hash_key
 from tests.cluster.levers import Stream, completion
 from tests.cluster.nodes import Cluster
 from tests.servers import PATIENCE_S, SLOTWISE, Service, free_port, wait_until
 
+SCATTERED_PROMPTS = [[10 + number] * 16 for number in range(20)]  # their hashes spread them over the replicas
 REQUESTS_PER_MINUTE = 3
 TENANTS = {
     "ops": {"keys": [hash_key("ops")], "admin": True},
@@ -44,6 +46,10 @@ class Deployment(Service):
         response = self.client.post("/v1/completions", json=completion(**{"max_tokens": 4} | fields))
         assert response.status_code == 200, response.text
         return response.json()
+
+    def replicas_in_use(self):
+        answers = (self.complete(prompt=prompt, max_tokens=1) for prompt in SCATTERED_PROMPTS)
+        return {answer["slotwise"]["replica"] for answer in answers}
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +126,25 @@ def test_later_turns_of_chats_hit_the_cache_on_either_of_two_replicas(service):
     print(f"{sum(hits)} of {len(hits)} later turns hit the cache")
     assert sum(hits) >= 0.9 * len(hits)
     assert len({turns[0]["slotwise"]["replica"] for turns in chats}) == 2
+
+
+@pytest.mark.slow
+def test_requests_that_were_sent_to_a_frozen_replica_move_to_the_other(service):
+    if service.size() != (2, 2):  # the tests before it were not selected
+        service.deploy("--replicas", 2, "--ingress-replicas", 2)
+        wait_until(lambda: service.size() == (2, 2), "the old processes to go")
+    # Ray sends calls without a probe to a replica that has answered lately.
+    wait_until(lambda: len(service.replicas_in_use()) == 2, "both replicas to answer")
+    frozen, before = service.cluster.replicas("model-")[0], service.metric("failovers_total")
+    frozen.suspend()
+    try:
+        streams = [Stream(service.client, prompt=prompt, max_tokens=4) for prompt in SCATTERED_PROMPTS]
+        wait_until(lambda: not any(stream.is_alive() for stream in streams), "the answers", 3 * SILENCE_S)
+        assert len({stream.finished().details["replica"] for stream in streams}) == 1
+        wait_until(lambda: service.metric("failovers_total") > before, "the failovers to be counted", 10)
+    finally:
+        frozen.kill()
+    wait_until(lambda: len(service.replicas_in_use()) == 2, "its replacement")
 
 
 def test_streams_of_a_killed_replica_continue_on_the_other_node(service, levers):
