@@ -1,15 +1,16 @@
 """One engine as a ModelService: it streams, charges, records usage and reports to the ledger. Free of Ray."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
-from model_runtime.request import Delta, EngineStopped, Finish, GenerationRequest, StopReason
+from model_runtime.request import Delta, EngineStopped, Finish, GenerationRequest, Overloaded, StopReason
 from model_runtime.status import EngineStatus, TenantWork
 from serve_app.accounting import metrics
 from serve_app.accounting.leases import Lease, Leases
@@ -23,6 +24,7 @@ from serve_app.streams import Flusher, Outbox, coalesce
 
 _FIRST_BATCH_S = 0.25  # after which a stream that has no token yet gets an empty batch
 _LEASE_POLL_S = 0.1  # between reports while requests wait for slots that another replica may free
+_ROOM_POLL_S = 0.25  # between tries to enter an engine whose queue is full
 _STOPPED = "The replica has stopped."
 
 
@@ -31,6 +33,8 @@ class RunningEngine(Protocol):
 
     @property
     def window(self) -> int: ...
+
+    def check(self, request: GenerationRequest) -> None: ...
 
     def submit(self, request: GenerationRequest, sink: Callable[[Delta], None]) -> None: ...
 
@@ -176,7 +180,8 @@ class ReplicaService:
         if job.lease and (reason := await self._wait_for_lease(job, job.lease)):
             return self._end_unstarted(job, reason)
         try:
-            await self._submit(request, outbox)
+            if reason := await self._submit(job):
+                return self._end_unstarted(job, reason)
         except EngineStopped:
             raise Unavailable(_STOPPED) from None
         except Exception as refusal:
@@ -190,12 +195,22 @@ class ReplicaService:
             self._engine.cancel(request.request_id)
             await outbox.ended
 
-    async def _submit(self, request: GenerationRequest, outbox: Outbox) -> None:
-        settings = request.settings
-        if settings.grammar or settings.bad_words or settings.dry_multiplier:  # these are compiled first
-            await asyncio.to_thread(self._engine.submit, request, outbox.put)
-        else:
-            self._engine.submit(request, outbox.put)
+    async def _submit(self, job: _Job) -> StopReason | None:
+        """A stream that has its status can no longer be refused, so it waits for room, and may end there."""
+        while True:
+            try:
+                await _call_engine(partial(self._engine.submit, sink=job.outbox.put), job.request)
+                return None
+            except Overloaded:
+                if not job.answered:
+                    raise
+            await asyncio.wait([job.hung_up], timeout=_ROOM_POLL_S)
+            if job.hung_up.done():
+                return "cancelled"
+            if self._closing:
+                raise EngineStopped
+            if time.time() >= job.request.deadline:
+                return "timeout"
 
     @staticmethod
     def _answer(job: _Job) -> None:
@@ -205,14 +220,19 @@ class ReplicaService:
     async def _wait_for_lease(self, job: _Job, lease: Lease) -> StopReason | None:
         """Gives the reason if the request ends while it waits."""
         self._ask_for_slots()
-        asyncio.get_running_loop().call_later(_FIRST_BATCH_S, self._answer, job)
+        check_at = job.arrived + _FIRST_BATCH_S
         while not lease.granted.done() and not job.hung_up.done():
             if self._closing:
                 raise Unavailable(_STOPPED)
             if (left_s := job.request.deadline - time.time()) <= 0:
                 break
+            if time.monotonic() >= check_at:
+                # Bad input is refused before a stream gets its status. Only requests that wait compile twice.
+                await _call_engine(self._engine.check, job.request)
+                self._answer(job)
+                check_at = math.inf
             either = [lease.granted, job.hung_up]
-            timeout_s = min(left_s, self._link.prompt_s)
+            timeout_s = min(left_s, self._link.prompt_s / 2, check_at - time.monotonic())
             await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
             if self._reporter.overdue:
                 self._leases.grant_alone()
@@ -293,3 +313,11 @@ class ReplicaService:
                 counts.add(metrics.TOKENS, (model, tenant, "cached"), work.cached_tokens - old.cached_tokens)
                 counts.add(metrics.TOKENS, (model, tenant, "output"), work.output_tokens - old.output_tokens)
                 counts.add(metrics.SHIFTS, (model, tenant), work.shifts - old.shifts)
+
+
+async def _call_engine(call: Callable[[GenerationRequest], None], request: GenerationRequest) -> None:
+    settings = request.settings
+    if settings.grammar or settings.bad_words or settings.dry_multiplier:  # these are compiled first
+        await asyncio.to_thread(call, request)
+    else:
+        call(request)

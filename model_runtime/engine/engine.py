@@ -40,6 +40,11 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
+    def check(self, request: GenerationRequest) -> None:
+        """Raise InvalidRequest if `submit` would. Keeps nothing, and may block as long."""
+        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
+        self._samplers.prepare(request)
+
     def submit(self, request: GenerationRequest, sink: Sink) -> None:
         """Accept a request, or raise InvalidRequest, Overloaded or EngineStopped.
 

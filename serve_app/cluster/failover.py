@@ -85,7 +85,7 @@ async def with_failover(
     """The replica on which a request ends writes its usage record; if there is none, `witness` does."""
     progress = _Progress(request)
     losses = 0
-    held = False
+    held = answered = refused = False
     reason: StopReason = "cancelled"
     error = None
     try:
@@ -98,6 +98,7 @@ async def with_failover(
                         held |= batch != []  # an empty batch may only mean that no replica is up yet
                         if batch is not None:
                             progress.record(batch)
+                            answered = True
                             yield batch
                 return
             except ReplicaLost:
@@ -111,7 +112,8 @@ async def with_failover(
                 progress.tally.failovers += 1
                 witness.failover(model)
             except (InvalidRequest, Overloaded, Unavailable) as refusal:
-                if not losses:
+                # Bad input keeps its status until the reader has been given another.
+                if refused := not losses or (isinstance(refusal, InvalidRequest) and not answered):
                     raise
                 held = False
                 if isinstance(refusal, InvalidRequest):  # the successor has a smaller window, say
@@ -123,6 +125,6 @@ async def with_failover(
                     break
                 await asyncio.sleep(RETRY_DELAY_S)
     finally:
-        if losses and not held:
+        if losses and not held and not refused:
             witness.abandoned(model, request, progress.tally, reason)
     yield progress.ending(reason, error)

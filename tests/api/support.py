@@ -197,6 +197,9 @@ class ScriptedEngine:
         self.window, self.refuses_from = 256, 0
         self.requests, self.open, self.cancelled = [], {}, []
 
+    def check(self, request):
+        pass
+
     def submit(self, request, sink):
         if self.refusal and len(self.requests) >= self.refuses_from:
             raise self.refusal

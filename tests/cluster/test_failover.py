@@ -96,6 +96,13 @@ def test_a_first_refusal_reaches_the_reader(refusal):
     assert replicas.abandoned_as == []
 
 
+def test_bad_input_is_still_refused_after_a_loss_that_the_reader_has_not_seen():
+    replicas = Replicas([None, ReplicaLost()], [None, InvalidRequest("no", "n")])
+    with pytest.raises(InvalidRequest):
+        replicas.run()
+    assert replicas.abandoned_as == []
+
+
 def test_a_begun_request_waits_for_room_until_its_deadline():
     begun, full = [[Delta(0, "a", (5,))], ReplicaLost()], [None, Overloaded("replica")]
     assert Replicas(begun, full, full, [[Delta(0, finish=END)]]).run()[-1].finish == END

@@ -11,7 +11,7 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from model_runtime.context import ContextPolicy
-from model_runtime.request import Delta, Finish, GenerationRequest, Share
+from model_runtime.request import Delta, Finish, GenerationRequest, InvalidRequest, Share
 from model_runtime.settings import Settings
 from model_runtime.status import EngineStatus, SlotStatus, TenantWork
 from serve_app.accounting.ledger import Ledger
@@ -124,6 +124,10 @@ class SteppedEngine:
         self.open = []
         self.work = {}
         self.refusal = None
+
+    def check(self, request):
+        if isinstance(self.refusal, InvalidRequest):
+            raise self.refusal
 
     def submit(self, request, sink):
         if self.refusal:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from model_runtime.request import EngineStopped, InvalidRequest, Overloaded, Resume, Share
+from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota
 from serve_app.accounting.ledger import SILENCE_S, Ledger
@@ -172,6 +173,39 @@ async def test_a_refusal_comes_before_any_batch_and_holds_nothing(rig, refusal, 
     assert rig.records() == []
     engine.refusal = None
     await run(engine, service, make_request(share=share))
+
+
+@asynchronous
+async def test_a_slow_refusal_also_comes_before_any_batch(rig):
+    def compile_and_refuse(request, sink):
+        time.sleep(0.4)
+        raise InvalidRequest("no")
+
+    engine, service = await rig.replica()
+    engine.submit = compile_and_refuse
+    request = make_request(share=Share("acme", max_slots=1), settings=Settings(dry_multiplier=1))
+    with pytest.raises(InvalidRequest):
+        await anext(service.generate(request, stream=True))
+
+
+@pytest.mark.parametrize("reason", ["max_tokens", "cancelled", "timeout"])
+@asynchronous
+async def test_a_stream_that_waited_for_its_slot_quota_also_waits_for_room(rig, reason):
+    engine, service = await rig.replica()
+    share, deadline = Share("acme", max_slots=1), time.time() + (1.5 if reason == "timeout" else 600)
+    Reader(service, make_request("running", share=share))
+    await until(lambda: engine.open)
+    reader = Reader(service, make_request(share=share, deadline=deadline))
+    await until(lambda: reader.batches or reader.task.done())
+    engine.refusal = Overloaded("replica")
+    engine.step(5)
+    await asyncio.sleep(0.3)
+    if reason == "cancelled":
+        reader.task.cancel()
+    elif reason == "max_tokens":
+        engine.refusal = None
+    await until(lambda: engine.step() or len(rig.records()) == 2)
+    assert rig.records()[1]["stop_reason"] == reason
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -26,6 +26,7 @@ TENANTS = {
     "scraper": {"metrics_only": True},
     "edge": {"acts_for": ["red", "blue"]},
     "careful": {"requests_per_minute": 1000, "tokens_per_minute": 10**6, "max_slots": 2},
+    "single": {"max_slots": 1},
     "looper": {},
     "red": {},
     "blue": {},
@@ -126,6 +127,14 @@ def test_slots_show_a_tenant_only_its_own_and_a_hang_up_frees_them(server, clien
         lambda: [each for each in server.usage_records() if each["request_id"] == request_id]
     )
     assert record["stop_reason"] == "cancelled"
+
+
+def test_bad_input_gets_its_400_while_it_waits_for_a_slot_quota(server, client, monkeypatch):
+    bad = {"bad_words": [f"{number:0200}" for number in range(100)]}  # only the replica adds up their sizes
+    monkeypatch.setattr("serve_app.accounting.leases.Leases.grant", lambda *_: None)  # all slots are taken
+    with client.stream("POST", "/v1/completions", json=ENDLESS | bad, headers=bearer("single")) as refused:
+        assert refused.status_code == 400
+    assert refused.headers["x-request-id"] not in {each["request_id"] for each in server.usage_records()}
 
 
 def test_a_first_shift_loop_takes_its_counter_from_zero_to_one(client):
