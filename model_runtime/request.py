@@ -97,3 +97,4 @@ class Delta:
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # of prompt[1:], once, in choice 0's first delta
     mirostat_mu: float | None = None
     finish: Finish | None = None  # on each choice's last delta
+    cached_tokens: int = 0  # as in `finish`, which a replica that dies never sends

@@ -149,6 +149,8 @@ class ReplicaService:
         for index, delta in enumerate(batch):
             if finish := delta.finish:
                 finish = replace(finish, replica=self._replica, queue_s=finish.queue_s + job.lease_wait_s)
+                if job.request.resume and job.tally.cached_tokens is not None:  # as the record will say
+                    finish = replace(finish, cached_tokens=job.tally.cached_tokens)
                 batch[index] = replace(delta, finish=finish)
         job.tally.add(batch)
         return batch

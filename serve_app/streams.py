@@ -115,4 +115,5 @@ def _join(parts: list[Delta]) -> Delta:
             (part.mirostat_mu for part in reversed(parts) if part.mirostat_mu is not None), None
         ),
         finish=parts[-1].finish,
+        cached_tokens=parts[-1].cached_tokens,
     )

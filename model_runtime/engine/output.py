@@ -29,6 +29,7 @@ class Output:
         self.prompt_tokens = len(request.prompt)
         self.limit, self._limit_reason = output_limit(request)
         self.ended: StopReason | None = None
+        self.cached_tokens = 0  # of the request's prompt
         self.prompt_logprobs: list[TokenLogprobs] = []  # sent with the next delta
         self._policy = request.context
         self._eos_ids = vocabulary.eos_ids
@@ -83,6 +84,7 @@ class Output:
             tuple(self.prompt_logprobs) if complete else (),
             self._mirostat_mu,
             finish,
+            self.cached_tokens,
         )
         self._num_sent = len(self.tokens)
         self._unsent_text.clear()

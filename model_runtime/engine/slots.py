@@ -93,6 +93,7 @@ class Slots:
             if sequence.is_first and cached > 0:
                 job.cached_tokens += cached
                 sequence.tenant.cached_tokens += cached if sequence.pays_for_prompt else 0
+            sequence.output.cached_tokens = job.cached_tokens
             sequence.reached = max(sequence.reached, match.position)
         sequence.table.grow(sequence.horizon())
         sequence.has_slot = True

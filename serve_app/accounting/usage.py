@@ -72,16 +72,20 @@ class Tally:
     failovers: int = 0
     tokens: dict[int, int] = field(default_factory=dict)  # by choice
     finishes: dict[int, Finish] = field(default_factory=dict)
+    # On the first replica to answer. What a later one finds in its cache only shortens a replay.
+    cached_tokens: int | None = None
 
     def add(self, batch: Iterable[Delta]) -> None:
         for delta in batch:
+            if self.cached_tokens is None and (delta.tokens or delta.finish):
+                self.cached_tokens = (delta.finish or delta).cached_tokens
             self.tokens[delta.choice] = self.tokens.get(delta.choice, 0) + len(delta.tokens)
             if delta.finish:
                 self.finishes[delta.choice] = delta.finish
                 self.tokens[delta.choice] = max(self.tokens[delta.choice], delta.finish.output_tokens)
 
     def copy(self) -> "Tally":
-        return Tally(self.failovers, dict(self.tokens), dict(self.finishes))
+        return Tally(self.failovers, dict(self.tokens), dict(self.finishes), self.cached_tokens)
 
     @property
     def output_tokens(self) -> int:
@@ -98,7 +102,7 @@ class Tally:
     ) -> Usage:
         """The prompt counts once, however many choices share it; the gravest stop reason stands for all."""
         finishes = [finish for _, finish in sorted(self.finishes.items())]
-        cached = min(finishes[0].cached_tokens, len(request.prompt)) if finishes else 0
+        cached = min(self.cached_tokens or 0, len(request.prompt))
         computed = len(request.prompt) - cached  # if there is output, whichever replica read the prompt
         if not self.output_tokens:
             computed = min(computed, sum(finish.work.prompt_tokens for finish in finishes))

@@ -72,7 +72,12 @@ class _Progress:
         return replace(self._request, resume=resume, prompt_logprobs=scores_due)
 
     def ending(self, reason: StopReason, error: str | None) -> list[Delta]:
-        finish = Finish(reason=reason, error=error, prompt_tokens=len(self._request.prompt))
+        finish = Finish(
+            reason=reason,
+            error=error,
+            prompt_tokens=len(self._request.prompt),
+            cached_tokens=self.tally.cached_tokens or 0,
+        )
         return [
             Delta(index, finish=replace(finish, output_tokens=len(choice.tokens)))
             for index, choice in self.open.items()
