@@ -41,11 +41,19 @@ class Buckets:
 
     def __init__(self) -> None:
         self._requests, self._tokens = _Bucket(), _Bucket()
-        self._updated = 0.0
+        self._updated: float | None = None
+        self._knows_quota = False
 
-    def admit(self, quota: Quota, now: float, *, take: bool = True) -> Verdict:
+    def set_quota(self, quota: Quota, now: float) -> None:
+        """Charges that came before the first quota drain at its rate, from when they began."""
         self._drain(now)
         self._requests.limit, self._tokens.limit = quota.requests_per_minute, quota.tokens_per_minute
+        if not self._knows_quota:
+            self._knows_quota = True
+            self._drain(now)
+
+    def admit(self, quota: Quota, now: float, *, take: bool = True) -> Verdict:
+        self.set_quota(quota, now)
         for_requests_s = self._requests.seconds_until_one_is_left()
         for_tokens_s = self._tokens.seconds_until_one_is_left()
         exceeded: Literal["requests", "tokens"] | None = None
@@ -65,6 +73,9 @@ class Buckets:
         self._updated = now
 
     def _drain(self, now: float) -> None:
-        self._requests.drain(now - self._updated)
-        self._tokens.drain(now - self._updated)
-        self._updated = now
+        if self._updated is None:
+            self._updated = now
+        if self._knows_quota:  # until then, having no limit does not mean unlimited
+            self._requests.drain(now - self._updated)
+            self._tokens.drain(now - self._updated)
+            self._updated = now

@@ -80,6 +80,8 @@ class Ledger:
             source.slots = {tenant: self._grant(source, tenant) for tenant in report.demands}
             if isinstance(report.state, IngressState) and report.state.tenants_by_model is not None:
                 self._start_series(report.state.tenants_by_model)
+                for tenant, quota in report.state.quotas.items():
+                    self._buckets[tenant].set_quota(quota, now)
         return Reply(self._id, source.slots)
 
     async def overview(self) -> Overview:

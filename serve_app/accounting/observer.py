@@ -8,6 +8,7 @@ from pathlib import Path
 
 from model_runtime.request import GenerationRequest, StopReason
 from serve_app.accounting import metrics
+from serve_app.accounting.buckets import Quota
 from serve_app.accounting.exposition import CONTENT_TYPE
 from serve_app.accounting.link import LedgerDown
 from serve_app.accounting.metrics import Rejection
@@ -130,7 +131,12 @@ class Observer:
             model: tuple(name for name, tenant in roster.tenants.items() if tenant.may_use(model, *aliases))
             for model, aliases in self._models.items()
         }
-        return IngressState(self._directory.file_ok, tenants_by_model), {}
+        # Unlimited ones too: the ledger keeps a tenant's charges for as long as it does not know the quota.
+        quotas = {
+            name: Quota(tenant.requests_per_minute, tenant.tokens_per_minute)
+            for name, tenant in roster.tenants.items()
+        }
+        return IngressState(self._directory.file_ok, tenants_by_model, quotas), {}
 
     def hear(self, reply: Reply) -> None:
         restarted = self._ledger_id not in ("", reply.ledger_id)

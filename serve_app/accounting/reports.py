@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from model_runtime.status import SlotStatus
+from serve_app.accounting.buckets import Quota
 from serve_app.accounting.metrics import Counts
 
 
@@ -27,6 +28,7 @@ class ReplicaState:
 class IngressState:
     tenants_file_ok: bool
     tenants_by_model: dict[str, tuple[str, ...]] | None  # sent when it has changed, or the ledger is new
+    quotas: dict[str, Quota] = field(default_factory=dict)  # by tenant; sent likewise
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import time
+from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from serve_app.accounting.buckets import Buckets, Quota
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.observer import Observer
+from serve_app.accounting.reports import Increments, Report
 from serve_app.tenants.gate import Denied, Gate
 from serve_app.tenants.keys import hash_key
 from serve_app.yaml_files import FileError
@@ -217,6 +219,31 @@ def test_a_token_debt_is_waited_out():
     verdict = buckets.admit(quota, 0)
     assert (verdict.exceeded, verdict.retry_after_s) == ("tokens", 60)
     assert buckets.admit(quota, 59).exceeded and not buckets.admit(quota, 60).exceeded
+
+
+def test_charges_that_precede_the_first_request_are_kept():
+    buckets = Buckets()
+    buckets.charge(700, 1000)
+    buckets.charge(500, 1001)
+    verdict = buckets.admit(Quota(tokens_per_minute=600), 1010)
+    assert (verdict.exceeded, verdict.spent_tokens) == ("tokens", 1200 - 10 * 10)
+
+
+@asynchronous
+async def test_a_new_ledger_learns_the_quotas_without_a_request(open_gate):
+    clock = Clock()
+    ledger, quota = Ledger(clock), Quota(tokens_per_minute=600)
+
+    async def charge(number):
+        increments = Increments(number, charges=Counter(acme=1000, free=1000))
+        await ledger.report(Report("replica", number, increments, None, {}))
+
+    await charge(1)
+    await Observer(open_gate(ledger, acme={"tokens_per_minute": 600}, free={}), {}).metrics()
+    clock.now += 3600  # which repays the first charge, and earns nothing towards the second
+    await charge(2)
+    assert (await ledger.admit("acme", quota)).spent_tokens == 1000
+    assert (await ledger.admit("free", quota)).spent_tokens == 0  # a new quota brings no old debt
 
 
 @asynchronous
