@@ -43,3 +43,4 @@ class EngineStatus:
     preemptions: int
     sampler_faults: int
     failure: str | None = None  # set once the engine's thread has died
+    short_of_blocks: bool = False  # a sequence whose turn had come still waits, for lack of blocks

@@ -85,6 +85,7 @@ class Engine:
             preemptions=core.slots.preemptions,
             sampler_faults=core.guard.faults,
             failure=self._failure,
+            short_of_blocks=core.slots.short_of_blocks is not None,
         )
 
     def close(self) -> None:

@@ -21,6 +21,7 @@ class Slots:
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.paused: dict[Sequence, None] = {}
         self.preemptions = 0
+        self.short_of_blocks: Sequence | None = None  # the latest to be refused for that, while it waits
         self._pool, self._queue = pool, queue
 
     def admit(self, sequence: Sequence, *, displace: bool) -> bool:
@@ -39,6 +40,8 @@ class Slots:
                 continue
             victim = self._queue.must_yield_to(tenant, loses_blocks=short)
             if victim is None:
+                if short:
+                    self.short_of_blocks = sequence
                 return False
             if not displace:
                 raise StepInFlight
@@ -74,6 +77,11 @@ class Slots:
         sequence.has_slot = False
         sequence.table.release()
         self._queue.remove(sequence)
+        self._stop_waiting(sequence)
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        if self.short_of_blocks is sequence:
+            self.short_of_blocks = None
 
     def _blocks_to_start(self, sequence: Sequence, match: Match | None) -> int:
         if match is None:
@@ -100,6 +108,7 @@ class Slots:
         sequence.admitted_at = sequence.admitted_at or time.monotonic()
         self.running[sequence] = None
         self._queue.grant(sequence)
+        self._stop_waiting(sequence)
         job.update_waiting()
 
     def _pause(self, sequence: Sequence) -> None:

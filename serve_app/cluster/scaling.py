@@ -15,14 +15,14 @@ def demand(status: EngineStatus) -> float:
     """The replicas that this one's work would fill."""
     blocks = status.free_blocks + status.cached_blocks + status.used_blocks
     kv_pressure = status.used_blocks / blocks / KV_TARGET
-    requests = len(status.slots)
-    # Requests that wait beside free slots and blocks wait for their tenant's quota; a replica would not help.
-    if requests >= status.num_slots or kv_pressure > 0.5:
-        requests += sum(status.waiting.values())
     served_at_once = status.num_slots
     if status.slots and kv_pressure > 0.5:
         served_at_once = min(served_at_once, max(1, int(len(status.slots) / kv_pressure)))
-    return max(requests / served_at_once, kv_pressure)
+    running = len(status.slots)
+    if status.short_of_blocks:  # none may overtake the first in line, so what is free serves nobody
+        running = max(running, served_at_once)
+    # Those that wait for their tenant's `max_slots`, where a replica would not help, are not in the engine.
+    return max((running + sum(status.waiting.values())) / served_at_once, kv_pressure)
 
 
 def replicas_for_demand(context: Any) -> tuple[int, dict[str, Any]]:

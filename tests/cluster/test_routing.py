@@ -4,16 +4,19 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
 
+from model_runtime.engine.engine import Engine
 from model_runtime.request import Share
 from model_runtime.settings import Settings
 from model_runtime.status import EngineStatus
 from serve_app.cluster import placement, scaling
 from serve_app.cluster.placement import Candidate, Placement, prefix_keys
 from tests.cluster.requests import make_request
+from tests.engine.fakes import fake_rig, noise
 from tests.resources import ROOT
 
 
@@ -106,7 +109,7 @@ def replicas_wanted(*demands, requests=0, target=1):
         (16, 40, 300, 4),
         (4, 0, 950, 2),  # the pool is the limit
         (4, 12, 890, 4),
-        (2, 50, 100, 1),  # they wait for their tenant's quota
+        (2, 50, 100, 4),  # they wait for the prompts before theirs to be read
     ],
 )
 def test_demand_follows_slots_waiting_requests_and_the_pool(running, waiting, used_blocks, wanted):
@@ -123,6 +126,26 @@ def test_demand_follows_slots_waiting_requests_and_the_pool(running, waiting, us
         sampler_faults=0,
     )
     assert replicas_wanted(scaling.demand(status)) == wanted
+
+
+@pytest.mark.parametrize(("behind", "wanted"), [(0, 2), (40, 4)])
+def test_a_request_that_lacks_blocks_asks_for_a_replica_beside_free_slots(behind, wanted):
+    rig = fake_rig(slots=16, window=1024, blocks=66, speculation=False)
+    engine = object.__new__(Engine)  # without its thread, so that the test takes the steps
+    vars(engine).update(
+        _core=rig.core, _room=rig.room, _inbox=SimpleQueue(), _advanced_at=None, _failure=None
+    )
+    rig.submit(noise(380, 1), max_tokens=100)
+    rig.step(10)
+    large = rig.submit(noise(900, 2))
+    small = [rig.submit(noise(8, seed)) for seed in range(behind)]
+    rig.step(2)
+    status = engine.status()
+    assert len(status.slots) == 1 and status.used_blocks < 0.45 * 66
+    assert replicas_wanted(scaling.demand(status)) == wanted
+    for answer in [large, *small]:
+        rig.cancel(answer)
+    assert scaling.demand(engine.status()) < 0.5
 
 
 def test_replicas_are_merged_when_their_work_fits_fewer():
