@@ -34,11 +34,16 @@ class Leases:
         """None if the tenant has no limit. Raises Overloaded."""
         if share.max_slots is None:
             return None
-        if sum(self.waiting().values()) >= MAX_WAITING:
-            raise Overloaded("replica")
-        line = self._lines.setdefault(share.tenant, _Line(share.max_slots))
+        line = self._lines.get(share.tenant) or _Line(share.max_slots)
         if len(line.waiting) >= MAX_WAITING_PER_TENANT:
             raise Overloaded("tenant")
+        wanted = line.held + sum(each.slots for each in line.waiting) + min(choices, share.max_slots)
+        # One within its limit should wait only for the ledger's word, so it has room that no backlog can
+        # take. That is bounded too, since the tenant's slots may be in use on other replicas.
+        room = 2 * MAX_WAITING if wanted <= share.max_slots else MAX_WAITING
+        if sum(self.waiting().values()) >= room:
+            raise Overloaded("replica")
+        self._lines[share.tenant] = line
         line.limit = share.max_slots
         lease = Lease(share.tenant, choices, time.time(), asyncio.get_running_loop().create_future())
         line.waiting.append(lease)
