@@ -9,6 +9,7 @@ from pathlib import Path
 from tests.servers import PATIENCE_S, wait_until
 
 POISON_SEED = 666  # kills any replica that is given it
+LINGERING_SEED = 777
 
 
 class Levers:
@@ -18,13 +19,16 @@ class Levers:
         self.environment = {"PYTHONPATH": os.pathsep.join(search_path), "FAULT_FOLDER": str(folder)}
 
     @contextlib.contextmanager
-    def holding(self):
-        """Each request keeps its slot but stops at 40 tokens, so that a test need not race the model."""
-        (self._folder / "hold").touch()
+    def holding(self, lever="hold"):
+        """Each request keeps its slot but stops at 40 tokens, so that a test need not race the model.
+
+        The lever `linger` holds only those with LINGERING_SEED.
+        """
+        (self._folder / lever).touch()
         try:
             yield
         finally:
-            (self._folder / "hold").unlink()
+            (self._folder / lever).unlink()
 
     def pull(self, fault):
         """`stall` or `raise`, in one busy engine."""

@@ -2,16 +2,23 @@
 
 import json
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 
 import pytest
 import yaml
 
+from serve_app.tenants.keys import hash_key
 from tests.cluster.levers import POISON_SEED, Stream, completion
-from tests.servers import Server, is_alive, wait_until
+from tests.servers import Server, Service, is_alive, wait_until
 
 STALL_TIMEOUT_S = 8
+QUOTAS = {"requests_per_minute": 10**5, "tokens_per_minute": 10**7, "max_slots": 3}
+TENANTS = {
+    "ops": {"keys": [hash_key("ops")], "admin": True},
+    "limited": {"keys": [hash_key("limited")], **QUOTAS},
+}
 KINDS = {
     "plain": {},
     "shift": {"n_ctx": 24},
@@ -32,9 +39,11 @@ def server(tiny, levers, tmp_path_factory):
         "threads": 1,
         "stall_timeout": STALL_TIMEOUT_S,
         "models": [str(tiny), "./truncated", "./absent"],
+        "tenants": str(folder / "tenants.yaml"),
     }
+    (folder / "tenants.yaml").write_text(yaml.safe_dump({"tenants": TENANTS}))
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
-    with Server("--config", folder / "config.yaml", env=levers.environment) as server:
+    with Server("--config", folder / "config.yaml", key="ops", env=levers.environment) as server:
         yield server
 
 
@@ -80,7 +89,8 @@ def test_prompts_of_one_request_run_side_by_side(server):
 def test_a_hang_up_frees_the_slot(server, levers, stream):
     connection = HTTPConnection("127.0.0.1", server.port)
     with levers.holding():
-        connection.request("POST", "/v1/completions", json.dumps(completion(stream=stream)))
+        body = json.dumps(completion(stream=stream))
+        connection.request("POST", "/v1/completions", body, {"Authorization": "Bearer ops"})
         wait_until(lambda: server.metric("slots", state="decode") == 1, "the request to run")
         cancelled = server.metric("requests_total", stop_reason="cancelled")
         connection.close()
@@ -115,17 +125,35 @@ def test_requests_outlive_a_killed_replica_unchanged(server, levers):
 
 
 def test_no_request_fails_while_the_ledger_restarts(server, levers):
-    with levers.holding():
-        stream = Stream(server.client).begun()
-        (ledger,) = server.replicas("ledger")
-        ledger.kill()
+    limited, enough, answered = Service(server.port, key="limited"), threading.Event(), []
+    (ledger,) = server.replicas("ledger")
+
+    def keep_asking():
+        while not enough.wait(0.1):
+            answered.append(answer(limited, max_tokens=4)["usage"]["completion_tokens"])
 
     def ledger_is_back():
         answer(server, max_tokens=4)
         return server.replicas("ledger") not in ([], [ledger]) and server.metric("replicas") == 1
 
-    wait_until(ledger_is_back, "a new ledger")
-    assert stream.finished().details["stop_reason"] == "max_tokens"
+    with limited.client, ThreadPoolExecutor() as pool:
+        with levers.holding():
+            streams = [Stream(client).begun() for client in (server.client, limited.client)]
+            askers = [pool.submit(keep_asking) for _ in range(QUOTAS["max_slots"])]  # one too many
+            try:
+                wait_until(lambda: answered or askers[0].done(), "a first answer")
+                ledger.kill()
+                before = len(answered)
+                wait_until(ledger_is_back, "a new ledger")
+                meanwhile = len(answered) - before
+            finally:
+                enough.set()
+            for asker in askers:
+                asker.result()
+        assert meanwhile > len(askers) and set(answered) == {4}
+        assert [stream.finished().details["stop_reason"] for stream in streams] == ["max_tokens"] * 2
+    wait_until(lambda: server.metric("requests_total", tenant="limited"), "the new ledger to count")
+    wait_until(lambda: server.metric("tenant_slots") == server.metric("waiting_requests") == 0, "idle gauges")
 
 
 def test_a_killed_ingress_has_its_work_cancelled_and_comes_back_on_its_port(server, levers):

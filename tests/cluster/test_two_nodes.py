@@ -11,7 +11,7 @@ import yaml
 
 from serve_app.cluster.wire import SILENCE_S
 from serve_app.tenants.keys import hash_key
-from tests.cluster.levers import Stream, completion
+from tests.cluster.levers import LINGERING_SEED, Stream, completion
 from tests.cluster.nodes import Cluster
 from tests.servers import PATIENCE_S, SLOTWISE, Service, free_port, wait_until
 
@@ -20,6 +20,7 @@ REQUESTS_PER_MINUTE = 3
 TENANTS = {
     "ops": {"keys": [hash_key("ops")], "admin": True},
     "small": {"keys": [hash_key("small")], "requests_per_minute": REQUESTS_PER_MINUTE},
+    "thrifty": {"keys": [hash_key("thrifty")], "tokens_per_minute": 10},
 }
 
 
@@ -69,12 +70,28 @@ def service(tiny, levers, tmp_path_factory):
 
 def test_a_burst_takes_replicas_and_ingresses_to_two_and_back_with_no_failure(service, levers):
     assert service.size() == (1, 1)
-    with levers.holding():
-        burst = [Stream(service.client) for _ in range(10)]
-        wait_until(lambda: service.size() == (2, 2), "a second replica and ingress")
-        assert [len(service.cluster.replicas("model-", [node])) for node in service.cluster.nodes] == [1, 1]
-        wait_until(lambda: service.metric("slots", state="idle") == 4, "the new replica's slots")
-    assert all(stream.finished().details["stop_reason"] == "max_tokens" for stream in burst)
+    probes = []
+
+    def new_replica_answers():
+        probes.append(Stream(service.client, max_tokens=1, cache_prompt=False))  # the old one is full
+        probes[-1].join(1)
+        return probes[-1].done
+
+    # A stream stays open on each replica, since Ray chooses which one leaves.
+    with levers.holding("linger"):
+        lingering = [Stream(service.client, seed=LINGERING_SEED).begun()]
+        with levers.holding():
+            burst = [Stream(service.client) for _ in range(10)]
+            wait_until(lambda: service.size() == (2, 2), "a second replica and ingress")
+            assert all(len(service.cluster.replicas("model-", [node])) == 1 for node in service.cluster.nodes)
+            wait_until(new_replica_answers, "the new replica to get requests")
+            lingering.append(Stream(service.client, seed=LINGERING_SEED, cache_prompt=False).begun())
+        assert all(stream.finished().details["stop_reason"] == "max_tokens" for stream in burst + probes)
+        wait_until(lambda: len(service.replicas_in_use()) == 1, "a replica to begin to leave", interval_s=2)
+        time.sleep(2)  # in which one that did not drain would have gone
+        assert len(service.cluster.replicas("model-")) == 2 and all(stream.is_alive() for stream in lingering)
+    assert [stream.finished().details["stop_reason"] for stream in lingering] == ["max_tokens"] * 2
+    assert len({stream.details["replica"] for stream in lingering}) == 2
     wait_until(lambda: service.complete() and service.size() == (1, 1), "both to scale down")
     assert service.metric("failovers_total") == 0
 
@@ -102,6 +119,13 @@ def test_one_quota_holds_across_both_ingresses(service):
     assert set(statuses) == {200, 429}
     assert REQUESTS_PER_MINUTE <= statuses.count(200) <= REQUESTS_PER_MINUTE + refilled
     assert sum("(request_quota)" in log for log in service.cluster.worker_logs()) == 2
+
+
+def test_tokens_spent_through_one_ingress_are_owed_at_both(service):
+    thrifty = {"json": completion(), "headers": {"Authorization": "Bearer thrifty"}}
+    statuses = [service.client.post("/v1/completions", **thrifty).status_code for _ in range(40)]
+    assert statuses == [200] + [429] * 39  # the first leaves a debt of over ten minutes
+    assert sum("(token_quota)" in log for log in service.cluster.worker_logs()) == 2
 
 
 def test_later_turns_of_chats_hit_the_cache_on_either_of_two_replicas(service):

@@ -13,6 +13,7 @@ from pathlib import Path
 FOLDER = Path(os.environ["FAULT_FOLDER"])
 HELD_FROM_TOKENS = 40
 POISON_SEED = 666
+LINGERING_SEED = 777
 
 
 def take(name):
@@ -28,14 +29,15 @@ def patch(module):
     from model_runtime.engine.sequence import Sequence
 
     step, submit, pending = module.EngineCore.step, module.Engine.submit, Sequence.pending.fget
-    holding = False
+    holding = lingering = False
 
     def pending_unless_held(sequence):
-        return 0 if holding and sequence.status().output_tokens >= HELD_FROM_TOKENS else pending(sequence)
+        held = holding or (lingering and sequence.job.request.seed == LINGERING_SEED)
+        return 0 if held and sequence.status().output_tokens >= HELD_FROM_TOKENS else pending(sequence)
 
     def faulty_step(core):
-        nonlocal holding
-        holding = (FOLDER / "hold").exists()
+        nonlocal holding, lingering
+        holding, lingering = (FOLDER / "hold").exists(), (FOLDER / "linger").exists()
         if core.slots.running and take("stall"):
             threading.Event().wait()
         if core.slots.running and take("raise"):
