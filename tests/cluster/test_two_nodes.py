@@ -15,13 +15,17 @@ from tests.cluster.levers import LINGERING_SEED, Stream, completion
 from tests.cluster.nodes import Cluster
 from tests.servers import PATIENCE_S, SLOTWISE, Service, free_port, wait_until
 
-SCATTERED_PROMPTS = [[10 + number] * 16 for number in range(20)]  # their hashes spread them over the replicas
 REQUESTS_PER_MINUTE = 3
 TENANTS = {
     "ops": {"keys": [hash_key("ops")], "admin": True},
     "small": {"keys": [hash_key("small")], "requests_per_minute": REQUESTS_PER_MINUTE},
     "thrifty": {"keys": [hash_key("thrifty")], "tokens_per_minute": 10},
 }
+
+
+def scattered_prompts():
+    """New ones, which their hashes spread over the replicas. An ingress remembers where old ones went."""
+    return [random.choices(range(10, 200), k=16) for _ in range(20)]
 
 
 class Deployment(Service):
@@ -49,7 +53,7 @@ class Deployment(Service):
         return response.json()
 
     def replicas_in_use(self):
-        answers = (self.complete(prompt=prompt, max_tokens=1) for prompt in SCATTERED_PROMPTS)
+        answers = (self.complete(prompt=prompt, max_tokens=1) for prompt in scattered_prompts())
         return {answer["slotwise"]["replica"] for answer in answers}
 
 
@@ -162,7 +166,7 @@ def test_requests_that_were_sent_to_a_frozen_replica_move_to_the_other(service):
     frozen, before = service.cluster.replicas("model-")[0], service.metric("failovers_total")
     frozen.suspend()
     try:
-        streams = [Stream(service.client, prompt=prompt, max_tokens=4) for prompt in SCATTERED_PROMPTS]
+        streams = [Stream(service.client, prompt=prompt, max_tokens=4) for prompt in scattered_prompts()]
         wait_until(lambda: not any(stream.is_alive() for stream in streams), "the answers", 3 * SILENCE_S)
         assert len({stream.finished().details["replica"] for stream in streams}) == 1
         wait_until(lambda: service.metric("failovers_total") > before, "the failovers to be counted", 10)
