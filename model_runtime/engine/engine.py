@@ -40,6 +40,11 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
+    def check(self, request: GenerationRequest) -> None:
+        """Raise InvalidRequest if `submit` would. Keeps nothing, and may block as long."""
+        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
+        self._samplers.prepare(request)
+
     def submit(self, request: GenerationRequest, sink: Sink) -> None:
         """Accept a request, or raise InvalidRequest, Overloaded or EngineStopped.
 
@@ -80,6 +85,7 @@ class Engine:
             preemptions=core.slots.preemptions,
             sampler_faults=core.guard.faults,
             failure=self._failure,
+            short_of_blocks=core.slots.short_of_blocks is not None,
         )
 
     def close(self) -> None:
