@@ -18,8 +18,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import psutil
+
 from benchmarks.soak import resident_bytes
 from benchmarks.tenant_load import ADMIN, Answer, Client, Findings, allow_many_sockets, connect, write_tenants
+from benchmarks.workloads import WORKLOADS
+from model_runtime.host import allowed_cores
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT
 from tests.resources import SMOL
 from tests.servers import Server
@@ -44,6 +49,7 @@ class Bench:
     client: Client
     findings: Findings
     seconds: float
+    pairs: int
     active: list[str]  # the part of the crowd that sends requests
 
     async def complete(self, tenant: str, prompt: int, output: int, answer: Answer | None = None) -> Answer:
@@ -199,15 +205,37 @@ async def crowd(bench: Bench) -> None:
 
 
 async def cost(bench: Bench) -> None:
-    """The workload "sixteen", for a tenant with no quota, which needs no ledger, and for one with all."""
-    rates: dict[str, list[float]] = {"quiet": [], "limited": []}
-    for tenant in ("quiet", "limited", "limited", "quiet") * 4:  # single runs differ by more than the limit
-        began = time.perf_counter()
-        await asyncio.gather(*(bench.must_complete(tenant, 128, 128) for _ in range(16)))
-        rates[tenant].append(16 * 128 / (time.perf_counter() - began))
-    free, limited = map(statistics.median, rates.values())
-    finding = f'"sixteen": {free:.0f} tokens/s without quotas, {limited:.0f} with all three'
-    bench.findings.check(limited > 0.97 * free, f"{finding}: {1 - limited / free:.1%} less (limit 3%)")
+    """The workload "sixteen", for a tenant with no quota, which needs no ledger, and for one with all.
+
+    Both do the same requests, in turns. The machine's speed changes by more than the limit from one run to
+    the next, so the second figure counts each run's time in seconds that the kernels' threads got to run.
+    """
+    (replica,) = bench.server.replicas("model")
+
+    async def run(tenant: str, bodies: list[dict[str, Any]]) -> tuple[float, float]:
+        before, began = thread_seconds(replica), time.perf_counter()
+        sent = (bench.client.post(tenant, "/v1/completions", body | {"stream": True}) for body in bodies)
+        answers = await asyncio.gather(*sent)
+        wall_s = time.perf_counter() - began
+        if any(answer.final.get("usage", {}).get("completion_tokens") != 128 for answer in answers):
+            raise RuntimeError(f"a request of {tenant} failed")
+        used = sorted((thread_seconds(replica) - before).values())
+        return wall_s, wall_s / sum(used[-allowed_cores() :])
+
+    losses = []
+    for pair in range(bench.pairs):
+        bodies = WORKLOADS["sixteen"].bodies(pair)
+        order = ("quiet", "limited") if pair % 2 else ("limited", "quiet")
+        runs = {tenant: await run(tenant, bodies) for tenant in order}
+        losses.append(np.log(runs["limited"]) - np.log(runs["quiet"]))
+    means, errors = np.mean(losses, 0), np.std(losses, 0, ddof=1) / np.sqrt(bench.pairs)
+    for how, mean, error in zip(("by the clock", "by the kernels' time"), means, errors, strict=True):
+        finding = f'all three quotas cost "sixteen" {mean:.1%} {how}, with a standard error of {error:.1%}'
+        bench.findings.check(mean < 0.03, f"{finding} (limit 3%)")
+
+
+def thread_seconds(process: psutil.Process) -> Counter[int]:
+    return Counter({thread.id: thread.user_time + thread.system_time for thread in process.threads()})
 
 
 PARTS: dict[str, Callable[[Bench], Awaitable[None]]] = {
@@ -215,9 +243,9 @@ PARTS: dict[str, Callable[[Bench], Awaitable[None]]] = {
 }
 
 
-async def run(server: Server, parts: list[str], seconds: float, active: int) -> Findings:
+async def run(server: Server, parts: list[str], seconds: float, pairs: int, active: int) -> Findings:
     async with connect(server.url) as client:
-        bench = Bench(server, client, Findings(), seconds, CROWD[:active])
+        bench = Bench(server, client, Findings(), seconds, pairs, CROWD[:active])
         await bench.must_complete("quiet", 128, 16)
         for name in parts:
             await PARTS[name](bench)
@@ -231,6 +259,7 @@ def main() -> int:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seconds", type=float, default=12, help="of measuring, for flood and for weights")
+    parser.add_argument("--pairs", type=int, default=40, help="of runs, for cost")
     parser.add_argument("--active", type=int, default=len(CROWD), help="tenants, for scrape and for crowd")
     options = parser.parse_args()
     allow_many_sockets()
@@ -238,7 +267,7 @@ def main() -> int:
         tenants = write_tenants(Path(folder) / "tenants.yaml", TENANTS)
         flags = ["--ctx-size", 2048, "--slots", SLOTS, "--kv-tokens", 16384, "--tenants", tenants]
         with Server(options.model, *flags, key=f"key-{ADMIN}") as server:
-            findings = asyncio.run(run(server, options.only, options.seconds, options.active))
+            findings = asyncio.run(run(server, options.only, options.seconds, options.pairs, options.active))
     return bool(findings.missed)
 
 

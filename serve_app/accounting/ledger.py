@@ -62,6 +62,9 @@ class Ledger:
     async def admit(self, tenant: str, quota: Quota) -> Verdict:
         return self._buckets[tenant].admit(quota, self._clock())
 
+    async def admit_all(self, admissions: list[tuple[str, Quota]]) -> list[Verdict]:
+        return [await self.admit(tenant, quota) for tenant, quota in admissions]
+
     async def report(self, report: Report) -> Reply:
         now = self._clock()
         if report.source not in self._sources:

@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 
 from model_runtime.errors import Overloaded
 from model_runtime.request import Delta, GenerationRequest
+from serve_app.accounting.admissions import Admission, Admissions
 from serve_app.accounting.buckets import Quota, Verdict
 from serve_app.accounting.reports import Overview, Reply, Report
 from serve_app.accounting.usage import Tally
@@ -55,9 +56,13 @@ class RemoteLedger:
 
     def __init__(self, handle: DeploymentHandle) -> None:
         self._call = _method(handle, "call")
+        self._admissions = Admissions(self._admit_all)
 
     async def admit(self, tenant: str, quota: Quota) -> Verdict:
-        return cast(Verdict, await _send(self._call, "admit", tenant, quota))
+        return await self._admissions.admit(tenant, quota)
+
+    async def _admit_all(self, admissions: list[Admission]) -> list[Verdict]:
+        return cast(list[Verdict], await _send(self._call, "admit_all", admissions))
 
     async def report(self, report: Report) -> Reply:
         return cast(Reply, await _send(self._call, "report", report))
