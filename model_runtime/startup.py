@@ -60,6 +60,7 @@ def assemble_core(
         deterministic=options.deterministic,
         cuda_graphs=options.cuda_graphs,
         gpu_fraction=options.gpu_fraction,
+        host_bytes=host.available_bytes() if kernels == "cpu" else None,
     )
     adapter_bytes = options.adapter_memory_mb * 2**20
 

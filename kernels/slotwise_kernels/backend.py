@@ -34,6 +34,7 @@ class DecoderOptions:
     deterministic: bool = False
     cuda_graphs: bool = True
     gpu_fraction: float = 1.0
+    host_bytes: int | None = None  # the main memory left to this process, where a limit may apply
 
 
 class Step(Protocol):

@@ -72,7 +72,8 @@ def _regions(
     Given NumPy's `minimum` and `maximum`, it does the same for arrays of tokens.
     """
     kept, dropped, group, neighbours = geometry
-    extended, fields = group > 1, []
+    extended = group > 1
+    fields: list[Any] = []
     for start, end, query in (0, kept, position - dropped), (kept + dropped, position + 1, position):
         if window:
             start = least(most(start, query - window + 1), end)

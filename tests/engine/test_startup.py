@@ -50,6 +50,12 @@ def test_refusals(model, options, cause, monkeypatch):
     assert "\n" not in str(refusal.value)
 
 
+def test_weights_that_exceed_the_containers_memory_are_refused(model, monkeypatch):
+    monkeypatch.setattr(host, "available_bytes", lambda: 1000)
+    with pytest.raises(StartError, match="too little memory: the int8 weights"):
+        start_engine(RuntimeOptions(model=model, kernels="cpu", threads=1))
+
+
 @pytest.mark.parametrize(
     ("ctx_size", "free_mb", "on_gpu", "window", "blocks"),
     [

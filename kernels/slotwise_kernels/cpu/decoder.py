@@ -47,6 +47,8 @@ class CpuDecoder:
     ) -> None:
         self._spec, self._options = spec, options
         needed, available = packed_bytes(spec, options.weights), psutil.virtual_memory().available
+        if options.host_bytes is not None:
+            available = min(available, options.host_bytes)
         if needed > available:
             raise BackendError(
                 f"too little memory: the {options.weights} weights take about {needed >> 20} MB, and "

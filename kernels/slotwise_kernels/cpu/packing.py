@@ -46,8 +46,8 @@ def mixed(matrix: Tensor, *, undo: bool = False) -> Tensor:
 
     In float64, so that the order of a library's sums cannot make two machines round a weight differently.
     """
-    groups = matrix.double().unflatten(-1, (-1, GROUP))
-    return (groups @ (_MIXER.T if undo else _MIXER)).flatten(-2).float()
+    groups = matrix.double().reshape(-1, GROUP)
+    return (groups @ (_MIXER.T if undo else _MIXER)).reshape(matrix.shape).float()
 
 
 def quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
