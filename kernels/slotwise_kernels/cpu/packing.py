@@ -17,7 +17,7 @@ Section = tuple[str, Iterator[Bytes]]
 _SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds temporary memory
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
 _HADAMARD = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
-_MIXER = (torch.tensor(FLIPS)[:, None] * torch.tensor(_HADAMARD)).double() / GROUP**0.5
+_MIXER = (torch.tensor(FLIPS)[:, None] * torch.tensor(_HADAMARD)).double().div(GROUP**0.5)
 _NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm")
 
 
