@@ -72,8 +72,9 @@ def test_models_that_fail_say_why_and_leave_the_others_serving(server):
 
 
 def test_a_replicas_refusal_keeps_its_status_and_field(server):
-    refused = server.client.post("/v1/completions", json=completion(logit_bias={"99999": 1}, stream=True))
-    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "logit_bias")
+    words = [f"{number:0200}" for number in range(100)]  # only the replica adds up their sizes
+    refused = server.client.post("/v1/completions", json=completion(bad_words=words, stream=True))
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "bad_words")
 
 
 def test_prompts_of_one_request_run_side_by_side(server):

@@ -40,6 +40,18 @@ def test_logits_are_the_same_bits_whatever_the_chunks_neighbours_and_threads(mod
     np.testing.assert_array_equal(beside, alone)
 
 
+@pytest.mark.parametrize("family", ["llama", "mixtral", "phi"])
+def test_tokens_that_skip_the_last_layer_still_fill_the_cache(models, family):
+    tokens, others = random_tokens(48), random_tokens(20, seed=1)
+    with contextlib.closing(open_decoder(models[family], "cpu", "int8", threads=2)) as decoder:
+        expected, expected_other = run_sequence(decoder, tokens)[-1], run_sequence(decoder, others)[-2:]
+        decoder.launch([Chunk(tokens[:20], 0, [0, 1])], [])
+        step = decoder.launch([Chunk(others, 0, [3, 4], 2), Chunk(tokens[20:47], 20, [0, 1, 2])], [])
+        np.testing.assert_array_equal([step.logits(0), step.logits(1)], expected_other)
+        step = decoder.launch([Chunk(tokens[47:], 47, [0, 1, 2], 1)], [])
+        np.testing.assert_array_equal(step.logits(0), expected)
+
+
 class Rounded(dict):
     """A checkpoint with the values that a format stores, for the float32 reference to run."""
 
