@@ -1,13 +1,15 @@
 """Metrics as Prometheus' text.
 
 A thousand tenants make tens of thousands of lines, and prometheus-client takes microseconds for each.
-So a series keeps its text until its value changes, and the rest is written in slices, between which the
-ledger answers other calls.
+So it writes each metric once, as a form to fill in. A series keeps its text until its value changes, and
+the rest is written in slices, between which the ledger answers other calls.
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 from prometheus_client import generate_latest
@@ -20,9 +22,7 @@ from serve_app.accounting.metrics import METRICS, Labels, Metric
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SLICE_LINES = 200
-_HEADER_LINES = 2  # HELP and TYPE
-
-Series = tuple[Labels, list[float]]
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class Exposition:
@@ -37,21 +37,18 @@ class Exposition:
     async def _family(self, metric: Metric, values: Mapping[Labels, list[float]]) -> bytes:
         before = self._written.get(metric.name, {})
         written = self._written[metric.name] = {}
-        changed: list[Series] = []
-        for labels, value in values.items():
+        header, form = _form(metric)
+        lines = 0
+        for labels, value in list(values.items()):  # reports add series while this pauses
             if (known := before.get(labels)) and known[0] == value:
                 written[labels] = known
-            else:
-                changed.append((labels, value.copy()))
-        height = len(metric.bounds) + 3 if metric.bounds else 1  # with +Inf, count and sum
-        step = _SLICE_LINES // height
-        for start in range(0, len(changed), step):
-            await asyncio.sleep(0)
-            part = changed[start : start + step]
-            lines = _text(metric, part).split(b"\n")[_HEADER_LINES:]
-            for index, (labels, value) in enumerate(part):
-                written[labels] = (value, b"\n".join(lines[index * height : (index + 1) * height]) + b"\n")
-        return _text(metric, ()) + b"".join([text for _, text in written.values()])
+                continue
+            written[labels] = (value.copy(), _fill(form, metric, labels, value))
+            lines += len(value)
+            if lines >= _SLICE_LINES:
+                lines = 0
+                await asyncio.sleep(0)
+        return header + b"".join([text for _, text in written.values()])
 
 
 @dataclass
@@ -62,16 +59,27 @@ class _OneFamily(Collector):
         return [self.family]
 
 
-def _text(metric: Metric, series: Sequence[Series]) -> bytes:
-    name = "slotwise_" + metric.name
+@cache
+def _form(metric: Metric) -> tuple[bytes, str]:
+    """The HELP and TYPE lines, and a series' lines with blanks: labels by name, and numbers by line."""
+    name, blanks = "slotwise_" + metric.name, [f"%({label})s" for label in metric.labels]
+    family: HistogramMetricFamily | CounterMetricFamily | GaugeMetricFamily
     if metric.kind == "histogram":
-        histogram = HistogramMetricFamily(name, metric.meaning, labels=metric.labels)
-        bounds = [*map(floatToGoString, metric.bounds), "+Inf"]
-        for labels, (*counts, total) in series:
-            histogram.add_metric(labels, list(zip(bounds, accumulate(counts), strict=True)), total)
-        return generate_latest(_OneFamily(histogram))
-    kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
-    family = kind(name, metric.meaning, labels=metric.labels)
-    for labels, (value,) in series:
-        family.add_metric(labels, value)
-    return generate_latest(_OneFamily(family))
+        family = HistogramMetricFamily(name, metric.meaning, labels=metric.labels)
+        family.add_metric(blanks, [(floatToGoString(bound), 0) for bound in (*metric.bounds, math.inf)], 0)
+    else:
+        kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+        family = kind(name, metric.meaning, labels=metric.labels)
+        family.add_metric(blanks, 0)
+    meaning, type_line, *lines = generate_latest(_OneFamily(family)).decode().splitlines(keepends=True)
+    form = "".join(f"{line.rpartition(' ')[0]} %({number})r\n" for number, line in enumerate(lines))
+    return (meaning + type_line).encode(), form
+
+
+def _fill(form: str, metric: Metric, labels: Labels, value: list[float]) -> bytes:
+    if metric.kind == "histogram":
+        buckets = list(accumulate(value[:-1]))
+        value = [*buckets, buckets[-1], value[-1]]  # then the count, and the sum
+    blanks: dict[str, object] = {str(number): float(amount) for number, amount in enumerate(value)}
+    blanks |= {name: text.translate(_ESCAPES) for name, text in zip(metric.labels, labels, strict=True)}
+    return (form % blanks).encode()

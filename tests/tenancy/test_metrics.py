@@ -149,8 +149,8 @@ async def test_a_large_scrape_yields_often_and_rewrites_only_what_changed(monkey
     lines = scrape.result().count(b"\n")
     assert lines > 20_000 and lines / turns < 300
 
-    written, write = [], exposition._text
-    monkeypatch.setattr(exposition, "_text", lambda kind, part: written.extend(part) or write(kind, part))
+    written, write = [], exposition._fill
+    monkeypatch.setattr(exposition, "_fill", lambda *given: written.append(given[2:]) or write(*given))
     await ledger.report(report(None, source="b", requests=1))
     assert (await ledger.metrics()).count(b"\n") == lines + 1
     assert written == [(("chat", "acme", "eos"), [1])]
