@@ -6,7 +6,6 @@ the rest is written in slices, between which the ledger answers other calls.
 """
 
 import asyncio
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -66,7 +65,7 @@ def _form(metric: Metric) -> tuple[bytes, str]:
     family: HistogramMetricFamily | CounterMetricFamily | GaugeMetricFamily
     if metric.kind == "histogram":
         family = HistogramMetricFamily(name, metric.meaning, labels=metric.labels)
-        family.add_metric(blanks, [(floatToGoString(bound), 0) for bound in (*metric.bounds, math.inf)], 0)
+        family.add_metric(blanks, [(bound, 0) for bound in (*map(floatToGoString, metric.bounds), "+Inf")], 0)
     else:
         kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
         family = kind(name, metric.meaning, labels=metric.labels)

@@ -43,7 +43,7 @@ def test_larger_smollms_as_they_are_served(size):
     path, tokens, expected = sample_of(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     with closing(open_decoder(path, "cpu", "int8")) as decoder:
         logits = run(decoder, tokens)
-    # In the 1.7B, int8 moves the guess after a lone first token far more than any other (docs/models.md).
+    # In these, int8 moves the guess after a lone first token far more than any other (docs/models.md).
     whole, after_first = mean_kl(expected, logits), mean_kl(expected[1:], logits[1:])
     print(f"mean KL: {whole:.4f}; without the first position: {after_first:.4f}")
     assert after_first <= 0.005
