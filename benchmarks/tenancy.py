@@ -30,6 +30,7 @@ from tests.resources import SMOL
 from tests.servers import Server
 
 SLOTS = 16
+KV_TOKENS = 16384
 CROWD = [f"t{index}" for index in range(1000)]
 NEVER_REACHED = {"requests_per_minute": 10**6, "tokens_per_minute": 10**9}
 TENANTS = {
@@ -187,6 +188,8 @@ async def crowd(bench: Bench) -> None:
         refused = [end for end in cut if getattr(end, "status", None) in (429, 503)]
         return len(cut) == len(refused) and await bench.client.settled()
 
+    # The pool takes its memory as blocks are first used, which would look like a leak.
+    await asyncio.gather(*(bench.must_complete("quiet", 512, 1) for _ in range(KV_TOKENS // 512 + 1)))
     check = bench.findings.check
     sizes = [resident_bytes(bench.server)["all"]]
     for half in (bench.active[::2], bench.active[1::2]):
@@ -265,7 +268,7 @@ def main() -> int:
     allow_many_sockets()
     with tempfile.TemporaryDirectory() as folder:
         tenants = write_tenants(Path(folder) / "tenants.yaml", TENANTS)
-        flags = ["--ctx-size", 2048, "--slots", SLOTS, "--kv-tokens", 16384, "--tenants", tenants]
+        flags = ["--ctx-size", 2048, "--slots", SLOTS, "--kv-tokens", KV_TOKENS, "--tenants", tenants]
         with Server(options.model, *flags, key=f"key-{ADMIN}") as server:
             findings = asyncio.run(run(server, options.only, options.seconds, options.pairs, options.active))
     return bool(findings.missed)
