@@ -69,6 +69,8 @@ class Scheduler:
             (decoding if pending == 1 else prefilling).append(sequence)
 
         counts = self._fill(decoding, prefilling, displace=displace)
+        # Neighbours with the same adapter share one reading of its weights.
+        decoding.sort(key=lambda sequence: sequence.job.request.adapter or "")
         # Some have lost their slot on the way; one that was given it back is in `counts`.
         plan = StepPlan(
             [Assignment(s, s.launched, s.launched + 1) for s in decoding if s.has_slot and s not in counts],

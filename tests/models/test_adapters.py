@@ -46,8 +46,9 @@ def test_adapters_mixed_in_one_batch_equal_peft(tmp_path, decoder_for, family):
         )
         assert logprob_error(expected[name], expected[None]) > 0.1
         assert decoder.add_adapter(name, read_adapter(str(tmp_path / name), spec)) > 0
-    results = run_together(decoder, [Feed(TOKENS, adapter=name) for name in expected])
-    np.testing.assert_allclose(results, list(expected.values()), atol=2e-4)
+    names = [None, "adapter0", "adapter0", "adapter1", "adapter0"]  # neighbours share their products
+    results = run_together(decoder, [Feed(TOKENS, adapter=name) for name in names])
+    np.testing.assert_allclose(results, [expected[name] for name in names], atol=2e-4)
 
 
 def test_an_adapter_for_some_layers_applies_to_a_gguf_of_its_base(tmp_path, base):

@@ -3,6 +3,8 @@
 import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 import psutil
@@ -193,10 +195,10 @@ class CpuDecoder:
         """The words of RUN records."""
         runs: list[int] = []
         end = 0
-        for chunk in chunks:
-            first, end = end, end + len(chunk.token_ids)
-            if chunk.adapter is not None:
-                owner = self._adapters[chunk.adapter].address
+        for adapter, neighbours in groupby(chunks, attrgetter("adapter")):
+            first, end = end, end + sum(len(chunk.token_ids) for chunk in neighbours)
+            if adapter is not None:
+                owner = self._adapters[adapter].address
                 for row in range(first, end, r.FLOAT_TILE_ROWS):
                     runs += (row, min(r.FLOAT_TILE_ROWS, end - row), owner)
         return runs
