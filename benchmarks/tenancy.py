@@ -67,10 +67,7 @@ class Bench:
         return await self.client.post(tenant, "/v1/completions", body, answer)
 
     async def must_complete(self, tenant: str, prompt: int, output: int) -> Answer:
-        answer = await self.complete(tenant, prompt, output)
-        if answer.final.get("usage", {}).get("completion_tokens") != output:
-            raise RuntimeError(f"a request of {tenant} failed: {answer.status} {answer.final}")
-        return answer
+        return completed(await self.complete(tenant, prompt, output), tenant, output)
 
     @contextlib.asynccontextmanager
     async def busy(self, tenant: str, streams: int, prompt: int, output: int) -> AsyncIterator[None]:
@@ -88,6 +85,12 @@ class Bench:
             yield
             for task in tasks:
                 task.cancel()
+
+
+def completed(answer: Answer, tenant: str, output: int) -> Answer:
+    if answer.final.get("usage", {}).get("completion_tokens") != output:
+        raise RuntimeError(f"a request of {tenant} failed: {answer.status} {answer.final}")
+    return answer
 
 
 def p95(values: list[float]) -> float:
@@ -220,8 +223,8 @@ async def cost(bench: Bench) -> None:
         sent = (bench.client.post(tenant, "/v1/completions", body | {"stream": True}) for body in bodies)
         answers = await asyncio.gather(*sent)
         wall_s = time.perf_counter() - began
-        if any(answer.final.get("usage", {}).get("completion_tokens") != 128 for answer in answers):
-            raise RuntimeError(f"a request of {tenant} failed")
+        for answer, body in zip(answers, bodies, strict=True):
+            completed(answer, tenant, body["max_tokens"])
         used = sorted((thread_seconds(replica) - before).values())
         return wall_s, wall_s / sum(used[-allowed_cores() :])
 
