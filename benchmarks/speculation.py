@@ -3,7 +3,7 @@
 python -m benchmarks.speculation [--model ID] [--rounds 5]
 
 Whole runs differ by more than the cost in question. So an engine with speculation and one without do the
-same requests in turns of a few milliseconds, and whatever slows the machine slows both.
+same requests in short turns, and whatever slows the machine slows both.
 """
 
 import argparse
