@@ -12,9 +12,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 # What a bare GPU machine lacks, but a developer's has.
-ABSENT = (
-    "gguf", "llguidance", "llvmlite", "numba", "peft", "psutil", "pydantic", "ray", "scipy", "starlette",
-)  # fmt: skip
+ABSENT = ("gguf", "llguidance", "llvmlite", "numba", "peft", "psutil", "pydantic", "ray", "starlette")
 
 
 def pytest_configure(config):
