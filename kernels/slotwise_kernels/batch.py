@@ -34,6 +34,9 @@ class Chunk:
     group: int = 1  # Self-Extend's G
     neighbours: int = 0  # Self-Extend's w
     adapter: str | None = None
+    # Lets a backend keep the table and read only its new entries: among all chunks with one id, `blocks`
+    # only ever grows at its end. No two chunks of a step share an id. With 0, the table is read whole.
+    table_id: int = 0
 
     @property
     def kept_blocks(self) -> int:

@@ -29,10 +29,16 @@ _MARGIN_BYTES = 2**30  # for what PyTorch does not count: the CUDA context, kern
 _SPLIT_POSITION = 1024  # a context long enough that attention splits it
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _RunningStep:
     rows: Tensor
+    sampler: GpuSampler
+    drawn: Tensor  # where the next step looks up its placeholder tokens
     wait: Callable[[], list[Drawn] | None]
+
+    def sample(self, draws: Sequence[Draw]) -> None:
+        """Launch the sampler for a step that was launched without draws. Call it before the next launch."""
+        self.wait = self.sampler.launch(self.rows, draws, self.drawn).result
 
     def result(self) -> list[Drawn]:
         return self.wait() or []
@@ -92,11 +98,10 @@ class GpuDecoder:
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _RunningStep:
         assert self._runner is not None
         logits = self._runner.logits(chunks, self._adapter_addresses)
-        if not draws:
-            return _RunningStep(logits, self._device.mark())
-        sampled = self._sampler.launch(logits, draws)
-        self._runner.remember(sampled.tokens)
-        return _RunningStep(logits, sampled.result)
+        step = _RunningStep(logits, self._sampler, self._runner.drawn, self._device.mark())
+        if draws:
+            step.sample(draws)
+        return step
 
     def add_adapter(self, name: str, adapter: Adapter) -> int:
         with explain_exhaustion("the adapter does not fit in the GPU's free memory"):

@@ -25,7 +25,7 @@ class Runner:
     ) -> None:
         self._model, self._pool, self._packer, self._device = model, pool, packer, device
         self._graph_input = pool.new_zeros(GRAPH_INPUT_ENTRIES, dtype=torch.int64)
-        self._drawn = pool.new_zeros(max_draws, dtype=torch.int64)
+        self.drawn = pool.new_zeros(max_draws, dtype=torch.int64)
         self._graphs: dict[StepShape, tuple[GpuStep, Forward]] = {}
 
     def logits(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int]) -> Tensor:
@@ -44,11 +44,6 @@ class Runner:
         # The head stays outside the graphs: it is spared the padding, and no graph holds logits.
         return self._model.logits(hidden[step.output_rows[: packed.outputs]])
 
-    def remember(self, tokens: Tensor) -> None:
-        """Keep a step's draws, still on the device, for the next step's placeholders."""
-        # A failed draw's token is arbitrary, and an index out of range would end every request.
-        self._drawn[: len(tokens)] = tokens.clamp(0, self._model.spec.vocab_size - 1)
-
     def _graph(self, shape: StepShape) -> tuple[GpuStep, Forward]:
         if shape not in self._graphs:
             step = self._packer.unpack(shape, self._graph_input)
@@ -57,5 +52,5 @@ class Runner:
 
     def _forward(self, step: GpuStep) -> Tensor:
         given = step.token_ids
-        token_ids = torch.where(given < 0, self._drawn[(-1 - given).clamp_(min=0)], given)
+        token_ids = torch.where(given < 0, self.drawn[(-1 - given).clamp_(min=0)], given)
         return self._model.forward(replace(step, token_ids=token_ids), self._pool)

@@ -43,13 +43,18 @@ class GpuSampler:
         self._scratch = torch.empty((programs, 3, room), dtype=torch.float32, device=device)
         self.scratch_bytes = self._scratch.nbytes
 
-    def launch(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
-        """Sample the first rows of `logits` [rows, vocab], which stay as they are. Never waits."""
+    def launch(self, logits: Tensor, draws: Sequence[Draw], tokens: Tensor | None = None) -> Sampled:
+        """Sample the first rows of `logits` [rows, vocab], which stay as they are. Never waits.
+
+        The drawn tokens go to the start of `tokens`, int64 on the device, or else to a new tensor.
+        """
         rows, on_gpu = len(draws), self._device.type == "cuda"
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
         assert len(logits) >= rows and logits.shape[1] == self.vocab_size
         packed, columns = pack_draws(draws)
-        tokens = torch.empty(rows, dtype=torch.int64, device=self._device)
+        if tokens is None:
+            tokens = torch.empty(rows, dtype=torch.int64, device=self._device)
+        assert len(tokens) >= rows
         on_host = torch.empty((rows, columns), dtype=torch.float64, pin_memory=on_gpu)
         if not rows:
             return Sampled(tokens, draws, on_host, None)
