@@ -52,7 +52,7 @@ class Decoder(Protocol):
 
     @property
     def overlaps(self) -> bool:
-        """Whether `launch` returns early, and accepts tokens that the step before has yet to draw."""
+        """Whether this is an `OverlappingDecoder`."""
 
     @property
     def block_bytes(self) -> int:
@@ -81,3 +81,21 @@ class Decoder(Protocol):
 
     def close(self) -> None:
         """End the backend's threads."""
+
+
+class UnsampledStep(Step, Protocol):
+    """A step whose forward pass was launched without draws."""
+
+    def sample(self, draws: Sequence[Draw]) -> None:
+        """Launch the sampler, with one draw for each output. Call it before the decoder's next launch."""
+
+
+class OverlappingDecoder(Decoder, Protocol):
+    """A decoder whose `launch` returns early, and accepts tokens that the step before has yet to draw.
+
+    So a forward pass can be queued behind the running step. Only its sampler has to wait for that step's
+    tokens, since grammars and penalties depend on them.
+    """
+
+    def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> UnsampledStep:
+        """Like `Decoder.launch`. If `draws` is empty, they may be given to the step's `sample` later."""

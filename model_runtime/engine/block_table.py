@@ -1,5 +1,6 @@
 """One sequence's KV blocks: growing, shifting, and sharing through the prefix cache."""
 
+import itertools
 from array import array
 from hashlib import sha256
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from model_runtime.context import ContextPolicy
 from model_runtime.engine.block_pool import BlockPool
 from model_runtime.request import GenerationRequest
 from slotwise_kernels.batch import BLOCK_TOKENS
+
+_table_ids = itertools.count(1)
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -48,6 +51,7 @@ class BlockTable:
         self._keys: list[bytes] = []  # by block number, as far as they have been needed
         self._num_published = 0
         self.blocks: list[int] = []
+        self.table_id = next(_table_ids)  # renewed whenever `blocks` changes other than by appending
         self.gap_blocks = 0
         self.capacity = 0  # the first position that has no block
 
@@ -77,7 +81,7 @@ class BlockTable:
     def adopt(self, match: Match) -> None:
         for block in match.blocks:
             self._pool.share(block)
-        self.blocks = match.blocks
+        self.blocks, self.table_id = match.blocks, next(_table_ids)
         self.gap_blocks = self._gap_at(match.position)
         self.capacity = match.position
         self._num_published = match.position // BLOCK_TOKENS
@@ -121,6 +125,7 @@ class BlockTable:
         for index in reversed(range(start, end)):
             self._pool.release(self.blocks[index], worth_caching=self._number(index) < cache_below)
         del self.blocks[start:end]
+        self.table_id = next(_table_ids)
 
     def _gap_at(self, position: int) -> int:
         """The blocks that lie wholly among the tokens that the query at `position` has dropped."""

@@ -1,8 +1,9 @@
 """The engine without its thread: each call of `step` plans, runs and records."""
 
 import time
-from collections.abc import Callable
+from collections import abc
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.block_pool import BlockPool
@@ -10,8 +11,8 @@ from model_runtime.engine.block_table import window_blocks
 from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, FairQueue
 from model_runtime.engine.jobs import Jobs
 from model_runtime.engine.pacing import Pacer
-from model_runtime.engine.plan import Assignment
-from model_runtime.engine.runner import Flight, launch
+from model_runtime.engine.plan import Assignment, StepPlan
+from model_runtime.engine.runner import build_chunks, build_draws
 from model_runtime.engine.scheduler import Scheduler, StepLimits
 from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
 from model_runtime.engine.slots import Slots
@@ -19,7 +20,7 @@ from model_runtime.engine.speculation import Speculator
 from model_runtime.request import TokenLogprobs
 from model_runtime.sampling.guard import SamplerGuard
 from model_runtime.text.vocabulary import Vocabulary
-from slotwise_kernels.backend import Decoder
+from slotwise_kernels.backend import Decoder, Step
 from slotwise_kernels.sampling import Drawn
 
 
@@ -35,6 +36,12 @@ class EngineConfig:
     description: str = ""
 
 
+class LaunchedStep(NamedTuple):
+    plan: StepPlan
+    step: Step
+    planned_at: float
+
+
 class EngineCore:
     """One thread owns all of it. `clock` times steps, and decides only their size."""
 
@@ -45,7 +52,7 @@ class EngineCore:
         guard: SamplerGuard,
         vocabulary: Vocabulary,
         adapters: AdapterStore,
-        clock: Callable[[], float] = time.perf_counter,
+        clock: abc.Callable[[], float] = time.perf_counter,
     ) -> None:
         self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
         self.adapters = adapters
@@ -59,30 +66,31 @@ class EngineCore:
             config.limits, self.pool, self.queue, self.slots, self._pacer, self.speculator, self.jobs.admitted
         )
         self._clock = clock
-        self._landed_at = clock()
-        self.in_flight: Flight | None = None
+        self._finished_at = clock()
+        self.in_flight: LaunchedStep | None = None
 
     def step(self) -> bool:
         """Advance by one step. False if nothing can happen before a request, a deadline or an adapter comes.
 
-        With a decoder that overlaps, a step is launched before the one before it is recorded.
+        With a decoder that overlaps, it leaves a step in flight, and the next call records that.
         """
         self.jobs.expire(time.time())
-        overlaps = self.guard.overlaps(self.decoder)
-        earlier, planned_at, plan = self.in_flight, self._clock(), None
-        if earlier is None:
-            if self.adapters.has_news:
-                self.jobs.load_adapters()
-            plan = self._scheduler.plan()
-        elif overlaps and not self.adapters.has_news:
-            plan = self._scheduler.plan_ahead(earlier.plan)
-        flight = self.in_flight = launch(plan, self.decoder, self.guard, planned_at) if plan else None
-        if earlier is not None:
-            self._land(earlier)
-        if flight is not None and not overlaps:
-            self.in_flight = None
-            self._land(flight)
-        return earlier is not None or flight is not None or self.adapters.has_news
+        if self.in_flight is not None:
+            self.in_flight = self._overlap(self.in_flight)
+            return True
+        if self.adapters.has_news:
+            self.jobs.load_adapters()
+        planned_at, overlaps = self._clock(), self.guard.overlaps(self.decoder)
+        plan = self._scheduler.plan(overlaps=overlaps)
+        if plan is None:
+            return self.adapters.has_news
+        draws = build_draws(plan)
+        launched = LaunchedStep(plan, self.guard.launch(self.decoder, build_chunks(plan), draws), planned_at)
+        if overlaps:
+            self.in_flight = launched
+        else:
+            self._finish(launched)
+        return True
 
     def check_integrity(self) -> None:
         sequences = [sequence for job in self.jobs.open for sequence in job.sequences]
@@ -98,16 +106,34 @@ class EngineCore:
             # A step that is planned ahead comes before the blocks of the last shift are freed.
             assert self.in_flight or len(sequence.table.blocks) <= window_blocks(sequence.policy.n_ctx)
 
-    def _land(self, flight: Flight) -> None:
-        drawn = flight.step.result() if flight.step else []
+    def _overlap(self, running: LaunchedStep) -> LaunchedStep | None:
+        """Queue the next forward pass behind `running`, record that, and then launch the next sampler.
+
+        Returns the next step, or None if it cannot be planned before `running` is recorded.
+        """
+        planned_at, decoder = self._clock(), self.decoder
+        if (
+            self.guard.overlaps(decoder)
+            and not self.adapters.has_news
+            and (plan := self._scheduler.plan_ahead(running.plan))
+        ):
+            forward = decoder.launch(build_chunks(plan), ())
+            self._finish(running)
+            return LaunchedStep(plan, self.guard.sample(forward, build_draws(plan)), planned_at)
+        self._finish(running)
+        return None
+
+    def _finish(self, launched: LaunchedStep) -> None:
+        """Wait for a step, and record its time and its tokens."""
+        plan, drawn = launched.plan, launched.step.result()
         now = self._clock()
-        seconds, self._landed_at = now - max(flight.planned_at, self._landed_at), now
-        self._pacer.record(flight.plan, seconds)
+        seconds, self._finished_at = now - max(launched.planned_at, self._finished_at), now
+        self._pacer.record(plan, seconds)
         if self.speculator is not None:
-            self.speculator.record(flight.plan, seconds)
+            self.speculator.record(plan, seconds)
         start = 0
-        for assignment in flight.plan.assignments:
-            end = start + assignment.num_scores + assignment.num_draws
+        for assignment in plan.assignments:
+            end = start + len(assignment.scored) + assignment.num_draws
             if not assignment.sequence.ended:
                 self._record(assignment, drawn[start:end])
             start = end
@@ -115,8 +141,8 @@ class EngineCore:
     def _record(self, assignment: Assignment, drawn: list[Drawn]) -> None:
         sequence, error = assignment.sequence, assignment.error
         output = sequence.output
-        if assignment.num_scores:
-            scores, drawn = drawn[: assignment.num_scores], drawn[assignment.num_scores :]
+        if assignment.scored and error is None:
+            scores, drawn = drawn[: len(assignment.scored)], drawn[len(assignment.scored) :]
             error = next((score.error for score in scores if score.error), None)
             output.prompt_logprobs += [
                 TokenLogprobs(score.token, score.logprob, score.top) for score in scores
@@ -151,7 +177,7 @@ class EngineCore:
             sequence.computed_tokens += count
             sequence.tenant.prompt_tokens += count
 
-    def _accept(self, sequence: Sequence, drawn: list[Drawn], drafts: list[int]) -> str | None:
+    def _accept(self, sequence: Sequence, drawn: list[Drawn], drafts: abc.Sequence[int]) -> str | None:
         """Take each draw for as long as the drafts before it were right. Returns an error, if any."""
         output, tenant = sequence.output, sequence.tenant
         sequence.undrawn -= 1

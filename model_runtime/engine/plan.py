@@ -1,30 +1,37 @@
 """The scheduler's decisions for one step, as data."""
 
-from dataclasses import dataclass, field
+from collections import abc
+from dataclasses import dataclass
 
 from model_runtime.engine.sequence import Sequence
 
 
 @dataclass(slots=True)
 class Assignment:
-    """Evaluate a sequence's positions from `start` before `end`, and then its `drafts`."""
+    """Evaluate a sequence's positions from `start` before `end`, and then its `drafts`.
+
+    Its outputs are those of the `scored` prompt positions, and then `num_draws` for new tokens.
+    """
 
     sequence: Sequence
     start: int
     end: int
-    drafts: list[int] = field(default_factory=list)
-    # Set on launch. Its draws are those that score the prompt, then those for new tokens.
-    num_scores: int = 0
-    num_draws: int = 0
-    error: str | None = None  # why it was left out of the launch
+    num_draws: int = 1
+    scored: range = range(0)
+    drafts: abc.Sequence[int] = ()
+    error: str | None = None  # set if its sampler could not build the draws
+
+    def set_drafts(self, drafts: abc.Sequence[int]) -> None:
+        self.drafts, self.num_draws = drafts, 1 + len(drafts)
 
 
 @dataclass(slots=True)
 class StepPlan:
     """No sequence appears twice, and each already holds the blocks that it will write to."""
 
-    decodes: list[Assignment]  # of one position each, drafts aside
-    prompts: list[Assignment]
+    decodes: list[Assignment]  # of one position each, drafts aside; they score nothing, and always draw
+    prompts: list[Assignment]  # they have no drafts
+    has_drafts: bool = False
 
     @property
     def assignments(self) -> list[Assignment]:

@@ -1,75 +1,68 @@
-"""Turns a plan into the decoder's chunks and draws, and launches it."""
-
-from typing import NamedTuple
+"""Turns a plan into the decoder's chunks and draws."""
 
 from model_runtime.engine.plan import Assignment, StepPlan
 from model_runtime.engine.sequence import sampler_failure
-from model_runtime.sampling.guard import SamplerGuard
 from model_runtime.sampling.state import scoring_draw
-from slotwise_kernels.backend import Decoder, Step
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.sampling import Draw
 
-
-class Flight(NamedTuple):
-    """A launched step."""
-
-    plan: StepPlan
-    step: Step | None  # None if every assignment failed before the launch
-    planned_at: float
+# Every output needs a draw, also that of a sequence that has ended or failed. Its result is ignored.
+_DUMMY_DRAW = Draw(seed=0, choice=0, position=0)
 
 
-def launch(plan: StepPlan, decoder: Decoder, guard: SamplerGuard, planned_at: float) -> Flight:
-    """Moves each sequence's `launched` position on. The chunks' tables are valid during the call only."""
+def build_chunks(plan: StepPlan) -> list[Chunk]:
+    """The forward pass's input, which must be launched at once: each sequence's `launched` moves on."""
     chunks: list[Chunk] = []
-    draws: list[Draw] = []
+    num_outputs = 0
     for assignment in plan.assignments:
-        try:
-            own_draws = _draws(assignment)
-        except Exception as error:
-            assignment.error = sampler_failure(error)
-            continue
-        chunks.append(_chunk(assignment, len(own_draws)))
-        draws += own_draws
-        sequence = assignment.sequence
+        sequence, start = assignment.sequence, assignment.start
+        policy, table = sequence.policy, sequence.table
+        known = sequence.tokens[start : assignment.end]
+        chunk = Chunk(
+            [*known, *assignment.drafts] if known else [-1 - sequence.draw_index],
+            start,
+            table.blocks,
+            len(assignment.scored) + assignment.num_draws,
+            policy.n_keep,
+            policy.dropped(start),
+            table.gap_blocks,
+            policy.group,
+            policy.neighbours,
+            sequence.job.request.adapter,
+            table.table_id,
+        )
+        chunks.append(chunk)
+        num_outputs += chunk.num_outputs
         sequence.launched = assignment.end
+        sequence.unscored = sequence.unscored[len(assignment.scored) :]
         if assignment.num_draws:
             sequence.undrawn += 1
-            sequence.draw_index = len(draws) - 1
-    return Flight(plan, guard.launch(decoder, chunks, draws) if chunks else None, planned_at)
+            sequence.draw_index = num_outputs - 1
+    return chunks
 
 
-def _draws(assignment: Assignment) -> list[Draw]:
-    """Also drops the drafts that the sampler rules out."""
-    sequence = assignment.sequence
+def build_draws(plan: StepPlan) -> list[Draw]:
+    """The sampler's input, one draw for each output. Every earlier step must have been recorded.
+
+    It drops the drafts that a grammar forbids, so for a plan with drafts it comes before `build_chunks`.
+    """
     draws: list[Draw] = []
-    if assignment.end == len(sequence.tokens) + sequence.undrawn:
-        sampler = sequence.sampler
-        draws = [sampler.draw_ahead(1)] if sequence.undrawn else sampler.draws(assignment.drafts)
-        del assignment.drafts[len(draws) - 1 :]
-        assignment.num_draws = len(draws)
-    if sequence.unscored:
-        scored = range(sequence.unscored.start, min(assignment.end, sequence.unscored.stop))
-        sequence.unscored = sequence.unscored[len(scored) :]
-        assignment.num_scores = len(scored)
-        top = sequence.job.request.settings.top_logprobs
-        return [scoring_draw(sequence.tokens[position + 1], top) for position in scored] + draws
+    for assignment in plan.assignments:
+        sequence = assignment.sequence
+        if assignment.scored:
+            top = sequence.job.request.settings.top_logprobs
+            draws += [scoring_draw(sequence.tokens[position + 1], top) for position in assignment.scored]
+        if assignment.num_draws:
+            draws += _token_draws(assignment)
     return draws
 
 
-def _chunk(assignment: Assignment, num_outputs: int) -> Chunk:
-    sequence, start = assignment.sequence, assignment.start
-    policy, table = sequence.policy, sequence.table
-    known = sequence.tokens[start : assignment.end]
-    return Chunk(
-        known + assignment.drafts if known else [-1 - sequence.draw_index],
-        start,
-        table.blocks,
-        num_outputs,
-        policy.n_keep,
-        policy.dropped(start),
-        table.gap_blocks,
-        policy.group,
-        policy.neighbours,
-        sequence.job.request.adapter,
-    )
+def _token_draws(assignment: Assignment) -> list[Draw]:
+    draws = [_DUMMY_DRAW]
+    if not assignment.sequence.ended:
+        try:
+            draws = assignment.sequence.sampler.draws(assignment.drafts)
+        except Exception as error:
+            assignment.error = sampler_failure(error)
+    assignment.set_drafts(assignment.drafts[: len(draws) - 1])
+    return draws

@@ -36,25 +36,26 @@ class Scheduler:
         self._pacer, self._speculator, self._on_admitted = pacer, speculator, on_admitted
         self._shortest_first = False
 
-    def plan(self) -> StepPlan | None:
-        """The next step, when none is in flight. None if there is nothing to do."""
+    def plan(self, *, overlaps: bool) -> StepPlan | None:
+        """The next step, when none is in flight. None if there is nothing to do.
+
+        `overlaps` tells whether the step after it could be planned ahead, which drafts would prevent.
+        """
         plan = self._plan(displace=True)
-        if plan is not None and not plan.prompts:
-            self._add_drafts(plan)
+        if plan is not None and (proposals := self._propose_drafts(plan, overlaps=overlaps)):
+            self._add_drafts(plan, proposals)
         return plan
 
     def plan_ahead(self, in_flight: StepPlan) -> StepPlan | None:
         """The step after one whose tokens are not known yet. None if it has to wait for them."""
-        for assignment in in_flight.assignments:
-            sequence = assignment.sequence
-            if assignment.drafts or (sequence.undrawn and not sequence.sampler.history_free):
-                return None
+        if in_flight.has_drafts:  # where its sequences go on depends on how many are accepted
+            return None
         try:
             plan = self._plan(displace=False)
         except StepInFlight:
             return None
         # A draft has to follow a known token, so drafts that pay are worth the wait.
-        return None if plan is not None and not plan.prompts and self._propose_drafts(plan) else plan
+        return None if plan is not None and self._propose_drafts(plan, overlaps=True) else plan
 
     def _plan(self, *, displace: bool) -> StepPlan | None:
         """Changes who holds slots and blocks, but nothing else, so a plan may be thrown away."""
@@ -74,7 +75,7 @@ class Scheduler:
         # Some have lost their slot on the way; one that was given it back is in `counts`.
         plan = StepPlan(
             [Assignment(s, s.launched, s.launched + 1) for s in decoding if s.has_slot and s not in counts],
-            [Assignment(s, s.launched, s.launched + count) for s, count in counts.items() if s.has_slot],
+            [_prompt_assignment(s, count) for s, count in counts.items() if s.has_slot],
         )
         return plan if plan.decodes or plan.prompts else None
 
@@ -132,17 +133,24 @@ class Scheduler:
         shortest = min(own, key=attrgetter("pending"))
         return shortest if self._shortest_first and 2 * shortest.pending < own[0].pending else own[0]
 
-    def _propose_drafts(self, plan: StepPlan) -> dict[Sequence, list[int]]:
-        if self._speculator is None:
+    def _propose_drafts(self, plan: StepPlan, *, overlaps: bool) -> dict[Sequence, list[int]]:
+        if self._speculator is None or plan.prompts:
             return {}
         spare_rows = min(self._limits.tokens, self._limits.outputs) - len(plan.decodes)
-        return self._speculator.propose([assignment.sequence for assignment in plan.decodes], spare_rows)
+        decoding = [assignment.sequence for assignment in plan.decodes]
+        return self._speculator.propose(decoding, spare_rows, ends_overlap=overlaps)
 
-    def _add_drafts(self, plan: StepPlan) -> None:
-        if proposals := self._propose_drafts(plan):
-            for assignment in plan.decodes:
-                table, drafts = assignment.sequence.table, proposals.get(assignment.sequence)
-                # A guess is no reason to preempt anybody.
-                if drafts and table.shortfall(assignment.end + len(drafts)) <= self._pool.num_available:
-                    table.grow(assignment.end + len(drafts))
-                    assignment.drafts = drafts
+    def _add_drafts(self, plan: StepPlan, proposals: dict[Sequence, list[int]]) -> None:
+        for assignment in plan.decodes:
+            table, drafts = assignment.sequence.table, proposals.get(assignment.sequence)
+            # A guess is no reason to preempt anybody.
+            if drafts and table.shortfall(assignment.end + len(drafts)) <= self._pool.num_available:
+                table.grow(assignment.end + len(drafts))
+                assignment.set_drafts(drafts)
+                plan.has_drafts = True
+
+
+def _prompt_assignment(sequence: Sequence, count: int) -> Assignment:
+    start, end, unscored = sequence.launched, sequence.launched + count, sequence.unscored
+    num_draws = int(end == len(sequence.tokens) + sequence.undrawn)
+    return Assignment(sequence, start, end, num_draws, range(unscored.start, min(end, unscored.stop)))

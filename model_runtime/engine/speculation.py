@@ -11,6 +11,9 @@ MARGIN = 1.1  # a row must be expected to earn this many times its cost
 BASELINE_INTERVAL = 64
 # While none has, the cost of a row fades by this factor a step, so that it is tried again one day.
 FADING = 0.998
+# A step with drafts cannot overlap with its neighbours, so the whole batch waits for the host. On a decoder
+# that overlaps, drafts must be expected to add at least this share to the step's tokens.
+LEAST_GAIN_OVER_OVERLAP = 0.25
 
 
 class Speculator:
@@ -25,7 +28,9 @@ class Speculator:
         self._extra_s = 0.0
         self._extra_rows = 8.0  # rows are taken to be free, until a few steps have shown otherwise
 
-    def propose(self, decoding: list[Sequence], max_rows: int) -> dict[Sequence, list[int]]:
+    def propose(
+        self, decoding: list[Sequence], max_rows: int, *, ends_overlap: bool
+    ) -> dict[Sequence, list[int]]:
         """Drafts for a step that holds these sequences and no prompt."""
         guessing = []
         for sequence in decoding:
@@ -56,6 +61,8 @@ class Speculator:
             if drafts:
                 proposals[sequence] = drafts
                 max_rows -= len(drafts)
+        if ends_overlap and expected_tokens < (1 + LEAST_GAIN_OVER_OVERLAP) * len(decoding):
+            return {}
         return proposals
 
     def record(self, plan: StepPlan, seconds: float) -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from model_runtime.sampling.agreement import disagreement
 from model_runtime.sampling.backends import SampleFunction
 from model_runtime.sampling.dumps import Fault, save_fault
 from model_runtime.sampling.probes import probes
-from slotwise_kernels.backend import Decoder, Step
+from slotwise_kernels.backend import Decoder, OverlappingDecoder, Step, UnsampledStep
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.reference.sampler import sample_row
 from slotwise_kernels.sampling import Draw, Drawn
@@ -52,7 +53,7 @@ class SamplerGuard:
         for row, draw, drawn in zip(logits, draws, sample(logits, draws), strict=True):
             self._judge(row, draw, drawn)
 
-    def overlaps(self, decoder: Decoder) -> bool:
+    def overlaps(self, decoder: Decoder) -> TypeGuard[OverlappingDecoder]:
         """Whether a step may take its tokens from the one before. The answer holds until the next call."""
         self._promised_overlap = decoder.overlaps and not self._use_reference
         return self._promised_overlap
@@ -61,6 +62,12 @@ class SamplerGuard:
         if self._use_reference and not self._promised_overlap:
             return _ReferenceStep(decoder.launch(chunks, ()), draws)
         return _FusedStep(decoder.launch(chunks, draws), draws, self)
+
+    def sample(self, step: UnsampledStep, draws: Sequence[Draw]) -> Step:
+        """Launch the fused sampler for a forward pass that was launched ahead, after `overlaps` agreed."""
+        if draws:
+            step.sample(draws)
+        return _FusedStep(step, draws, self)
 
     def wait(self) -> None:
         """Let a running recheck finish."""

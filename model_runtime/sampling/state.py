@@ -101,7 +101,6 @@ class ChoiceSampler:
         self._reads_history = shared.reads_history
         self._index, self._position, self._history = index, position, history
         self._cursor, self._mirostat_mu = cursor, mirostat_mu
-        self.history_free = not shared.reads_history and cursor is None and mirostat_mu is None
 
     def draws(self, drafts: Sequence[int] = ()) -> list[Draw]:
         """The next draw, then one after each draft token, each as it would be once those are accepted.
@@ -124,15 +123,8 @@ class ChoiceSampler:
                 draw.mask, draw.dead_end = mask, self._cursor.failure or draw.dead_end
         return draws
 
-    def draw_ahead(self, count: int) -> Draw:
-        """The draw that follows `count` tokens which are yet to be accepted."""
-        assert self.history_free
-        return self._draw(count, self._history)
-
     def accept(self, drawn: Drawn) -> None:
         self._position += 1
-        if self.history_free:
-            return
         self._history = self._after(self._history, drawn.token)
         self._mirostat_mu = drawn.mirostat_mu
         if self._cursor is not None:

@@ -8,10 +8,15 @@ import random
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
+import torch
+
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.scheduler import StepLimits
+from model_runtime.sampling.guard import SamplerGuard
 from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.reference.sampler import sample_row
 from slotwise_kernels.sampling import Drawn
 from tests.engine.rig import Rig
 
@@ -76,10 +81,16 @@ def expected(request, count, choice=0, model=babble):
 
 
 class FakeStep:
-    def __init__(self, decoder, chunks, draws):
-        self.decoder, self.draws, self.drawn = decoder, draws, None
+    def __init__(self, decoder, chunks):
+        self.decoder, self.draws, self.drawn = decoder, [], None
         self.chunks = [replace(chunk, blocks=list(chunk.blocks)) for chunk in chunks]
+        self.num_outputs = sum(chunk.num_outputs for chunk in chunks)
         self.before = decoder.latest
+
+    def sample(self, draws):
+        assert self is self.decoder.latest and not self.draws and self.drawn is None
+        assert len(draws) == self.num_outputs
+        self.draws = draws
 
     def result(self):
         """The work happens as late as it may, as on a device with a queue."""
@@ -87,6 +98,9 @@ class FakeStep:
             earlier = self.before.result() if self.before else []
             self.drawn, self.before = self.decoder.compute(self.chunks, self.draws, earlier), None
         return self.drawn
+
+    def logits(self, output):
+        return self.decoder.logits[output]
 
 
 class HashingDecoder:
@@ -98,16 +112,29 @@ class HashingDecoder:
         self.memory = [0] * (config.num_blocks * BLOCK_TOKENS)
         self.latest, self.now, self.closed = None, 0.0, False
         self.step_tokens, self.placeholders, self.adapters = [], 0, {}
+        self.overlapped_steps = 0  # those launched before the result of the one before was read
+        self._tables = {}  # by table_id, as last seen
 
     def launch(self, chunks, draws):
         tokens = [token for chunk in chunks for token in chunk.token_ids]
-        assert len(tokens) <= self.config.limits.tokens
-        assert len(draws) == sum(chunk.num_outputs for chunk in chunks) <= self.config.limits.outputs
-        assert self.overlaps or min(tokens) >= 0
+        before, step = self.latest, FakeStep(self, chunks)
+        assert len(tokens) <= self.config.limits.tokens and step.num_outputs <= self.config.limits.outputs
+        assert self.overlaps or (min(tokens) >= 0 and len(draws) == step.num_outputs)
+        self._check_table_ids(step.chunks)
         self.step_tokens.append(len(tokens))
         self.placeholders += sum(token < 0 for token in tokens)
-        self.latest = FakeStep(self, chunks, draws)
-        return self.latest
+        self.overlapped_steps += before is not None and before.drawn is None
+        self.latest = step
+        if draws:
+            step.sample(draws)
+        return step
+
+    def _check_table_ids(self, chunks):
+        assert len({chunk.table_id for chunk in chunks} - {0}) == len(chunks)
+        for chunk in chunks:
+            known = self._tables.get(chunk.table_id, [])
+            assert chunk.blocks[: len(known)] == known, "a table has changed, but kept its id"
+            self._tables[chunk.table_id] = chunk.blocks
 
     def compute(self, chunks, draws, earlier):
         self.now += self.step_cost(sum(len(chunk.token_ids) for chunk in chunks))
@@ -119,6 +146,9 @@ class HashingDecoder:
                 for position, token in enumerate(chunk.token_ids, chunk.start)
             ]
             cells += own[len(own) - chunk.num_outputs :]
+        return self.sample(cells, draws)
+
+    def sample(self, cells, draws):
         return [
             Drawn(*_draw(self.model, cell, draw.seed, draw.choice, draw.position))
             if draw.scored_token is None
@@ -149,13 +179,23 @@ class HashingDecoder:
         self.closed = True
 
 
-# The real guard would find that these draws are not the reference sampler's.
-TRUSTING_GUARD = SimpleNamespace(
-    faults=0,
-    overlaps=lambda decoder: decoder.overlaps,
-    launch=lambda decoder, chunks, draws: decoder.launch(chunks, draws),
-    wait=lambda: None,
-)
+class TrustingGuard(SamplerGuard):
+    """Rechecks nothing, since these draws are not the reference sampler's."""
+
+    def review(self, step, draws, results):
+        pass
+
+
+class SamplingDecoder(HashingDecoder):
+    """Makes logits of each hash, and samples them as the reference does, so that all of a `Draw` counts.
+
+    `model` is the mean of the logits.
+    """
+
+    def sample(self, cells, draws):
+        spreads = [np.random.default_rng(cell % 2**64).standard_normal(len(self.model)) for cell in cells]
+        self.logits = [(self.model + spread).astype(np.float32) for spread in spreads]
+        return [sample_row(torch.from_numpy(self.logits[row]), draw) for row, draw in enumerate(draws)]
 
 
 def small_cpu_cost(tokens):
@@ -176,6 +216,8 @@ def fake_core(
     adapters=None,
     adapter_bytes=0,
     trained_tokens=2**20,
+    decoder_class=HashingDecoder,
+    vocabulary=VOCABULARY,
 ):
     """`adapters` maps names to the functions that read them."""
     config = EngineConfig(
@@ -187,9 +229,9 @@ def fake_core(
         doubling_context=1e9,
         speculation=speculation,
     )
-    decoder = HashingDecoder(config, model, overlaps, step_cost, reads)
+    decoder = decoder_class(config, model, overlaps, step_cost, reads)
     store = AdapterStore(decoder, adapters or (), lambda name: adapters[name](), adapter_bytes)
-    return EngineCore(config, decoder, TRUSTING_GUARD, VOCABULARY, store, clock=lambda: decoder.now)
+    return EngineCore(config, decoder, TrustingGuard(), vocabulary, store, clock=lambda: decoder.now)
 
 
 def fake_rig(checked=True, **options):

@@ -1,4 +1,4 @@
-"""What goes into a step: prompt chunks by time, drafts while they pay, and planning ahead.
+"""What goes into a step: prompt chunks by time, and drafts while they pay.
 
 Times are those of the fake decoder's own clock.
 """
@@ -95,13 +95,3 @@ def test_drafts_change_nothing_across_shifts_in_a_full_pool():
     rig.drain()
     assert 100 < rig.core.speculator.accepted < rig.core.speculator.drafted
     assert all(answer.scored == expected(answer.request, 300, model=stammer)[1] for answer in answers)
-
-
-@pytest.mark.parametrize(("fields", "placeholders"), [({}, 2 * 49), ({"repeat_penalty": 1.2}, 0)])
-def test_the_next_step_is_launched_early_unless_a_draw_needs_the_token(fields, placeholders):
-    rig = fake_rig(overlaps=True)
-    answers = [rig.submit(noise(20), max_tokens=50, n_ctx=32, **extra) for extra in ({}, fields)]
-    rig.drain()
-    assert rig.core.decoder.placeholders == placeholders
-    assert len(rig.core.decoder.step_tokens) == 50
-    assert all(answer.scored == expected(answer.request, 50)[1] for answer in answers)

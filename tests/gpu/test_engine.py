@@ -64,7 +64,7 @@ def generate(engine, requests):
 
 def test_the_engine_gives_the_references_tokens_then_fails_cleanly_on_a_cuda_error(start, monkeypatch):
     requests = [
-        request(1, 18, ContextPolicy(64, 4, 8), temperature=0),
+        request(1, 18, ContextPolicy(64, 4, 8), temperature=0, repeat_penalty=5),
         request(2, 9, ContextPolicy(10, 3, 2, group=2, neighbours=4), temperature=1.5, top_k=20),
     ]
     launch, fed = GpuDecoder.launch, []

@@ -97,7 +97,6 @@ def test_the_end_of_text_is_banned_until_min_tokens_whatever_its_bias():
     others = {1: -math.inf, 2: -99}
     expected = [{0: -math.inf} | others] * 2 + [{0: 5} | others]
     assert [as_dict(draw.bias) for draw in sampler.draws([2, 2])] == expected
-    assert sampler.history_free and as_dict(sampler.draw_ahead(2).bias) == expected[2]
 
 
 @pytest.mark.parametrize(
@@ -125,13 +124,13 @@ def test_drafts_and_resuming_give_the_draws_of_plain_steps(prompt, output, rejec
     stepped += stepping.draws()
     assert list(map(plain, drafted)) == list(map(plain, stepped))
     assert plain(shared.choice(3, resume).draws()[0]) == plain(stepped[-1])
-    assert (stepped[-1].choice, stepped[-1].position, stepping.history_free) == (3, len(output), False)
+    assert (stepped[-1].choice, stepped[-1].position) == (3, len(output))
 
 
 def test_mirostat_carries_mu_and_takes_no_drafts():
     shared = SamplerFactory(vocabulary(TEXTS)).prepare(request(mirostat=2, mirostat_tau=4))
     sampler = shared.choice(0)
-    assert [draw.mirostat_mu for draw in sampler.draws([1, 2])] == [8] and not sampler.history_free
+    assert [draw.mirostat_mu for draw in sampler.draws([1, 2])] == [8]
     sampler.accept(Drawn(1, mirostat_mu=0.0))
     assert sampler.draws() == shared.choice(0, Resume(0, (1,), 0.0)).draws()
     assert sampler.draws()[0].mirostat_mu == 0
