@@ -86,7 +86,9 @@ class Finish:
     replica: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(
+    slots=True
+)  # not frozen, since one is made for every token, and that would take four times as long
 class Delta:
     """News of one choice. Text may lag behind tokens, while it could be half a character or a stop string."""
 

@@ -31,41 +31,60 @@ def pack_draws(draws: Sequence[Draw]) -> tuple[bytearray, int]:
     parts: list[Any] = []
     end, most_listed = _ROW.size * len(draws), 0
     for draw in draws:
-        chain = draw.chain
-        places = [end, 0]
-        parts.append(chain.packed)
-        end += len(chain.packed)
+        chain, chain_at = draw.chain, end
+        packed = chain.packed
+        parts.append(packed)
+        end += len(packed)
+        # Written out for each list, since a loop over them would double the time of a plain draw.
+        mask_at = bias_at = num_bias = seen_at = num_seen = repeats_at = num_repeats = 0
         if draw.mask is not None:
-            places[1] = end
             parts += (draw.mask, bytes(-len(draw.mask) % 8))
-            end += len(draw.mask) + len(parts[-1])
-        for edits in (draw.bias, draw.seen, draw.repeats):
-            if edits is None:
-                places += (0, 0)
-            else:
-                places += (end, len(edits.tokens))
-                parts += edits
-                end += 8 * places[-1]
+            mask_at, end = end, end + len(draw.mask) + len(parts[-1])
+        if draw.bias is not None:
+            parts += draw.bias
+            bias_at, num_bias = end, len(draw.bias.tokens)
+            end += 8 * num_bias
+        if draw.seen is not None:
+            parts += draw.seen
+            seen_at, num_seen = end, len(draw.seen.tokens)
+            end += 8 * num_seen
+        if draw.repeats is not None:
+            parts += draw.repeats
+            repeats_at, num_repeats = end, len(draw.repeats.tokens)
+            end += 8 * num_repeats
         scored = -1 if draw.scored_token is None else draw.scored_token
-        rows.append(_ROW.pack(draw.seed, draw.choice, draw.position, *places, scored, draw.mirostat_mu or 0))
+        row = _ROW.pack(
+            draw.seed, draw.choice, draw.position, chain_at, mask_at, bias_at, num_bias, seen_at, num_seen,
+            repeats_at, num_repeats, scored, draw.mirostat_mu or 0.0,
+        )  # fmt: skip
+        rows.append(row)
         if chain.top_logprobs:
             most_listed = max(most_listed, chain.top_logprobs)
     return bytearray().join(rows + parts), TOP + 2 * most_listed
 
 
 def unpack_results(results: NDArray[np.float64], draws: Sequence[Draw]) -> list[Drawn]:
-    unpacked = []
-    for row, draw in zip(results.tolist(), draws, strict=True):
-        token = int(row[TOKEN])
+    # A failed draw's other columns are undefined.
+    with np.errstate(invalid="ignore"):
+        tokens, candidates = results[:, TOKEN : CANDIDATES + 1].T.astype(np.int64).tolist()
+    unpacked: list[Drawn] = []
+    for draw, token, count in zip(draws, tokens, candidates, strict=True):
         if token < 0:
-            unpacked.append(Drawn(0, error=NOT_FINITE if token == TOKEN_NOT_FINITE else draw.dead_end))
-            continue
-        drawn = Drawn(token, 0.0, (), next_mu(draw, row[FINAL_LOGPROB]), None, int(row[CANDIDATES]))
-        if draw.chain.top_logprobs is not None:
-            drawn.logprob = max(row[LOGPROB], LOWEST_LOGPROB)
-            pairs = row[TOP : TOP + 2 * int(row[LISTED])]
-            # They come in token order, which a stable sort keeps among ties.
-            ranked = sorted(zip(pairs[::2], pairs[1::2], strict=True), key=lambda pair: -pair[1])
-            drawn.top = tuple((int(other), max(logprob, LOWEST_LOGPROB)) for other, logprob in ranked)
+            drawn = Drawn(0, error=NOT_FINITE if token == TOKEN_NOT_FINITE else draw.dead_end)
+        else:
+            drawn = Drawn(token, 0.0, (), None, None, count)
+            if draw.mirostat_mu is not None or draw.chain.top_logprobs is not None:
+                _read_logprobs(results[len(unpacked)].tolist(), draw, drawn)
         unpacked.append(drawn)
     return unpacked
+
+
+def _read_logprobs(row: list[float], draw: Draw, drawn: Drawn) -> None:
+    """Fill in the fields of `drawn` that few draws need: Mirostat's state, and log probabilities."""
+    drawn.mirostat_mu = next_mu(draw, row[FINAL_LOGPROB])
+    if draw.chain.top_logprobs is not None:
+        drawn.logprob = max(row[LOGPROB], LOWEST_LOGPROB)
+        pairs = row[TOP : TOP + 2 * int(row[LISTED])]
+        # They come in token order, which a stable sort keeps among ties.
+        ranked = sorted(zip(pairs[::2], pairs[1::2], strict=True), key=lambda pair: -pair[1])
+        drawn.top = tuple((int(other), max(logprob, LOWEST_LOGPROB)) for other, logprob in ranked)

@@ -97,8 +97,7 @@ class BlockTable:
 
     def commit(self, written: int) -> None:
         """The positions before `written` are final: publish full blocks, and free those out of sight."""
-        while self._num_published < min(written // BLOCK_TOKENS, self._unshifted_blocks):
-            number = self._num_published
+        while (number := self._num_published) < written // BLOCK_TOKENS and number < self._unshifted_blocks:
             self._pool.publish(self.blocks[self._index(number)], self._key(number))
             self._num_published += 1
         if written >= self._policy.n_ctx and (count := self._gap_at(written) - self.gap_blocks) > 0:

@@ -1,27 +1,25 @@
 """The engine without its thread: each call of `step` plans, runs and records."""
 
 import time
-from collections import abc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.block_pool import BlockPool
 from model_runtime.engine.block_table import window_blocks
-from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, FairQueue
+from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.jobs import Jobs
 from model_runtime.engine.pacing import Pacer
-from model_runtime.engine.plan import Assignment, StepPlan
+from model_runtime.engine.plan import StepPlan
+from model_runtime.engine.recorder import Recorder
 from model_runtime.engine.runner import build_chunks, build_draws
 from model_runtime.engine.scheduler import Scheduler, StepLimits
-from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
 from model_runtime.engine.slots import Slots
 from model_runtime.engine.speculation import Speculator
-from model_runtime.request import TokenLogprobs
 from model_runtime.sampling.guard import SamplerGuard
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import Decoder, Step
-from slotwise_kernels.sampling import Drawn
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -52,7 +50,7 @@ class EngineCore:
         guard: SamplerGuard,
         vocabulary: Vocabulary,
         adapters: AdapterStore,
-        clock: abc.Callable[[], float] = time.perf_counter,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
         self.adapters = adapters
@@ -65,6 +63,7 @@ class EngineCore:
         self._scheduler = Scheduler(
             config.limits, self.pool, self.queue, self.slots, self._pacer, self.speculator, self.jobs.admitted
         )
+        self._recorder = Recorder(self.jobs, self.queue, self.speculator)
         self._clock = clock
         self._finished_at = clock()
         self.in_flight: LaunchedStep | None = None
@@ -131,78 +130,4 @@ class EngineCore:
         self._pacer.record(plan, seconds)
         if self.speculator is not None:
             self.speculator.record(plan, seconds)
-        start = 0
-        for assignment in plan.assignments:
-            end = start + len(assignment.scored) + assignment.num_draws
-            if not assignment.sequence.ended:
-                self._record(assignment, drawn[start:end])
-            start = end
-
-    def _record(self, assignment: Assignment, drawn: list[Drawn]) -> None:
-        sequence, error = assignment.sequence, assignment.error
-        output = sequence.output
-        if assignment.scored and error is None:
-            scores, drawn = drawn[: len(assignment.scored)], drawn[len(assignment.scored) :]
-            error = next((score.error for score in scores if score.error), None)
-            output.prompt_logprobs += [
-                TokenLogprobs(score.token, score.logprob, score.top) for score in scores
-            ]
-        if error is None:
-            if sequence.reached < sequence.given_tokens:
-                self._charge_prompt(sequence, min(assignment.end, sequence.given_tokens) - sequence.reached)
-            written = assignment.end
-            if drawn:
-                known = len(sequence.tokens)
-                error = self._accept(sequence, drawn, assignment.drafts)
-                if assignment.drafts:  # those that were right are written too
-                    written = sequence.launched = written + max(len(sequence.tokens) - known - 1, 0)
-            sequence.reached = max(sequence.reached, written)
-
-        if error is not None:
-            self.jobs.end_sequence(sequence, Ending("error", error))
-            return
-        sequence.table.commit(written)
-        if output.ended:
-            self.jobs.end_sequence(sequence, Ending(output.ended))
-        elif drawn:
-            self.jobs.send(sequence.job, output.take_delta())
-        if sequence.job.unstarted and written >= output.prompt_tokens:
-            self.jobs.start_next_choice(sequence.job, after=sequence)
-
-    def _charge_prompt(self, sequence: Sequence, count: int) -> None:
-        """Each choice's own work counts against its tenant's share, but a prompt is billed only once."""
-        count = max(count, 0)
-        self.queue.charge(sequence, count)
-        if sequence.pays_for_prompt:
-            sequence.computed_tokens += count
-            sequence.tenant.prompt_tokens += count
-
-    def _accept(self, sequence: Sequence, drawn: list[Drawn], drafts: abc.Sequence[int]) -> str | None:
-        """Take each draw for as long as the drafts before it were right. Returns an error, if any."""
-        output, tenant = sequence.output, sequence.tenant
-        sequence.undrawn -= 1
-        sequence.replaying = False
-        sequence.first_token_at = sequence.first_token_at or time.monotonic()
-        known, shifts, error = len(sequence.tokens), output.shifts, None
-        for index, draw in enumerate(drawn):
-            if draw.error is not None and output.limit:
-                error = draw.error
-                break
-            output.accept(draw)
-            if output.ended:
-                break
-            try:
-                sequence.sampler.accept(draw)
-            except Exception as failure:
-                error = sampler_failure(failure)
-                break
-            if index == len(drafts) or draw.token != drafts[index]:
-                break
-        count = len(sequence.tokens) - known
-        self.queue.charge(sequence, OUTPUT_TOKEN_COST * count)
-        tenant.output_tokens += count
-        tenant.shifts += output.shifts - shifts
-        if drafts and self.speculator is not None:
-            self.speculator.drafted += len(drafts)
-            self.speculator.accepted += max(count - 1, 0)
-        return error
+        self._recorder.record(plan, drawn)

@@ -9,6 +9,7 @@ SPANS = (128, 256, 512, 1024, 2048, 4096)
 SHORTEST_SPAN_IN_A_LARGE_WINDOW = 512
 CHECKS_PER_SPAN = 16
 CHECK_INTERVAL = SPANS[0] // CHECKS_PER_SPAN
+_PROBE_TOKENS = 8
 
 
 def ends_in_cycle(tokens: list[int], num_output: int, n_ctx: int) -> bool:
@@ -22,9 +23,15 @@ def ends_in_cycle(tokens: list[int], num_output: int, n_ctx: int) -> bool:
     for span in SPANS:
         if span > num_output or num_output % (span // CHECKS_PER_SPAN):
             break
-        if span >= shortest:
+        if span >= shortest and _end_recurs(tokens, span // REPEATS):
             tail = array("I", tokens[-span:]).tobytes()
             period = tail.find(tail[: -len(tail) // REPEATS], 1)
             if period > 0 and tail[period:] == tail[:-period]:
                 return True
     return False
+
+
+def _end_recurs(tokens: list[int], distance: int) -> bool:
+    """Whether the last few tokens also occur up to `distance` earlier: a quick way to rule out a cycle."""
+    recent = array("I", tokens[-distance - _PROBE_TOKENS :]).tobytes()
+    return recent.find(recent[-4 * _PROBE_TOKENS :]) < 4 * distance

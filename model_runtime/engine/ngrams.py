@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 
-NGRAM = 3
+NGRAM = 3  # `catch_up` names each of the three
 # The longer a passage has matched, the likelier it goes on. Each band has its own record.
 BAND_STARTS = (5, 9, 16)
 FIRST_HIT_RATES = (0.3, 0.5, 0.75, 0.9)
@@ -31,21 +31,26 @@ class NgramDrafter:
 
     def catch_up(self) -> bool:
         """Read the new tokens, and tell whether there is a guess."""
-        tokens = self._tokens
-        for position in range(self._num_read, len(tokens)):
-            if self._source:
-                hit = tokens[self._source] == tokens[position]
+        tokens, after, source, end = self._tokens, self._after, self._source, self._num_read
+        if end >= len(tokens):
+            return source > 0
+        first, second = tokens[end - 2 : end]
+        for token in tokens[end:]:
+            end += 1
+            if source:
+                hit = tokens[source] == token
                 band = bisect_right(BAND_STARTS, self._matched)
                 self._hit_rates[band] += LEARNING_RATE * (hit - self._hit_rates[band])
-                self._source = self._source + 1 if hit else 0
+                source = source + 1 if hit else 0
                 self._matched += 1
-            end = self._num_read = position + 1
-            key = hash(tuple(tokens[end - NGRAM : end]))
-            if not self._source and key in self._after:
-                self._source = self._after[key]
-                self._matched = self._common_length(self._source, end)
-            self._after[key] = end
-        return self._source > 0
+            key = hash((first, second, token))
+            if not source and key in after:
+                source = after[key]
+                self._matched = self._common_length(source, end)
+            after[key] = end
+            first, second = second, token
+        self._source, self._num_read = source, end
+        return source > 0
 
     def guesses(self) -> Iterator[tuple[int, float]]:
         """Each next token, and the chance that it and all before it are right. Needs `catch_up` first."""

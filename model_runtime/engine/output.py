@@ -27,24 +27,25 @@ class Output:
         self.choice = resume.choice
         self.tokens = list(request.prompt)  # then the output
         self.prompt_tokens = len(request.prompt)
-        self.limit, self._limit_reason = output_limit(request)
+        self.limit, self.limit_reason = output_limit(request)
         self.ended: StopReason | None = None
         self.cached_tokens = 0  # of the request's prompt
         self.prompt_logprobs: list[TokenLogprobs] = []  # sent with the next delta
         self._policy = request.context
+        self.shifts = self._policy.shifts(self.prompt_tokens - 2)  # before the latest token's draw
         self._eos_ids = vocabulary.eos_ids
         self._detokenizer = Detokenizer(vocabulary, settings.stop, request.visible_tokens)
         self._wants_logprobs = settings.top_logprobs is not None
         self._guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
         self._named_a_cap = settings.max_tokens is not None and settings.max_tokens >= 0
         self._mirostat_mu = resume.mirostat_mu
-        self._unsent_logprobs: list[TokenLogprobs] = []
-        self._unsent_text: list[str] = []
+        self._unsent_logprobs: tuple[TokenLogprobs, ...] = ()
+        resumed_text = []
         for token in resume.tokens:
-            self._append(token)
+            resumed_text.append(self._append(token))
             if self.ended:
                 break
-        self._unsent_text = ["".join(self._unsent_text)[resume.characters_sent :]]
+        self._unsent_text = "".join(resumed_text)[resume.characters_sent :]
         self._num_sent = len(self.tokens)
 
     @property
@@ -52,57 +53,54 @@ class Output:
         return len(self.tokens) - self.prompt_tokens
 
     @property
-    def shifts(self) -> int:
-        """Those that preceded the latest token's draw."""
-        return self._policy.shifts(len(self.tokens) - 2)
-
-    @property
     def stop_text(self) -> str | None:
         return self._detokenizer.stop_text
 
     def accept(self, drawn: Drawn) -> None:
-        """Take the next token. A choice with a limit of 0 has only had its prompt evaluated, and ends."""
-        if not self.limit:
-            self.ended = self._limit_reason
-            return
         self._mirostat_mu = drawn.mirostat_mu
         if self._wants_logprobs:
-            self._unsent_logprobs.append(TokenLogprobs(drawn.token, drawn.logprob, drawn.top))
-        self._append(drawn.token)
+            self._unsent_logprobs += (TokenLogprobs(drawn.token, drawn.logprob, drawn.top),)
+        self._unsent_text += self._append(drawn.token)
 
     def take_delta(self, finish: Finish | None = None) -> Delta:
         """All that is new since the last call."""
         # Another replica goes on from the characters sent, so those that are held back must stay unsent.
         if finish is not None and not finish.replica_failed:
-            self._unsent_text.append(self._detokenizer.flush())
-        complete = len(self.prompt_logprobs) == self.prompt_tokens - 1
+            self._unsent_text += self._detokenizer.flush()
         delta = Delta(
             self.choice,
-            "".join(self._unsent_text),
+            self._unsent_text,
             tuple(self.tokens[self._num_sent :]),
-            tuple(self._unsent_logprobs),
-            tuple(self.prompt_logprobs) if complete else (),
+            self._unsent_logprobs,
+            (),
             self._mirostat_mu,
             finish,
             self.cached_tokens,
         )
-        self._num_sent = len(self.tokens)
-        self._unsent_text.clear()
-        self._unsent_logprobs.clear()
-        self.prompt_logprobs.clear()
+        if self.prompt_logprobs:
+            if len(self.prompt_logprobs) == self.prompt_tokens - 1:
+                delta.prompt_logprobs = tuple(self.prompt_logprobs)
+            self.prompt_logprobs.clear()
+        self._num_sent, self._unsent_text, self._unsent_logprobs = len(self.tokens), "", ()
         return delta
 
-    def _append(self, token: int) -> None:
-        self.tokens.append(token)
-        self._unsent_text.append(self._detokenizer.push(token))
-        count = len(self.tokens) - self.prompt_tokens
+    def _append(self, token: int) -> str:
+        """Returns the text that the token makes safe to send."""
+        tokens, detokenizer, policy = self.tokens, self._detokenizer, self._policy
+        tokens.append(token)
+        text = detokenizer.push(token)
+        length = len(tokens)
+        if length > policy.n_ctx:
+            self.shifts = policy.shifts(length - 2)
+        count = length - self.prompt_tokens
         if token in self._eos_ids:
             self.ended = "eos"
-        elif self._detokenizer.stop_text is not None:
+        elif detokenizer.stop_text is not None:
             self.ended = "stop"
         elif count >= self.limit:
-            self.ended = self._limit_reason
+            self.ended = self.limit_reason
         elif self._guarded and not count % CHECK_INTERVAL:
             shifted = self.shifts > 0
-            if (shifted or not self._named_a_cap) and ends_in_cycle(self.tokens, count, self._policy.n_ctx):
+            if (shifted or not self._named_a_cap) and ends_in_cycle(tokens, count, policy.n_ctx):
                 self.ended = "shift_loop" if shifted else "repetition"
+        return text

@@ -28,17 +28,23 @@ class Pacer:
         """The prompt work that a step may hold beside these sequences."""
         if not decoding or self._unit_s is None:
             return math.inf
-        taken = sum(self.token_work(sequence, sequence.launched) for sequence in decoding)
+        taken = self._decode_work(decoding)
         efficient = min(EFFICIENT_WORK, LONGEST_STEP_S / self._unit_s - taken)
         return max(TARGET_STEP_S / self._unit_s - taken, efficient)
 
     def record(self, plan: StepPlan, seconds: float) -> None:
-        if not plan.prompts and self._unit_s is not None:
+        if not plan.prefills and self._unit_s is not None:
             return
-        work = sum((a.end - a.start) * self.token_work(a.sequence, a.start) for a in plan.assignments)
+        work = self._decode_work(plan.decodes)
+        work += sum((p.end - p.start) * self.token_work(p.sequence, p.start) for p in plan.prefills)
         unit_s = max(seconds, 1e-9) / work
         if self._unit_s is not None and unit_s < self._unit_s:
             self._unit_s = math.sqrt(unit_s * self._unit_s)
         # A short step's time is mostly fixed cost, and so no sign that the machine has become slower.
         elif self._unit_s is None or seconds > TARGET_STEP_S / 2:
             self._unit_s = unit_s
+
+    def _decode_work(self, decoding: list[Sequence]) -> float:
+        """The sum of `token_work` for one token of each, without a call for each."""
+        contexts = [s.launched if s.launched < s.policy.n_ctx else s.policy.n_ctx for s in decoding]
+        return len(decoding) + sum(contexts) / self._doubling_context

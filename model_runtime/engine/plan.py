@@ -1,38 +1,33 @@
 """The scheduler's decisions for one step, as data."""
 
-from collections import abc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from model_runtime.engine.sequence import Sequence
 
 
-@dataclass(slots=True)
-class Assignment:
-    """Evaluate a sequence's positions from `start` before `end`, and then its `drafts`.
-
-    Its outputs are those of the `scored` prompt positions, and then `num_draws` for new tokens.
-    """
+class Prefill(NamedTuple):
+    """Evaluate a sequence's positions from `start` before `end`: a part of its prompt, or of a replay."""
 
     sequence: Sequence
     start: int
     end: int
-    num_draws: int = 1
-    scored: range = range(0)
-    drafts: abc.Sequence[int] = ()
-    error: str | None = None  # set if its sampler could not build the draws
+    scored: range  # the positions whose next prompt token gets a log probability
+    draws: bool  # whether it reaches the last known token, and so draws a new one
 
-    def set_drafts(self, drafts: abc.Sequence[int]) -> None:
-        self.drafts, self.num_draws = drafts, 1 + len(drafts)
+    @property
+    def num_outputs(self) -> int:
+        return len(self.scored) + self.draws
 
 
 @dataclass(slots=True)
 class StepPlan:
-    """No sequence appears twice, and each already holds the blocks that it will write to."""
+    """No sequence appears twice, and each already holds the blocks that it will write to.
 
-    decodes: list[Assignment]  # of one position each, drafts aside; they score nothing, and always draw
-    prompts: list[Assignment]  # they have no drafts
-    has_drafts: bool = False
+    The step's chunks and outputs are those of `decodes`, and then those of `prefills`.
+    """
 
-    @property
-    def assignments(self) -> list[Assignment]:
-        return self.decodes + self.prompts
+    decodes: list[Sequence]  # each evaluates its next position and its drafts, and draws after each
+    prefills: list[Prefill]
+    drafts: dict[Sequence, list[int]] = field(default_factory=dict)
+    errors: dict[Sequence, str] = field(default_factory=dict)  # of samplers that could not build a draw

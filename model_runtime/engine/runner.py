@@ -1,7 +1,7 @@
 """Turns a plan into the decoder's chunks and draws."""
 
-from model_runtime.engine.plan import Assignment, StepPlan
-from model_runtime.engine.sequence import sampler_failure
+from model_runtime.engine.plan import StepPlan
+from model_runtime.engine.sequence import Sequence, sampler_failure
 from model_runtime.sampling.state import scoring_draw
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.sampling import Draw
@@ -13,32 +13,44 @@ _DUMMY_DRAW = Draw(seed=0, choice=0, position=0)
 def build_chunks(plan: StepPlan) -> list[Chunk]:
     """The forward pass's input, which must be launched at once: each sequence's `launched` moves on."""
     chunks: list[Chunk] = []
-    num_outputs = 0
-    for assignment in plan.assignments:
-        sequence, start = assignment.sequence, assignment.start
-        policy, table = sequence.policy, sequence.table
-        known = sequence.tokens[start : assignment.end]
-        chunk = Chunk(
-            [*known, *assignment.drafts] if known else [-1 - sequence.draw_index],
-            start,
-            table.blocks,
-            len(assignment.scored) + assignment.num_draws,
-            policy.n_keep,
-            policy.dropped(start),
-            table.gap_blocks,
-            policy.group,
-            policy.neighbours,
-            sequence.job.request.adapter,
-            table.table_id,
-        )
-        chunks.append(chunk)
-        num_outputs += chunk.num_outputs
-        sequence.launched = assignment.end
-        sequence.unscored = sequence.unscored[len(assignment.scored) :]
-        if assignment.num_draws:
+    drafts, num_outputs = plan.drafts, 0
+    for sequence in plan.decodes:
+        token_ids = [-1 - sequence.draw_index if sequence.undrawn else sequence.tokens[-1]]
+        if drafts:
+            token_ids += drafts.get(sequence, ())
+        count = len(token_ids)
+        chunks.append(_chunk(sequence, token_ids, count))
+        num_outputs += count
+        sequence.launched += 1
+        sequence.undrawn += 1
+        sequence.draw_index = num_outputs - 1
+    for prefill in plan.prefills:
+        sequence = prefill.sequence
+        chunks.append(_chunk(sequence, sequence.tokens[prefill.start : prefill.end], prefill.num_outputs))
+        num_outputs += prefill.num_outputs
+        sequence.launched = prefill.end
+        sequence.unscored = sequence.unscored[len(prefill.scored) :]
+        if prefill.draws:
             sequence.undrawn += 1
             sequence.draw_index = num_outputs - 1
     return chunks
+
+
+def _chunk(sequence: Sequence, token_ids: list[int], num_outputs: int) -> Chunk:
+    policy, table, start = sequence.policy, sequence.table, sequence.launched
+    return Chunk(
+        token_ids,
+        start,
+        table.blocks,
+        num_outputs,
+        policy.n_keep,
+        0 if start < policy.n_ctx else policy.dropped(start),
+        table.gap_blocks,
+        policy.group,
+        policy.neighbours,
+        sequence.adapter,
+        table.table_id,
+    )
 
 
 def build_draws(plan: StepPlan) -> list[Draw]:
@@ -47,22 +59,34 @@ def build_draws(plan: StepPlan) -> list[Draw]:
     It drops the drafts that a grammar forbids, so for a plan with drafts it comes before `build_chunks`.
     """
     draws: list[Draw] = []
-    for assignment in plan.assignments:
-        sequence = assignment.sequence
-        if assignment.scored:
-            top = sequence.job.request.settings.top_logprobs
-            draws += [scoring_draw(sequence.tokens[position + 1], top) for position in assignment.scored]
-        if assignment.num_draws:
-            draws += _token_draws(assignment)
+    for sequence in plan.decodes:
+        if sequence in plan.drafts:
+            draws += _draft_draws(plan, sequence)
+        else:
+            draws.append(_next_draw(plan, sequence))
+    for prefill in plan.prefills:
+        sequence = prefill.sequence
+        top = sequence.job.request.settings.top_logprobs
+        draws += [scoring_draw(sequence.tokens[position + 1], top) for position in prefill.scored]
+        if prefill.draws:
+            draws.append(_next_draw(plan, sequence))
     return draws
 
 
-def _token_draws(assignment: Assignment) -> list[Draw]:
-    draws = [_DUMMY_DRAW]
-    if not assignment.sequence.ended:
-        try:
-            draws = assignment.sequence.sampler.draws(assignment.drafts)
-        except Exception as error:
-            assignment.error = sampler_failure(error)
-    assignment.set_drafts(assignment.drafts[: len(draws) - 1])
+def _next_draw(plan: StepPlan, sequence: Sequence) -> Draw:
+    try:
+        return _DUMMY_DRAW if sequence.ended else sequence.sampler.next_draw()
+    except Exception as error:
+        plan.errors[sequence] = sampler_failure(error)
+        return _DUMMY_DRAW
+
+
+def _draft_draws(plan: StepPlan, sequence: Sequence) -> list[Draw]:
+    drafts = plan.drafts[sequence]
+    try:
+        draws = sequence.sampler.draws(drafts)
+    except Exception as error:
+        plan.errors[sequence] = sampler_failure(error)
+        draws = [_DUMMY_DRAW]
+    del drafts[len(draws) - 1 :]
     return draws

@@ -7,7 +7,7 @@ from operator import attrgetter
 from model_runtime.engine.block_pool import BlockPool
 from model_runtime.engine.fairness import FairQueue, Tenant
 from model_runtime.engine.pacing import FEWEST_TOKENS, Pacer
-from model_runtime.engine.plan import Assignment, StepPlan
+from model_runtime.engine.plan import Prefill, StepPlan
 from model_runtime.engine.sequence import Sequence
 from model_runtime.engine.slots import Slots, StepInFlight
 from model_runtime.engine.speculation import Speculator
@@ -48,7 +48,7 @@ class Scheduler:
 
     def plan_ahead(self, in_flight: StepPlan) -> StepPlan | None:
         """The step after one whose tokens are not known yet. None if it has to wait for them."""
-        if in_flight.has_drafts:  # where its sequences go on depends on how many are accepted
+        if any(in_flight.drafts.values()):  # where its sequences go on depends on how many are accepted
             return None
         try:
             plan = self._plan(displace=False)
@@ -70,14 +70,13 @@ class Scheduler:
             (decoding if pending == 1 else prefilling).append(sequence)
 
         counts = self._fill(decoding, prefilling, displace=displace)
-        # Neighbours with the same adapter share one reading of its weights.
-        decoding.sort(key=lambda sequence: sequence.job.request.adapter or "")
         # Some have lost their slot on the way; one that was given it back is in `counts`.
-        plan = StepPlan(
-            [Assignment(s, s.launched, s.launched + 1) for s in decoding if s.has_slot and s not in counts],
-            [_prompt_assignment(s, count) for s, count in counts.items() if s.has_slot],
-        )
-        return plan if plan.decodes or plan.prompts else None
+        decodes = [s for s in decoding if s.has_slot and s not in counts]
+        prefills = [_prefill(s, count) for s, count in counts.items() if s.has_slot]
+        # Neighbours with the same adapter share one reading of its weights.
+        if any(map(attrgetter("adapter"), decodes)):
+            decodes.sort(key=lambda sequence: sequence.adapter or "")
+        return StepPlan(decodes, prefills) if decodes or prefills else None
 
     def _fill(
         self, decoding: list[Sequence], prefilling: list[Sequence], *, displace: bool
@@ -134,23 +133,21 @@ class Scheduler:
         return shortest if self._shortest_first and 2 * shortest.pending < own[0].pending else own[0]
 
     def _propose_drafts(self, plan: StepPlan, *, overlaps: bool) -> dict[Sequence, list[int]]:
-        if self._speculator is None or plan.prompts:
+        if self._speculator is None or plan.prefills:
             return {}
         spare_rows = min(self._limits.tokens, self._limits.outputs) - len(plan.decodes)
-        decoding = [assignment.sequence for assignment in plan.decodes]
-        return self._speculator.propose(decoding, spare_rows, ends_overlap=overlaps)
+        return self._speculator.propose(plan.decodes, spare_rows, ends_overlap=overlaps)
 
     def _add_drafts(self, plan: StepPlan, proposals: dict[Sequence, list[int]]) -> None:
-        for assignment in plan.decodes:
-            table, drafts = assignment.sequence.table, proposals.get(assignment.sequence)
+        for sequence, drafts in proposals.items():
+            end = sequence.launched + 1 + len(drafts)
             # A guess is no reason to preempt anybody.
-            if drafts and table.shortfall(assignment.end + len(drafts)) <= self._pool.num_available:
-                table.grow(assignment.end + len(drafts))
-                assignment.set_drafts(drafts)
-                plan.has_drafts = True
+            if sequence.table.shortfall(end) <= self._pool.num_available:
+                sequence.table.grow(end)
+                plan.drafts[sequence] = drafts
 
 
-def _prompt_assignment(sequence: Sequence, count: int) -> Assignment:
+def _prefill(sequence: Sequence, count: int) -> Prefill:
     start, end, unscored = sequence.launched, sequence.launched + count, sequence.unscored
-    num_draws = int(end == len(sequence.tokens) + sequence.undrawn)
-    return Assignment(sequence, start, end, num_draws, range(unscored.start, min(end, unscored.stop)))
+    scored = range(unscored.start, min(end, unscored.stop))
+    return Prefill(sequence, start, end, scored, draws=end == len(sequence.tokens))

@@ -100,7 +100,7 @@ class Sequence:
     def __init__(self, job: Job, tenant: "Tenant", resume: Resume, output: Output, table: BlockTable) -> None:
         request = job.request
         self.job, self.tenant, self.output, self.table = job, tenant, output, table
-        self.policy = request.context
+        self.policy, self.adapter = request.context, request.adapter
         self.tokens = output.tokens
         self.sampler = job.sampler.choice(resume.choice, resume if request.resume else None)
         self.drafter: NgramDrafter | None = None
@@ -129,7 +129,8 @@ class Sequence:
     @property
     def pending(self) -> int:
         """How many positions could be evaluated now: 1 while it decodes."""
-        return min(len(self.tokens) + self.undrawn, self.end) - self.launched
+        known = len(self.tokens) + self.undrawn
+        return (known if known < self.end else self.end) - self.launched  # `min` would take twice as long
 
     def horizon(self) -> int:
         """Where its next chunk ends at the latest."""

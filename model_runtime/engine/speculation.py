@@ -14,6 +14,8 @@ FADING = 0.998
 # A step with drafts cannot overlap with its neighbours, so the whole batch waits for the host. On a decoder
 # that overlaps, drafts must be expected to add at least this share to the step's tokens.
 LEAST_GAIN_OVER_OVERLAP = 0.25
+# When they fall short, a large batch skips the search for a while: one step for every few streams.
+STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS = 4, 16
 
 
 class Speculator:
@@ -23,7 +25,7 @@ class Speculator:
         self.drafted = self.accepted = 0
         self._plain_rows = 0  # the batch size that `_plain_s` is known for
         self._plain_s = 0.0
-        self._steps_since_plain = 0
+        self._steps_since_plain = self._steps_to_skip = 0
         # Fading sums of the time that steps took beyond a plain one, and of their draft rows.
         self._extra_s = 0.0
         self._extra_rows = 8.0  # rows are taken to be free, until a few steps have shown otherwise
@@ -32,6 +34,9 @@ class Speculator:
         self, decoding: list[Sequence], max_rows: int, *, ends_overlap: bool
     ) -> dict[Sequence, list[int]]:
         """Drafts for a step that holds these sequences and no prompt."""
+        if self._steps_to_skip:
+            self._steps_to_skip -= 1
+            return {}
         guessing = []
         for sequence in decoding:
             if sequence.drafter is None:
@@ -62,14 +67,15 @@ class Speculator:
                 proposals[sequence] = drafts
                 max_rows -= len(drafts)
         if ends_overlap and expected_tokens < (1 + LEAST_GAIN_OVER_OVERLAP) * len(decoding):
+            self._steps_to_skip = min(len(decoding) // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
             return {}
         return proposals
 
     def record(self, plan: StepPlan, seconds: float) -> None:
-        if plan.prompts:
+        if plan.prefills:
             return
         rows = len(plan.decodes)
-        draft_rows = sum(len(assignment.drafts) for assignment in plan.decodes)
+        draft_rows = sum(map(len, plan.drafts.values()))
         if draft_rows:
             # No row costs much more than the average one, but drafts can cost a step its fast path
             # (planning ahead, a CUDA graph). Anything beyond that is noise.

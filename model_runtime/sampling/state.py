@@ -101,6 +101,15 @@ class ChoiceSampler:
         self._reads_history = shared.reads_history
         self._index, self._position, self._history = index, position, history
         self._cursor, self._mirostat_mu = cursor, mirostat_mu
+        self._follows_output = shared.reads_history or cursor is not None or mirostat_mu is not None
+        self._fixed_bias = self._bans.edits(frozenset(), settings.ignore_eos)  # from `min_tokens` on
+        self._min_tokens = settings.min_tokens
+
+    def next_draw(self) -> Draw:
+        """The same as `draws()[0]`, and several times as fast for a request whose draws are all alike."""
+        if self._follows_output or self._position < self._min_tokens:
+            return self.draws()[0]
+        return Draw(self._seed, self._index, self._position, self._chain, self._fixed_bias)
 
     def draws(self, drafts: Sequence[int] = ()) -> list[Draw]:
         """The next draw, then one after each draft token, each as it would be once those are accepted.
@@ -125,6 +134,8 @@ class ChoiceSampler:
 
     def accept(self, drawn: Drawn) -> None:
         self._position += 1
+        if not self._follows_output:
+            return
         self._history = self._after(self._history, drawn.token)
         self._mirostat_mu = drawn.mirostat_mu
         if self._cursor is not None:

@@ -172,7 +172,7 @@ def test_what_could_never_run_is_refused_on_arrival(prompt, fields, param):
 
 
 @pytest.mark.parametrize(("overlaps", "healthy_steps"), [(False, 0), (True, 0), (True, 1)])
-@pytest.mark.parametrize("fault", ["draw", "draws", "accept", "choice", "sink"])
+@pytest.mark.parametrize("fault", ["draw", "next_draw", "accept", "choice", "sink"])
 def test_a_fault_in_one_request_harms_no_other(fault, overlaps, healthy_steps, monkeypatch):
     rig = fake_rig(overlaps=overlaps)
     victim, bystander = rig.submit(noise(9), seed=13, n=2), rig.submit(noise(9))

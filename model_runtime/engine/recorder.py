@@ -1,0 +1,127 @@
+"""Applies a finished step's results: new tokens, their bills, full blocks, deltas and endings."""
+
+import time
+
+from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, FairQueue
+from model_runtime.engine.jobs import Jobs
+from model_runtime.engine.plan import Prefill, StepPlan
+from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
+from model_runtime.engine.speculation import Speculator
+from model_runtime.request import TokenLogprobs
+from slotwise_kernels.sampling import Drawn
+
+
+class Recorder:
+    def __init__(self, jobs: Jobs, queue: FairQueue, speculator: Speculator | None) -> None:
+        self._jobs, self._queue, self._speculator = jobs, queue, speculator
+
+    def record(self, plan: StepPlan, results: list[Drawn]) -> None:
+        """The results of a sequence that has ended since the step was planned are ignored."""
+        for sequence, error in plan.errors.items():
+            if not sequence.ended:
+                self._fail(sequence, error)
+        row = 0
+        for sequence in plan.decodes:
+            if drafts := plan.drafts.get(sequence):
+                if not sequence.ended:
+                    self._record_drafts(sequence, results[row : row + len(drafts) + 1], drafts)
+                row += len(drafts)
+            elif not sequence.ended:
+                self._record_token(sequence, results[row])
+            row += 1
+        for prefill in plan.prefills:
+            if not prefill.sequence.ended:
+                self._record_prefill(prefill, results[row : row + prefill.num_outputs])
+            row += prefill.num_outputs
+
+    def _record_token(self, sequence: Sequence, drawn: Drawn) -> None:
+        written = len(sequence.tokens)
+        sequence.undrawn -= 1
+        self._reach(sequence, written)
+        if self._accept(sequence, drawn):
+            self._deliver(sequence, written)
+
+    def _record_drafts(self, sequence: Sequence, results: list[Drawn], drafts: list[int]) -> None:
+        """Take each draw for as long as the drafts before it were right."""
+        assert self._speculator is not None
+        self._speculator.drafted += len(drafts)
+        sequence.undrawn -= 1
+        for drawn, draft in zip(results, [*drafts, None], strict=True):
+            written = sequence.launched = len(sequence.tokens)
+            self._reach(sequence, written)
+            if not self._accept(sequence, drawn):
+                return
+            if sequence.output.ended or drawn.token != draft:
+                break
+            self._speculator.accepted += 1
+        self._deliver(sequence, written)
+
+    def _record_prefill(self, prefill: Prefill, results: list[Drawn]) -> None:
+        sequence, scores = prefill.sequence, results[: len(prefill.scored)]
+        sequence.output.prompt_logprobs += [
+            TokenLogprobs(score.token, score.logprob, score.top) for score in scores
+        ]
+        if error := next((score.error for score in scores if score.error), None):
+            self._fail(sequence, error)
+        elif prefill.draws:
+            self._record_token(sequence, results[-1])
+        else:
+            self._reach(sequence, prefill.end)
+            sequence.table.commit(prefill.end)
+            if sequence.job.unstarted and prefill.end >= sequence.output.prompt_tokens:
+                self._jobs.start_next_choice(sequence.job, after=sequence)
+
+    def _reach(self, sequence: Sequence, written: int) -> None:
+        """Note that the positions before `written` have been evaluated, and charge those of the prompt.
+
+        Each choice's own work counts against its tenant's share, but a prompt is billed only once.
+        """
+        reached = sequence.reached
+        if written <= reached:  # a replay
+            return
+        sequence.reached = written
+        if reached < sequence.given_tokens:
+            count = min(written, sequence.given_tokens) - reached
+            self._queue.charge(sequence, count)
+            if sequence.pays_for_prompt:
+                sequence.computed_tokens += count
+                sequence.tenant.prompt_tokens += count
+
+    def _accept(self, sequence: Sequence, drawn: Drawn) -> bool:
+        """Append a token to the output, and charge it. False if the sequence has failed instead."""
+        output, tenant = sequence.output, sequence.tenant
+        sequence.replaying = False
+        if sequence.first_token_at is None:
+            sequence.first_token_at = time.monotonic()
+        if not output.limit:  # it only wanted its prompt evaluated
+            output.ended = output.limit_reason
+            return True
+        if drawn.error is not None:
+            self._fail(sequence, drawn.error)
+            return False
+        shifts = output.shifts
+        output.accept(drawn)
+        self._queue.charge(sequence, OUTPUT_TOKEN_COST)
+        tenant.output_tokens += 1
+        tenant.shifts += output.shifts - shifts
+        if not output.ended:
+            try:
+                sequence.sampler.accept(drawn)
+            except Exception as error:
+                self._fail(sequence, sampler_failure(error))
+                return False
+        return True
+
+    def _deliver(self, sequence: Sequence, written: int) -> None:
+        """Offer the full blocks to the cache, and send the client its new tokens."""
+        output, job = sequence.output, sequence.job
+        sequence.table.commit(written)
+        if output.ended:
+            self._jobs.end_sequence(sequence, Ending(output.ended))
+        else:
+            self._jobs.send(job, output.take_delta())
+        if job.unstarted:
+            self._jobs.start_next_choice(job, after=sequence)
+
+    def _fail(self, sequence: Sequence, error: str) -> None:
+        self._jobs.end_sequence(sequence, Ending("error", error))
