@@ -9,8 +9,14 @@ ISOLATED = $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../sha
 PYTEST = OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/python -m pytest -q
 KERNEL_TESTS := tests/cpu tests/models tests/sampling
 WHOLE_OUTPUT := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
+# The oldest versions that the GPU runtime supports, in an environment of their own. scikit-learn is there
+# because GPU machines often have it, and transformers then imports it.
+OLDEST := .venv-oldest
+OLDEST_PYTHON ?= python3.12
+OLDEST_PACKAGES := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' scikit-learn pytest
 
-.PHONY: serve install test test-kernels test-server test-slow test-gpu test-inputs lint bench bench-gpu soak
+.PHONY: serve install test test-kernels test-server test-slow test-gpu test-gpu-oldest test-inputs
+.PHONY: lint bench bench-gpu soak
 
 serve: .venv/.runtime
 	@exec $(BIN)/slotwise serve $(MODEL) $(ARGS)
@@ -47,6 +53,16 @@ test-slow: test-inputs
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)
+
+test-gpu-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/python -m pytest -q tests/gpu $(ARGS)
+
+$(OLDEST)/.installed: Makefile
+	@$(OLDEST_PYTHON) -c 'import sys; sys.exit(sys.version_info[:2] != (3, 12))' 2>/dev/null || \
+		{ echo "This needs Python 3.12, and found none as $(OLDEST_PYTHON); name one with OLDEST_PYTHON=..." >&2; exit 1; }
+	$(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip --disable-pip-version-check install $(OLDEST_PACKAGES)
+	@touch $@
 
 lint: install
 	$(BIN)/ruff check .
