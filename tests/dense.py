@@ -8,48 +8,65 @@ from which tokens are deleted, and scores each pair by its distance in the list.
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+_QUERIES_AT_ONCE = 32  # each gets its own copy of its window's keys, in float64
+
 
 def load_transformers(path):
     return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()
-def transformers_logits(model, tokens):
-    """What unchanged transformers gives, [tokens, vocab]. `model` is a path or a loaded model."""
-    model = model if isinstance(model, torch.nn.Module) else load_transformers(model)
-    return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+def transformers_logits(model, tokens, last=0):
+    """What unchanged transformers gives, [tokens, vocab], or only the `last` rows of that.
+
+    `model` is a path, or a loaded model on any device.
+    """
+    model = _loaded(model)
+    return _logits(model, torch.tensor([tokens], device=model.device), last)
 
 
 @torch.no_grad()
-def dense_logits(path, tokens, policy):
-    """The logits after every token under `policy`, [tokens, vocab]."""
-    model = load_transformers(path)
+def dense_logits(model, tokens, policy, last=0):
+    """Like `transformers_logits`, under `policy`. The model must compute in float32."""
+    model = _loaded(model)
     rotary = model.base_model.rotary_emb
-    seen, places = _windows(len(tokens), policy)
+    seen, places = (table.to(model.device) for table in _windows(len(tokens), policy))
+    key_places = torch.arange(seen.shape[1], device=model.device)
 
     def attend(module, query, key, value, attention_mask, scaling, sliding_window=None, **_):
         layer_type = getattr(module, "layer_type", None)
         frequencies = getattr(rotary, f"{layer_type}_inv_freq", None)
         frequencies = rotary.inv_freq if frequencies is None else frequencies
-        distances = places - torch.arange(seen.shape[1])  # [query, place in its window]
+        distances = places - key_places  # [query, place in its window]
         visible = (distances >= 0) & (distances < (sliding_window or len(tokens)))
         if policy.group > 1 and not sliding_window:
             group, near = policy.group, policy.neighbours
-            grouped = places // group + near - near // group - torch.arange(seen.shape[1]) // group
+            grouped = places // group + near - near // group - key_places // group
             distances = torch.where(distances < near, distances, grouped)
         key, value = (x[0].repeat_interleave(query.shape[1] // x.shape[1], 0) for x in (key, value))
         results = []
-        for rows in torch.arange(len(tokens)).split(64):
+        for rows in torch.arange(len(tokens), device=model.device).split(_QUERIES_AT_ONCE):
             scores = _scores(query[0][:, rows], key[:, seen[rows]], distances[rows], frequencies)
             weights = (scores * scaling).masked_fill(~visible[rows], -torch.inf).softmax(-1)
             results.append(torch.einsum("hqk,hqkd->qhd", weights.float(), value[:, seen[rows]]))
         return torch.cat(results)[None], None
 
     AttentionInterface.register("dense_reference", attend)
-    model.config._attn_implementation = "dense_reference"
-    # At position 0 the model applies its rotary amplitude and no rotation, which is left to `attend`.
-    ids = torch.tensor([tokens])
-    return model(ids, position_ids=torch.zeros_like(ids), use_cache=False).logits[0].numpy()
+    usual, model.config._attn_implementation = model.config._attn_implementation, "dense_reference"
+    ids = torch.tensor([tokens], device=model.device)
+    try:
+        # At position 0 the model applies its rotary amplitude and no rotation, which is left to `attend`.
+        return _logits(model, ids, last, position_ids=torch.zeros_like(ids))
+    finally:
+        model.config._attn_implementation = usual
+
+
+def _loaded(model):
+    return model if isinstance(model, torch.nn.Module) else load_transformers(model)
+
+
+def _logits(model, ids, last, **inputs):
+    return model(ids, use_cache=False, logits_to_keep=last, **inputs).logits[0].float().cpu().numpy()
 
 
 def _windows(count, policy):

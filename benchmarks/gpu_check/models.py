@@ -99,12 +99,12 @@ def random_checkpoint(name: str, layers: int | None = None) -> Checkpoint:
 
 
 @torch.no_grad()
-def transformers_model(name: str, layers: int | None, dtype: torch.dtype) -> Any:
+def transformers_model(name: str, layers: int | None, dtype: torch.dtype, **options: Any) -> Any:
     """transformers' model on the device, with the weights of `random_checkpoint`."""
     settings = model_settings(name, layers)
     config, tensors = transformers.AutoConfig.for_model(**settings), RandomTensors(settings)
     with DEVICE:
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options).eval()
     for stored, parameter in model.named_parameters():
         if stored in tensors.shapes:
             parameter.copy_(tensors.read(stored))
