@@ -3,6 +3,7 @@
 Nothing here waits for the device and no shape depends on data, so a CUDA graph can capture a step.
 """
 
+import copy
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -160,6 +161,12 @@ class TorchModel(Generic[StepT]):
             self._layers.append(loader.layer(number))
             progress("loading", number + 1, spec.num_layers)
         self.weight_bytes = loader.loaded_bytes
+
+    def with_ops(self, ops: Ops[StepT]) -> "TorchModel[StepT]":
+        """The same weights under other kernels, which must read the same packing."""
+        model = copy.copy(self)
+        model._ops = ops
+        return model
 
     def pool_shape(self, num_blocks: int) -> tuple[int, ...]:
         spec = self.spec

@@ -1,26 +1,21 @@
 """Compiles, for a GPU that need not be there, what the decoder launches: `python -m tests.gpu.compiling 90`.
 
-A stand-in driver names the target, and each launch stops after Triton's own code has specialized and
-compiled it. So the variants are exactly those of a real start. Prints one line of JSON for each.
+The variants are exactly those of a real start, with the target's tiles. Prints one line of JSON for each.
 """
 
 import json
 import random
 import re
-import subprocess
 import sys
-import tempfile
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
+from benchmarks.gpu_check.compiling import compile_instead_of_launching, stack_bytes
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import decoder as gpu
 from slotwise_kernels.gpu.device import HostDevice
+from slotwise_kernels.gpu.tiles import tuned_tiles
 from slotwise_kernels.sampling import Draw
 from slotwise_kernels.spec import Adapter, Experts
 from tests.gpu.helpers import RandomWeights, small_spec
@@ -30,34 +25,15 @@ MODELS = [
     (weights, head_dim, hidden_size, experts, deterministic)
     for weights in ("bf16", "fp32")
     for head_dim, hidden_size, experts, deterministic in [
-        (64, 576, Experts(8, 2, 32, renormalize=True), False),
+        (64, 576, Experts(2, 2, 32, renormalize=True), False),
         (128, 4096, None, True),
         (128, 2048, None, False),
         (256, 5376, None, False),
     ]
-] + [("int8", 80, 2560, Experts(4, 1, 32, renormalize=False), False)]
+] + [("int8", 80, 2560, Experts(2, 2, 32, renormalize=False), False)]
 STEP_TOKENS, STEP_OUTPUTS = 96, 40
 VOCAB_SIZE = 2064  # the sampler treats all vocabularies over 2,048 alike
 CHUNK_LENGTHS = [[1], [1], [1] * 3, [1] * 17, [2, 5, 1], [1] * STEP_OUTPUTS, [33], [1, 64, 31], [32] * 3]
-
-
-def compile_instead_of_launching(capability):
-    """Returns a dict that collects the launched variants, by their hash."""
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-    )
-    compiled, run = {}, JITFunction.run
-
-    def compile_only(self, *arguments, warmup, **options):
-        kernel = run(self, *arguments, warmup=True, **options)
-        compiled[kernel.hash] = kernel
-
-    JITFunction.run = compile_only
-    return compiled
 
 
 def random_step(lengths, rng):
@@ -74,7 +50,10 @@ def random_step(lengths, rng):
 
 def main(capability):
     launched, reported = compile_instead_of_launching(capability), set()
+    HostDevice.tuned_tiles = lambda device: tuned_tiles("any", divmod(capability, 10))
     gpu.find_device = lambda fraction: HostDevice()
+    # No kernel runs, so there is nothing to compare.
+    gpu.refuse_mismatch, gpu.check_graphs = lambda dtype: None, lambda runner, max_tokens: None
     rng = random.Random(0)
     for weights, head_dim, hidden_size, experts, deterministic in MODELS:
         sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
@@ -93,16 +72,6 @@ def main(capability):
         reported.update(launched)
 
 
-def stack_bytes(cubin):
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(cubin)
-        file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
-    return int(re.search(r"STACK:(\d+)", usage)[1])
-
-
 def describe(kernel):
     source = kernel.src
     return {
@@ -111,7 +80,7 @@ def describe(kernel):
         "constants": {source.fn.arg_names[index]: value for (index,), value in source.constants.items()},
         "shared_bytes": kernel.metadata.shared,
         "cubin_bytes": len(kernel.asm["cubin"]),
-        "stack_bytes": stack_bytes(kernel.asm["cubin"]),
+        "stack_bytes": stack_bytes(kernel),
         "tensor_cores": bool(re.search(r"\b(wg)?mma\.", kernel.asm["ptx"])),
     }
 

@@ -6,7 +6,9 @@ from dataclasses import fields, replace
 import torch
 
 from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.gpu.layout import LIST_HEADER, MERGE_WORDS, StepLayout
 from slotwise_kernels.gpu.step import StepPacker
+from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.spec import AttentionKind, DecoderSpec
 from slotwise_kernels.torch_ops import Norm
 
@@ -59,10 +61,23 @@ def chunk_at(free, start, length, n_keep=0, dropped=0, **options):
     return Chunk([0] * length, start, blocks, length, n_keep, dropped, gap, **options)
 
 
-def gpu_step(chunks, spec, dtype, device, addresses=None, **options):
-    packer = StepPacker(spec, dtype, **options)
-    packed = packer.pack(chunks, addresses or {})
-    return packer.unpack(packed.shape, torch.from_numpy(packed.data).to(device))
+def gpu_step(chunks, spec, dtype, device, addresses=None, buckets=None, deterministic=False):
+    """Without `buckets` it has no padding."""
+    tokens = sum(len(chunk.token_ids) for chunk in chunks)
+    layout = StepLayout(spec, dtype, Tiles(deterministic), tokens, device)
+    packed = StepPacker(buckets or (tokens,), layout.one_tile).pack(chunks, addresses or {})
+    tables = torch.empty(packed.table_entries, dtype=torch.int32, device=device)
+    return layout.expand(packed.shape, torch.tensor(packed.data, dtype=torch.int32, device=device), tables)
+
+
+def listed(entries, words):
+    """The entries of a list of work items or of merges."""
+    return entries[LIST_HEADER.value :][: entries[0] * words.value].view(-1, words.value).tolist()
+
+
+def splits_by_token(step):
+    """Of the tokens that have several."""
+    return {token: splits for token, _, splits in listed(step.merges, MERGE_WORDS)}
 
 
 class RandomWeights(dict):

@@ -19,6 +19,7 @@ from tests.gpu.helpers import (
     random_norm,
     shuffled_blocks,
     small_spec,
+    splits_by_token,
 )
 
 BLOCKS = 96
@@ -63,11 +64,11 @@ def check(device, spec, chunks, dtype=torch.float32, norms=(None, None), **packi
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(3, 1, 64), (2, 1, 128), (1, 1, 256)])
-def test_prompts_and_single_tokens_share_a_launch(device, heads, kv_heads, head_dim, dtype):
+def test_prompts_and_single_tokens_share_a_step(device, heads, kv_heads, head_dim, dtype):
     free = shuffled_blocks(BLOCKS)
     chunks = [chunk_at(free, start, length) for start, length in [(0, 1), (13, 35), (63, 1), (64, 2)]]
     step = check(device, small_spec(heads, kv_heads, head_dim), chunks, dtype)
-    assert step.shape.item_rows == (16 if dtype == torch.float32 else 32 if head_dim == 256 else 64)
+    assert [int(each.items[0]) > 0 for each in step.passes] == [True] * (1 + (dtype == torch.bfloat16))
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(7, 1), (20, 1), (3, 3)])
@@ -81,7 +82,21 @@ def test_a_long_context_is_split_and_merged(device, dtype):
     free = shuffled_blocks(BLOCKS)
     chunks = [chunk_at(free, 3, 1), chunk_at(free, 700, 1), chunk_at(free, 254, 3)]
     step = check(device, small_spec(2, 1), chunks, dtype)
-    assert step.token_splits.view(-1, 2)[:, 1].tolist() == [1, 6, 3, 3, 3]
+    assert splits_by_token(step) == {1: 6, 2: 3, 3: 3, 4: 3}
+
+
+def test_a_prompt_with_a_long_past_is_split_and_merged(device):
+    free = shuffled_blocks(BLOCKS)
+    step = check(device, small_spec(2, 1), [chunk_at(free, 130, 1), chunk_at(free, 1100, 17)], torch.bfloat16)
+    assert step.shape.prefill and splits_by_token(step) == dict.fromkeys(range(18), 2)
+
+
+def test_programs_take_several_items_when_there_are_more_than_the_grid(device, monkeypatch):
+    monkeypatch.setattr("slotwise_kernels.gpu.layout._USUAL_DECODE_CHUNKS", 2)
+    free = shuffled_blocks(BLOCKS)
+    chunks = [chunk_at(free, start, 1) for start in range(5)]
+    [only] = check(device, small_spec(4, 2), chunks, deterministic=True).passes
+    assert only.grid_items < only.items[0]
 
 
 def test_padding_writes_nothing_and_yields_zeros(device):
@@ -107,7 +122,7 @@ def test_splits_cover_all_four_regions(device):
     chunk = chunk_at(shuffled_blocks(BLOCKS), 915, 5, n_keep=150, dropped=640, group=4, neighbours=128)
     step = check(device, small_spec(2, 1), [chunk])
     regions = step.regions[0].view(-1, 4, 4)
-    assert step.shape.partials and (regions[..., 1] > regions[..., 0]).any(0).all()
+    assert splits_by_token(step) and (regions[..., 1] > regions[..., 0]).any(0).all()
 
 
 @pytest.mark.parametrize("dropped", [1_000_000, 2_000_000_000])

@@ -7,7 +7,7 @@ import torch
 from model_runtime.context import ContextPolicy
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
-from slotwise_kernels.gpu import runner
+from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.decoder import GpuDecoder
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from slotwise_kernels.sampling import Draw
@@ -70,7 +70,7 @@ def test_narrow_weights_stay_close_to_float32(weights):
 def test_a_bucket_serves_steps_that_differ_in_all_but_size(monkeypatch, mode):
     """A step of 4 tokens, then one of 3 after a shift: its padding must not be the earlier step's token."""
     if mode.startswith("tables"):
-        monkeypatch.setattr(runner, "GRAPH_INPUT_ENTRIES", 8)
+        monkeypatch.setattr(packing, "TABLE_ENTRIES", 1)
 
     def run(decoder):
         feeds = [Feed(random_tokens(9, 96, 1), ContextPolicy(8, 1, 2)), Feed(random_tokens(5, 96, 2))]

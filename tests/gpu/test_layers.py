@@ -8,6 +8,7 @@ from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu.lora import upload_adapter
 from slotwise_kernels.gpu.matmul import INT8_GROUP, activation_type
 from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.reference import ops as reference
 from slotwise_kernels.spec import Adapter, Experts
 from slotwise_kernels.step_tensors import step_tensors
@@ -54,14 +55,14 @@ def test_activations(device, activation, gated, dtype):
     assert_close(ops.activate(x.to(device), activation, gated), expected, dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 70])
+@pytest.mark.parametrize("rows", [1, 20, 140])
 @pytest.mark.parametrize("weight_format", ["fp32", "bf16", "int8"])
 def test_products(device, weight_format, rows):
     dtype = activation_type(weight_format)
     matrix = random_matrix(77, 200, weight_format, device, biased=True)
     x = torch.randn(rows, 200).to(dtype)
     expected = reference.linear(x.float(), values_of(matrix))
-    assert_close(GpuOps(deterministic=True).linear(x.to(device), matrix), expected, dtype)
+    assert_close(GpuOps(Tiles(deterministic=True)).linear(x.to(device), matrix), expected, dtype)
     assert_close(ops.linear(x.to(device), matrix), expected, dtype)
     # Logits are never rounded to bfloat16 on the way.
     assert_close(ops.logits(x.to(device), matrix), expected, torch.float32)
@@ -102,7 +103,7 @@ def reference_mix(x, mixture):
         ("fp32", 1, Experts(6, 3, 16, renormalize=False)),
         ("fp32", 27, Experts(3, 2, 16, renormalize=True)),
         ("int8", 5, Experts(3, 1, 32, renormalize=False)),
-        ("bf16", 180, Experts(4, 3, 16, renormalize=True)),  # more pairs than one pass assigns
+        ("bf16", 700, Experts(4, 3, 16, renormalize=True)),  # more pairs than one pass assigns
     ],
 )
 def test_experts(device, weight_format, tokens, experts):

@@ -1,6 +1,6 @@
-"""Paged attention over regions, for prompt chunks and single tokens in one launch.
+"""Paged attention over regions: one launch for the decoding chunks, and one with taller tiles for prompts.
 
-A program takes one work item (`step.py`) and one kv head. Its rows are (token, query head) pairs, so
+A program takes a work item (`layout.py`) and one kv head. Its rows are (token, query head) pairs, so
 the heads that share a key fill a tensor-core tile together. An item may cover only one split of a
 long context; `_merge_kernel` then joins the splits.
 """
@@ -11,25 +11,40 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from slotwise_kernels.gpu import step as layout
-from slotwise_kernels.gpu.language import dot, kernel, padded_head_dim
-from slotwise_kernels.gpu.rotary import (
+from slotwise_kernels.gpu.language import await_inputs, dot, early_launch, kernel, padded_head_dim
+from slotwise_kernels.gpu.layout import (
     BLOCK_TOKENS,
+    ITEM_END_ROW,
+    ITEM_FIRST_REGION,
+    ITEM_FIRST_ROW,
+    ITEM_GAP_BLOCKS,
+    ITEM_GROUP,
+    ITEM_KEPT_BLOCKS,
+    ITEM_PARTIAL,
+    ITEM_SPLIT,
+    ITEM_SPLITS,
+    ITEM_TABLE,
+    ITEM_WORDS,
+    LIST_HEADER,
     MAX_REGIONS,
+    MAX_SPLITS,
+    MERGE_PARTIAL,
+    MERGE_SPLITS,
+    MERGE_TOKEN,
+    MERGE_WORDS,
     REGION_END,
     REGION_FIELDS,
     REGION_START,
-    pairing,
-    turn,
+    GpuStep,
 )
-from slotwise_kernels.gpu.step import GpuStep
+from slotwise_kernels.gpu.rotary import cos_sin, turns_per_position
 from slotwise_kernels.torch_ops import Rotary
 
-_ITEM_FIELDS = tl.constexpr(layout.ITEM_FIELDS)
-_MAX_SPLITS = tl.constexpr(layout.MAX_SPLITS)
+_BLOCK_BITS = tl.constexpr(BLOCK_TOKENS.value.bit_length() - 1)
 _NO_POSITION = tl.constexpr(2**31 - 1)
 # Finite, so that a row which has seen no key yet never computes inf - inf.
 _NO_SCORE = tl.constexpr(-1e30)
+_MERGE_GRID_TOKENS = 32  # with more tokens to merge, programs take several
 
 
 @kernel()
@@ -45,10 +60,10 @@ def _attend_region(
     keys: tl.tensor,
     values: tl.tensor,
     frequencies: tl.tensor,
-    kv_heads: tl.tensor,
-    head_dim: tl.tensor,
-    pairs: tl.tensor,
     scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
@@ -60,46 +75,51 @@ def _attend_region(
     Tiles start at multiples of KEYS, and a tile outside a row's range leaves its state as it is. So
     without splits, a row's result does not depend on the rows beside it.
     """
-    start = tl.load(region + REGION_START, real, 0).to(tl.int32)
-    end = tl.load(region + REGION_END, real, 0).to(tl.int32)
+    start, end = tl.load(region + REGION_START, real, 0), tl.load(region + REGION_END, real, 0)
+    table = tables + tl.load(item + ITEM_TABLE)
+    kept_blocks, gap_blocks = tl.load(item + ITEM_KEPT_BLOCKS), tl.load(item + ITEM_GAP_BLOCKS)
+    split, splits = tl.load(item + ITEM_SPLIT), tl.load(item + ITEM_SPLITS)
     used = end > start
     high = tl.max(tl.where(used, end, 0), 0)
     if high > 0:
         low = tl.min(tl.where(used, start, _NO_POSITION), 0)
-        table = tables + tl.load(item + 2)
-        kept_blocks, gap_blocks = tl.load(item + 3).to(tl.int32), tl.load(item + 4).to(tl.int32)
-        split, splits = tl.load(item + 6).to(tl.int32), tl.load(item + 7).to(tl.int32)
+        # Every row sees the keys between these two, so tiles there need no mask.
+        common_start = tl.max(start, 0)
+        common_end = tl.min(tl.where(real, end, _NO_POSITION), 0)
         end_tile = (high - 1) // KEYS + 1
         split_tiles = (end_tile - low // KEYS + splits - 1) // splits
         first_tile = low // KEYS + split * split_tiles
 
         dims = tl.arange(0, DIMS)[None, :]
-        in_head = dims < head_dim
+        in_head = dims < HEAD_DIM
+        await_inputs()
         q = tl.load(query[:, None] + dims, used[:, None] & in_head, 0.0)
         if NEAR:
-            group = tl.load(item + 5).to(tl.int32)
-            partners, rates = pairing(dims, frequencies, pairs)
+            group = tl.load(item + ITEM_GROUP)
+            partners = dims + tl.where(dims < PAIRS, PAIRS, tl.where(dims < 2 * PAIRS, -PAIRS, 0))
+            radians = tl.load(frequencies + tl.minimum(dims, partners), dims < 2 * PAIRS, 0.0)
+            rates = turns_per_position(tl.where(dims < PAIRS, -radians, radians))
         for tile in tl.range(first_tile, tl.minimum(first_tile + split_tiles, end_tile), num_stages=STAGES):
             positions = tile * KEYS + tl.arange(0, KEYS)
             # Nothing else is read: the rest of a block may hold another tenant's keys, or NaN.
             wanted = (positions >= low) & (positions < high)
-            numbers = positions // BLOCK_TOKENS
-            blocks = tl.load(
-                table + tl.where(numbers < kept_blocks, numbers, numbers - gap_blocks), wanted, 0
-            )
-            at = ((blocks * kv_heads * BLOCK_TOKENS + positions % BLOCK_TOKENS) * head_dim)[:, None]  # int64
+            numbers = positions >> _BLOCK_BITS
+            indices = tl.where(numbers < kept_blocks, numbers, numbers - gap_blocks)
+            blocks = tl.load(table + indices, wanted, 0).to(tl.int64)
+            in_block = tl.arange(0, KEYS) % BLOCK_TOKENS * HEAD_DIM
+            at = (blocks * (KV_HEADS * BLOCK_TOKENS * HEAD_DIM) + in_block)[:, None]
             inside = wanted[:, None] & in_head
             k = tl.load(keys + at + dims, inside, 0.0)
             if NEAR:
                 partner = tl.load(keys + at + partners, inside, 0.0).to(tl.float32)
-                k = turn(k.to(tl.float32), partner, (positions - positions // group)[:, None], rates).to(
-                    q.dtype
-                )
-            scores = dot(q, tl.trans(k), tl.full([ROWS, KEYS], 0.0, tl.float32)) * scale
-            seen = (positions[None, :] >= start[:, None]) & (positions[None, :] < end[:, None])
-            scores = tl.where(seen, scores, float("-inf"))
-            raised = tl.maximum(largest, tl.max(scores, 1))
-            fade, weights = tl.exp2(largest - raised), tl.exp2(scores - raised[:, None])
+                cos, sin = cos_sin((positions - positions // group)[:, None], rates)
+                k = (k.to(tl.float32) * cos + partner * sin).to(q.dtype)
+            scores = dot(q, tl.trans(k), tl.full([ROWS, KEYS], 0.0, tl.float32))
+            if (tile * KEYS < common_start) | (tile * KEYS + KEYS > common_end):
+                seen = (positions[None, :] >= start[:, None]) & (positions[None, :] < end[:, None])
+                scores = tl.where(seen, scores, float("-inf"))
+            raised = tl.maximum(largest, tl.max(scores, 1) * scale)
+            fade, weights = tl.exp2(largest - raised), tl.exp2(scores * scale - raised[:, None])
             v = tl.load(values + at + dims, inside, 0.0)
             total = dot(weights.to(v.dtype), v, total * fade[:, None])
             mass = mass * fade + tl.sum(weights, 1)
@@ -107,7 +127,7 @@ def _attend_region(
     return largest, mass, total
 
 
-@kernel("heads", "kv_heads", "pairs")
+@kernel()
 def _attention_kernel(
     result: tl.tensor,
     partials: tl.tensor,
@@ -116,109 +136,99 @@ def _attention_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     items: tl.tensor,
-    token_splits: tl.tensor,
     regions: tl.tensor,
     tables: tl.tensor,
     frequencies: tl.tensor,
-    heads: tl.tensor,
-    kv_heads: tl.tensor,
-    head_dim: tl.tensor,
-    pairs: tl.tensor,
     scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
+    SELF_EXTEND: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    item = items + tl.program_id(0) // kv_heads * _ITEM_FIELDS
-    kv_head = tl.program_id(0) % kv_heads
-    first_row, end_row = tl.load(item).to(tl.int32), tl.load(item + 1).to(tl.int32)
-    if first_row == end_row:
-        return
-    rows = first_row + tl.arange(0, ROWS)
-    real = rows < end_row
-    sharing = heads // kv_heads
-    token, head = (rows // sharing).to(tl.int64), kv_head * sharing + rows % sharing
-    keys += kv_head * BLOCK_TOKENS * head_dim
-    values += kv_head * BLOCK_TOKENS * head_dim
+    """Items and regions are older than the rotation, so they are read before `await_inputs`."""
+    sharing: tl.constexpr = HEADS // KV_HEADS
+    kv_head, index, count = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.load(items)
+    keys += kv_head * (BLOCK_TOKENS * HEAD_DIM)
+    values += kv_head * (BLOCK_TOKENS * HEAD_DIM)
+    while index < count:
+        item = items + LIST_HEADER + index * ITEM_WORDS
+        rows = tl.load(item + ITEM_FIRST_ROW) + tl.arange(0, ROWS)
+        real = rows < tl.load(item + ITEM_END_ROW)
+        token, head = rows // sharing, kv_head * sharing + rows % sharing
 
-    largest = tl.full([ROWS], _NO_SCORE, tl.float32)
-    mass, total = tl.full([ROWS], 0.0, tl.float32), tl.full([ROWS, DIMS], 0.0, tl.float32)
-    for far in range(0, MAX_REGIONS, 2):  # the kept prefix, then the window
-        for near in tl.static_range(2):
-            index = token * MAX_REGIONS + far + near
-            # Near keys come a block at a time, so that turning them claims few registers.
-            largest, mass, total = _attend_region(
-                largest,
-                mass,
-                total,
-                regions + index * REGION_FIELDS,
-                queries + (index * heads + head) * head_dim,
-                real,
-                item,
-                tables,
-                keys,
-                values,
-                frequencies,
-                kv_heads,
-                head_dim,
-                pairs,
-                scale,
-                ROWS,
-                BLOCK_TOKENS if near else KEYS,
-                DIMS,
-                1 if near else STAGES,
-                near,
-            )
+        largest = tl.full([ROWS], _NO_SCORE, tl.float32)
+        mass, total = tl.full([ROWS], 0.0, tl.float32), tl.full([ROWS, DIMS], 0.0, tl.float32)
+        for far in range(tl.load(item + ITEM_FIRST_REGION), MAX_REGIONS, 2):  # kept prefix, then window
+            for near in tl.static_range(1 + SELF_EXTEND):
+                number = token * MAX_REGIONS + far + near
+                # Near keys come a block at a time, so that turning them claims few registers.
+                largest, mass, total = _attend_region(
+                    largest,
+                    mass,
+                    total,
+                    regions + number * REGION_FIELDS,
+                    queries + (number * HEADS + head).to(tl.int64) * HEAD_DIM,
+                    real,
+                    item,
+                    tables,
+                    keys,
+                    values,
+                    frequencies,
+                    scale,
+                    KV_HEADS,
+                    HEAD_DIM,
+                    PAIRS,
+                    ROWS,
+                    BLOCK_TOKENS if near else KEYS,
+                    DIMS,
+                    1 if near else STAGES,
+                    near,
+                )
 
-    mass = tl.maximum(mass, 1e-30)  # a row without keys yields zeros
-    total /= mass[:, None]
-    dims = tl.arange(0, DIMS)[None, :]
-    inside = real[:, None] & (dims < head_dim)
-    if tl.load(item + 7) == 1:
-        tl.store(result + ((token * heads + head) * head_dim)[:, None] + dims, total, inside)
-    else:
-        partial = (tl.load(token_splits + 2 * token, real, 0) + tl.load(item + 6)) * heads + head
-        tl.store(partials + (partial * head_dim)[:, None] + dims, total, inside)
-        tl.store(log_masses + partial, largest + tl.log2(mass), real)
+        await_inputs()
+        mass = tl.maximum(mass, 1e-30)  # a row without keys yields zeros
+        total *= (1 / mass)[:, None]
+        dims, splits = tl.arange(0, DIMS)[None, :], tl.load(item + ITEM_SPLITS)
+        inside = real[:, None] & (dims < HEAD_DIM)
+        if splits == 1:
+            tl.store(result + ((token * HEADS + head).to(tl.int64) * HEAD_DIM)[:, None] + dims, total, inside)
+        else:
+            partial = (tl.load(item + ITEM_PARTIAL) + token * splits) * HEADS + head
+            tl.store(partials + (partial * HEAD_DIM)[:, None] + dims, total, inside)
+            tl.store(log_masses + partial, largest + tl.log2(mass), real)
+        index += tl.num_programs(0) // KV_HEADS
+    await_inputs()
 
 
-@kernel("heads")
+@kernel()
 def _merge_kernel(
     result: tl.tensor,
     partials: tl.tensor,
     log_masses: tl.tensor,
-    token_splits: tl.tensor,
-    heads: tl.tensor,
-    head_dim: tl.tensor,
+    merges: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    splits = tl.load(token_splits + 2 * token + 1)
-    if splits == 1:
-        return
-    split, dims = tl.arange(0, _MAX_SPLITS), tl.arange(0, DIMS)
-    partial = (tl.load(token_splits + 2 * token) + split) * heads + head
-    used, in_head = split < splits, dims < head_dim
-    log_mass = tl.load(log_masses + partial, used, float("-inf"))
-    weights = tl.exp2(log_mass - tl.max(log_mass, 0))
-    parts = tl.load(
-        partials + partial[:, None] * head_dim + dims[None, :], used[:, None] & in_head[None, :], 0.0
-    )
-    merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(result + (token * heads + head) * head_dim + dims, merged, in_head)
-
-
-def _key_tile(dtype: torch.dtype, rows: int, dims: int) -> tuple[int, int]:
-    """The keys in a tile, and the pipeline's stages, within 99 KiB of shared memory.
-
-    A tile's address is itself loaded, so each tile in flight takes two stages. Few rows wait on memory
-    rather than on arithmetic, and have the room for a second.
-    """
-    keys = 32 if dims == 256 else 64
-    if dtype == torch.float32:
-        return keys // 2, 1
-    return keys, 5 if rows == 16 else 3
+    head, split, dims = tl.program_id(1), tl.arange(0, MAX_SPLITS), tl.arange(0, DIMS)
+    for index in range(tl.program_id(0), tl.load(merges), tl.num_programs(0)):
+        merge = merges + LIST_HEADER + index * MERGE_WORDS
+        token = tl.load(merge + MERGE_TOKEN).to(tl.int64)
+        partial = (tl.load(merge + MERGE_PARTIAL) + split) * HEADS + head
+        used, in_head = split < tl.load(merge + MERGE_SPLITS), dims < HEAD_DIM
+        await_inputs()
+        log_mass = tl.load(log_masses + partial, used, float("-inf"))
+        at = partial[:, None] * HEAD_DIM + dims[None, :]
+        parts = tl.load(partials + at, used[:, None] & in_head[None, :], 0.0)
+        weights = tl.exp2(log_mass - tl.max(log_mass, 0))
+        merged = tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0)
+        tl.store(result + (token * HEADS + head) * HEAD_DIM + dims, merged, in_head)
+    await_inputs()
 
 
 def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale: float) -> Tensor:
@@ -226,31 +236,34 @@ def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale:
     tokens, _, heads, head_dim = queries.shape
     kv_heads, dims = cache.shape[2], padded_head_dim(head_dim)
     result = queries.new_empty(tokens, heads, head_dim)
-    partials = queries.new_empty(max(step.shape.partials, 1), heads, head_dim, dtype=torch.float32)
+    partials = queries.new_empty(max(step.partials, 1), heads, head_dim, dtype=torch.float32)
     log_masses = partials.new_empty(partials.shape[:2])
-    keys, stages = _key_tile(queries.dtype, step.shape.item_rows, dims)
-    _attention_kernel[(step.shape.items * kv_heads,)](
-        result,
-        partials,
-        log_masses,
-        queries,
-        *cache,
-        step.items,
-        step.token_splits,
-        step.regions[rotary.kind],
-        step.tables,
-        rotary.frequencies,
-        heads,
-        kv_heads,
-        head_dim,
-        len(rotary.frequencies),
-        scale * math.log2(math.e),
-        ROWS=step.shape.item_rows,
-        KEYS=keys,
-        DIMS=dims,
-        STAGES=stages,
-        num_warps=8 if dims * queries.itemsize > 512 else 4,  # four would run out of registers
-    )
-    if step.shape.partials:
-        _merge_kernel[tokens, heads](result, partials, log_masses, step.token_splits, heads, head_dim, dims)
+    for tile, items, grid_items in step.passes:
+        _attention_kernel[(grid_items * kv_heads,)](
+            result,
+            partials,
+            log_masses,
+            queries,
+            *cache,
+            items,
+            step.regions[rotary.kind],
+            step.tables,
+            rotary.frequencies,
+            scale * math.log2(math.e),
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            HEAD_DIM=head_dim,
+            PAIRS=len(rotary.frequencies),
+            SELF_EXTEND=int(step.shape.self_extend),
+            ROWS=tile.rows,
+            KEYS=tile.keys,
+            DIMS=dims,
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+            launch_pdl=early_launch(),
+        )
+    if step.partials:
+        _merge_kernel[min(tokens, _MERGE_GRID_TOKENS), heads](
+            result, partials, log_masses, step.merges, heads, head_dim, dims, launch_pdl=early_launch()
+        )
     return result

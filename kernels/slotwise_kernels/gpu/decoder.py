@@ -10,23 +10,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.backend import DecoderOptions, Progress, no_progress
-from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu.device import explain_exhaustion, find_device, gibibytes
-from slotwise_kernels.gpu.language import INTERPRETED, ceil_div
+from slotwise_kernels.gpu.language import INTERPRETED
+from slotwise_kernels.gpu.layout import GpuStep, StepLayout
 from slotwise_kernels.gpu.limits import check_fits, check_supported
 from slotwise_kernels.gpu.lora import DeviceAdapter, upload_adapter
 from slotwise_kernels.gpu.matmul import activation_type
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.sampler import GpuSampler, variants
-from slotwise_kernels.gpu.step import GpuStep, StepPacker, bucket_sizes
+from slotwise_kernels.gpu.self_check import Rehearsal, check_graphs, refuse_mismatch
+from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.sampling import Draw, Drawn
 from slotwise_kernels.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.torch_model import TorchModel
 
-_MOST_GRAPH_TOKENS = 512  # a larger step takes the device longer than its launches take the host
 _MARGIN_BYTES = 2**30  # for what PyTorch does not count: the CUDA context, kernel code and graphs
-_SPLIT_POSITION = 1024  # a context long enough that attention splits it
 
 
 @dataclass(slots=True)
@@ -68,10 +68,12 @@ class GpuDecoder:
             f"the model and a step of {options.max_step_tokens} tokens do not fit in {gibibytes(free_bytes)} "
             "of GPU memory; use --weights int8, a smaller --step-tokens or a larger GPU"
         ):
-            ops, where = GpuOps(options.deterministic), self._device.torch_device
+            tiles = Tiles(options.deterministic, self._device.tuned_tiles())
+            ops, where = GpuOps(tiles), self._device.torch_device
             self._model = TorchModel[GpuStep](spec, weights, ops, options.weights, where, progress)
+            self._layout = StepLayout(spec, self._dtype, tiles, options.max_step_outputs, where)
             self._sampler = GpuSampler(spec.vocab_size, options.max_step_outputs, where)
-            self._step_bytes = 0 if INTERPRETED else self._device.peak_bytes(self._rehearse)
+            self._step_bytes = 0 if INTERPRETED else self._rehearse(ops)
         self.weight_bytes = self._model.weight_bytes
         self.block_bytes = math.prod(self._model.pool_shape(1)) * self._dtype.itemsize
 
@@ -80,25 +82,21 @@ class GpuDecoder:
         return max(0, self._device.free_bytes() - 2 * self._step_bytes - _MARGIN_BYTES)
 
     def allocate(self, num_blocks: int) -> None:
-        options = self._options
-        buckets = (
-            bucket_sizes(min(options.max_step_tokens, _MOST_GRAPH_TOKENS)) if options.cuda_graphs else ()
-        )
+        options, where = self._options, self._device.torch_device
         with explain_exhaustion(
             f"a KV pool of {gibibytes(num_blocks * self.block_bytes)} does not fit in the GPU memory that "
             f"the model leaves, {gibibytes(self.free_bytes())}; use a smaller --kv-tokens or --ctx-size"
         ):
-            self._runner = self._new_runner(num_blocks, buckets)
-            # Largest first, so that the smaller graphs fit in its memory.
-            for done, tokens in enumerate(() if INTERPRETED else reversed(buckets), 1):
-                self._runner.logits([Chunk([0], 0, [0])] * tokens, {})
-                self._progress("capturing graphs", done, len(buckets))
-            self._device.mark()()
+            pool = torch.empty(self._model.pool_shape(num_blocks), dtype=self._dtype, device=where)
+            self._runner = Runner(self._model, pool, self._layout, self._device, options.max_step_tokens)
+            if options.cuda_graphs and not INTERPRETED:
+                self._runner.capture(self._progress)
+                check_graphs(self._runner, options.max_step_tokens)
 
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _RunningStep:
         assert self._runner is not None
-        logits = self._runner.logits(chunks, self._adapter_addresses)
-        step = _RunningStep(logits, self._sampler, self._runner.drawn, self._device.mark())
+        logits = self._runner.logits(chunks, self._adapter_addresses, self._options.cuda_graphs)
+        step = _RunningStep(logits, self._sampler, self._layout.drawn, self._device.mark())
         if draws:
             step.sample(draws)
         return step
@@ -115,29 +113,25 @@ class GpuDecoder:
 
     def close(self) -> None:
         """It has no threads; this gives back the pool and the graphs."""
+        if self._runner is not None:
+            self._runner.close()
         self._runner = None
 
-    def _new_runner(self, num_blocks: int, buckets: Sequence[int]) -> Runner:
-        shape = self._model.pool_shape(num_blocks)
-        pool = torch.empty(shape, dtype=self._dtype, device=self._device.torch_device)
-        packer = StepPacker(self._spec, self._dtype, buckets, self._options.deterministic)
-        return Runner(self._model, pool, packer, self._device, self._options.max_step_outputs)
+    def _rehearse(self, ops: GpuOps) -> int:
+        """Launch and check every variant of every kernel, so that no request waits for the compiler.
 
-    def _rehearse(self) -> None:
-        """Run the smallest step and the largest, which between them launch every variant of every kernel.
-
-        So no request waits for the compiler, and the peak of memory is that of any later step.
+        Returns the peak memory of the largest step.
         """
-        runner = self._new_runner(1, ())
-        adapter = upload_adapter(Adapter({}), self._spec.num_layers, self._dtype, self._device.torch_device)
-        for done, tokens in enumerate((1, self._options.max_step_tokens)):
-            self._progress("compiling", done, 2)
-            outputs = min(tokens, self._options.max_step_outputs)
-            blocks = [0] * ceil_div(_SPLIT_POSITION + tokens, BLOCK_TOKENS)
-            chunk = Chunk([0] * tokens, _SPLIT_POSITION, blocks, outputs, adapter="empty")
-            logits = runner.logits([chunk], {"empty": adapter.directory.data_ptr()})
-        logits.zero_()  # they came from a block that was never written
-        for draws in variants():
-            self._sampler.launch(logits, (draws * outputs)[:outputs])
-        self._device.mark()()
-        self._progress("compiling", 2, 2)
+        rehearsal = Rehearsal(self._model, ops, self._options, self._device)
+        steps = list(rehearsal.steps())
+        for done, chunks in enumerate(steps, 1):
+            rehearsal.run(chunks, refuse_mismatch(self._dtype))
+            self._progress("compiling and checking", done, len(steps))
+
+        def largest_step() -> None:
+            logits = rehearsal.run(steps[-1])
+            for draws in variants():
+                self._sampler.launch(logits, (draws * len(logits))[: len(logits)])
+            self._device.mark()()
+
+        return self._device.peak_bytes(largest_step)

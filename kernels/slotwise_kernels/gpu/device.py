@@ -1,16 +1,17 @@
 """The device, its memory, and all calls into CUDA. Under Triton's interpreter the CPU stands in."""
 
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
-import numpy as np
 import torch
 import triton
-from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.backend import BackendError
 from slotwise_kernels.gpu.language import INTERPRETED
+from slotwise_kernels.gpu.tiles import tuned_tiles
 
 Forward = Callable[[], Tensor]
 
@@ -27,6 +28,9 @@ class HostDevice:
 
     torch_device = torch.device("cpu")
 
+    def tuned_tiles(self) -> Mapping[str, Sequence[int]]:
+        return {}
+
     def free_bytes(self) -> int:
         """What this replica may still take."""
         return _INTERPRETER_BYTES
@@ -36,9 +40,9 @@ class HostDevice:
         work()
         return 0
 
-    def stage(self, data: NDArray[np.int64]) -> Tensor:
+    def stage(self, data: "array[int]") -> Tensor:
         """`data`, where a copy with non_blocking=True does not wait, and may outlive the result."""
-        return torch.from_numpy(data)
+        return torch.frombuffer(data, dtype=torch.int32)
 
     def mark(self) -> Callable[[], None]:
         """Returns a function that waits for the work launched until now, and raises its errors."""
@@ -61,6 +65,13 @@ class CudaDevice:
         self._fraction = fraction
         self._graph_pool = torch.cuda.graph_pool_handle()
 
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+
+    def tuned_tiles(self) -> Mapping[str, Sequence[int]]:
+        return tuned_tiles(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
+
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
@@ -75,9 +86,9 @@ class CudaDevice:
         torch.cuda.empty_cache()
         return peak - torch.cuda.memory_reserved()
 
-    def stage(self, data: NDArray[np.int64]) -> Tensor:
+    def stage(self, data: "array[int]") -> Tensor:
         # PyTorch keeps pinned buffers for reuse, and hands one out again only once its copy has ended.
-        return torch.from_numpy(data).pin_memory()
+        return torch.frombuffer(data, dtype=torch.int32).pin_memory()
 
     def mark(self) -> Callable[[], None]:
         event = torch.cuda.Event()
@@ -85,9 +96,13 @@ class CudaDevice:
         return event.synchronize
 
     def capture(self, forward: Forward) -> Forward:
+        # PyTorch keeps a cuBLAS workspace for each stream, and frees a stream's when any graph that was
+        # captured on it is destroyed. So nothing but this device's captures runs on the capture stream:
+        # its workspace then comes from the graphs' own pool, which no direct launch allocates from and
+        # which lasts as long as the last graph. For the same reason the warm-up stays on the usual stream.
         forward()  # a capture may not load a kernel, nor create this thread's cuBLAS handle
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
             result = forward()
 
         def replay() -> Tensor:

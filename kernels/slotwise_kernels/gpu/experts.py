@@ -4,9 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from slotwise_kernels.gpu.language import ceil_div, kernel
+from slotwise_kernels.gpu.language import await_inputs, ceil_div, early_launch, kernel, next_power_of_2
 from slotwise_kernels.gpu.matmul import Assignment, product
 from slotwise_kernels.gpu.pointwise import activate
+from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.spec import Activation
 from slotwise_kernels.torch_ops import Mixture
 
@@ -25,6 +26,7 @@ def _route_kernel(
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
+    await_inputs()
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     experts = tl.arange(0, EXPERTS)[None, :]
     real, exists = rows < tokens, experts < total
@@ -53,6 +55,7 @@ def _assign_kernel(
     total_pairs: tl.tensor,
     PAIRS: tl.constexpr,
 ) -> None:
+    await_inputs()
     expert = tl.program_id(0)
     count = 0
     for first in range(0, total_pairs, PAIRS):
@@ -63,35 +66,36 @@ def _assign_kernel(
     tl.store(counts + expert, count)
 
 
-@kernel("tokens", "active")
+@kernel("tokens")
 def _combine_kernel(
     result: tl.tensor,
     branches: tl.tensor,
     shares: tl.tensor,
     tokens: tl.tensor,
-    active: tl.tensor,
     width: tl.tensor,
+    ACTIVE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    await_inputs()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < tokens) & (columns < width)
     total = tl.full([ROWS, COLUMNS], 0.0, tl.float32)
-    for rank in range(active):
-        pairs = rows * active + rank
+    for rank in tl.static_range(ACTIVE):
+        pairs = rows * ACTIVE + rank
         branch = tl.load(branches + pairs * width + columns, inside, 0.0).to(tl.float32)
         total += branch * tl.load(shares + pairs, rows < tokens, 0.0)
     tl.store(result + rows * width + columns, total, inside)
 
 
-def mix(x: Tensor, mixture: Mixture, activation: Activation, deterministic: bool) -> Tensor:
+def mix(x: Tensor, logits: Tensor, mixture: Mixture, activation: Activation, tiles: Tiles) -> Tensor:
+    """`logits` are the router's, float32 [tokens, experts]."""
     (tokens, width), experts = x.shape, mixture.experts
-    total_pairs = tokens * experts.active
-    logits = product(x, mixture.router, torch.float32, deterministic)
+    total_pairs, early = tokens * experts.active, early_launch()
     chosen, shares = x.new_empty(total_pairs, dtype=torch.int32), logits.new_empty(total_pairs)
-    rows = 4
-    _route_kernel[(ceil_div(tokens, rows),)](
+    # One warp for a token, so that ranking its experts needs no shared memory.
+    _route_kernel[(tokens,)](
         chosen,
         shares,
         logits,
@@ -99,18 +103,22 @@ def mix(x: Tensor, mixture: Mixture, activation: Activation, deterministic: bool
         experts.total,
         experts.active,
         int(experts.renormalize),
-        rows,
-        MAX_EXPERTS,
+        ROWS=1,
+        EXPERTS=next_power_of_2(experts.total),
+        num_warps=1,
+        launch_pdl=early,
     )
     pairs, counts = chosen.new_empty(experts.total, tokens), chosen.new_empty(experts.total)
-    _assign_kernel[(experts.total,)](pairs, counts, chosen, tokens, total_pairs, PAIRS=512)
+    _assign_kernel[(experts.total,)](
+        pairs, counts, chosen, tokens, total_pairs, PAIRS=2048, num_warps=8, launch_pdl=early
+    )
 
     assignment = Assignment(pairs, counts, total_pairs)
-    hidden = activate(product(x, mixture.gate_up, x.dtype, deterministic, assignment), activation, gated=True)
-    branches = product(hidden, mixture.down, x.dtype, deterministic, assignment)
+    hidden = activate(product(x, mixture.gate_up, x.dtype, tiles, assignment), activation, gated=True)
+    branches = product(hidden, mixture.down, x.dtype, tiles, assignment)
     result = x.new_empty(tokens, width)
-    rows, columns = 8, 128
+    rows, columns = 4, 256
     _combine_kernel[ceil_div(tokens, rows), ceil_div(width, columns)](
-        result, branches, shares, tokens, experts.active, width, rows, columns
+        result, branches, shares, tokens, width, experts.active, rows, columns, launch_pdl=early
     )
     return result

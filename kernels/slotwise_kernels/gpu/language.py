@@ -1,10 +1,10 @@
 """What the model's Triton kernels share.
 
 Triton compiles a kernel anew for each value of a constexpr, and for each integer argument according
-to whether it is 1 or a multiple of 16. To keep the variants few, only tile shapes are constexprs;
-switches are plain integers, and whatever varies between steps is declared `unspecialized`. A switch
-is 0 or 1 and turns a mask off by multiplying its bound, since the interpreter cannot widen a scalar
-comparison to a mask.
+to whether it is 1 or a multiple of 16. So that a start can compile every variant, constexprs hold only
+tile shapes and facts of the model, and whatever varies between steps is declared `unspecialized`. A
+run-time switch is 0 or 1 and turns a mask off by multiplying its bound, since the interpreter cannot
+widen a scalar comparison to a mask.
 """
 
 import functools
@@ -15,10 +15,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 HEAD_DIMS = (64, 128, 256)  # a head is padded to the next of these
-_WIDEN_OPERANDS = tl.constexpr(INTERPRETED)
+_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 def kernel(*unspecialized: str) -> Callable[[Callable[..., object]], Any]:
@@ -40,11 +42,37 @@ def absent(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros(1, dtype=dtype, device=device)
 
 
+def next_power_of_2(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+@functools.cache
+def early_launch() -> bool:
+    """The value for `launch_pdl`: from Hopper on, a kernel may start while the one before it still runs.
+
+    That hides the launch gaps between a decode step's small kernels. Such a kernel calls `await_inputs`.
+    """
+    return not INTERPRETED and bool(cuda_capability_geq(9, 0))
+
+
+@kernel()
+def await_inputs() -> None:
+    """Wait until the kernel before has ended, then let the next one start (programmatic dependent launch).
+
+    Every program must call this, and before it may only read what is older than the kernel before.
+    """
+    if not _INTERPRETED:  # noqa: SIM102 (resolved while compiling)
+        if cuda_capability_geq(9, 0):
+            gdc_wait()
+            gdc_launch_dependents()
+
+
 @kernel()
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b on tensor cores; float32 operands keep their precision by taking three passes."""
-    if _WIDEN_OPERANDS:  # the interpreter would multiply bfloat16's bit patterns
-        a, b = a.to(tl.float32), b.to(tl.float32)
+    if _INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns
+        b = b.to(tl.float32)
+    a = a.to(b.dtype)
     if a.dtype == tl.float32:  # noqa: SIM108 (resolved while compiling)
         total = tl.dot(a, b, total, input_precision="tf32x3")
     else:

@@ -14,7 +14,8 @@ from torch.nn import functional
 
 from slotwise_kernels.backend import BackendError
 from slotwise_kernels.gpu.language import ceil_div, dot, kernel
-from slotwise_kernels.gpu.step import ADAPTER_TILE_TOKENS, GpuStep
+from slotwise_kernels.gpu.layout import GpuStep
+from slotwise_kernels.gpu.step import ADAPTER_TILE_TOKENS
 from slotwise_kernels.spec import Adapter
 
 MAX_RANK = 256

@@ -1,7 +1,7 @@
 """Weights on the device, and the products that cuBLAS does not offer.
 
-Those are: int8 weights, a float32 result from bfloat16, a row's result that does not depend on the
-number of rows, and a product for each expert in one launch.
+Those are: int8 weights, a float32 result with a bias, a row's result that does not depend on the number
+of rows, and a product for each expert in one launch.
 """
 
 from typing import NamedTuple
@@ -11,24 +11,21 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from slotwise_kernels.gpu.language import absent, ceil_div, dot, kernel
+from slotwise_kernels.gpu.language import (
+    absent,
+    await_inputs,
+    ceil_div,
+    dot,
+    early_launch,
+    kernel,
+    next_power_of_2,
+)
+from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.spec import WeightFormat
 from slotwise_kernels.torch_ops import Matrix
 
 INT8_GROUP = 128  # inputs that share a scale: one step of the kernel's loop
 _PACK_VALUES = 2**24  # at a time, so that the float32 copies stay small
-
-
-class _Tile(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    stages: int
-
-
-_FEW_ROWS = _Tile(16, 32, INT8_GROUP, 4)  # narrow, so that even one row occupies every multiprocessor
-_MANY_ROWS = _Tile(64, 64, INT8_GROUP, 3)
-_FLOAT32 = _Tile(16, 64, 32, 2)
 
 
 class Assignment(NamedTuple):
@@ -71,7 +68,15 @@ def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
     return (rows * scales[:, : rows.shape[1]]).bfloat16().contiguous()
 
 
-@kernel("num_rows", "num_outputs", "biased", "assigned", "pairs_per_row")
+def widen(matrix: Matrix) -> Matrix:
+    """The float32 values that a packed matrix, or a stack of them, stands for."""
+    weight = matrix.weight.float()
+    if matrix.scales is not None:
+        weight *= matrix.scales.mT.repeat_interleave(INT8_GROUP, -1)[..., : weight.shape[-1]]
+    return Matrix(weight, None if matrix.bias is None else matrix.bias.float())
+
+
+@kernel("num_rows", "row_tiles", "biased", "pairs_per_row")
 def _product_kernel(
     result: tl.tensor,
     x: tl.tensor,
@@ -81,51 +86,76 @@ def _product_kernel(
     pairs: tl.tensor,
     counts: tl.tensor,
     num_rows: tl.tensor,
+    row_tiles: tl.tensor,
     num_outputs: tl.tensor,
     num_inputs: tl.tensor,
     x_stride: tl.tensor,
     biased: tl.tensor,
-    assigned: tl.tensor,
     pairs_per_row: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERT_LANES: tl.constexpr,
+    RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    expert = tl.program_id(2).to(tl.int64)
-    count = tl.load(counts + expert, assigned != 0, num_rows)
-    if tl.program_id(0) * ROWS >= count:
-        return
-    places = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    real = places < count
-    rows = tl.load(pairs + expert * num_rows + places, places < assigned * count, places)
-    outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    in_matrix = outputs < num_outputs
-    x += (rows // pairs_per_row).to(tl.int64) * x_stride
-    weight += (expert * num_outputs + outputs) * num_inputs
-    steps = (num_inputs + INPUTS - 1) // INPUTS
+    """One tile of the result, computed transposed: weights @ x.T.
 
-    total = tl.full([ROWS, OUTPUTS], 0.0, tl.float32)
+    Hopper's matrix instruction needs 64 rows in its first operand, and takes only that one from registers.
+    The weights have those rows even for one token, and int8 weights are converted in registers.
+    """
+    await_inputs()
+    output_tiles = tl.cdiv(num_outputs, OUTPUTS)
+    if EXPERTS:
+        # The experts' tiles are numbered end to end, so that the grid has few idle programs. Outputs vary
+        # fastest: an expert's few tiles then run together, and find its weights in L2.
+        row_tile, output_tile = tl.program_id(0) // output_tiles, tl.program_id(0) % output_tiles
+        experts = tl.arange(0, EXPERT_LANES)
+        sizes = tl.load(counts + experts, experts < EXPERTS, 0)
+        tiles = (sizes + ROWS - 1) // ROWS
+        passed = tl.cumsum(tiles, 0) <= row_tile
+        expert = tl.sum(passed.to(tl.int32), 0)
+        if expert >= EXPERTS:
+            return
+        places = (row_tile - tl.sum(tl.where(passed, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)
+        real = places < tl.load(counts + expert)
+        rows = tl.load(pairs + expert * num_rows + places, real, 0)
+        first_output = expert.to(tl.int64) * num_outputs
+    else:
+        # Rows vary fastest, so that programs which share weights run together and find them in L2.
+        row_tile, output_tile = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
+        rows = row_tile * ROWS + tl.arange(0, ROWS)
+        real = rows < num_rows
+        first_output = tl.full([], 0, tl.int64)
+    outputs = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    in_matrix = outputs < num_outputs
+    inputs, steps = tl.arange(0, INPUTS), tl.cdiv(num_inputs, INPUTS)
+    x += (rows // pairs_per_row).to(tl.int64)[None, :] * x_stride + inputs[:, None]
+    weight += (first_output + outputs)[:, None] * num_inputs + inputs[None, :]
+    scales += first_output * steps + outputs
+
+    total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
     for step in tl.range(steps, num_stages=STAGES):  # stages given here also prefetch the scales
-        inputs = step * INPUTS + tl.arange(0, INPUTS)
-        a = tl.load(x[:, None] + inputs[None, :], real[:, None] & (inputs[None, :] < num_inputs), 0.0)
-        b = tl.load(
-            weight[None, :] + inputs[:, None], in_matrix[None, :] & (inputs[:, None] < num_inputs), 0.0
-        )
-        if b.dtype == tl.int8:
+        weight_mask, x_mask = in_matrix[:, None], real[None, :]
+        if RAGGED:
+            inside = inputs < num_inputs - step * INPUTS
+            weight_mask, x_mask = weight_mask & inside[None, :], x_mask & inside[:, None]
+        a = tl.load(weight + step * INPUTS, weight_mask, 0.0)
+        b = tl.load(x + step * INPUTS, x_mask, 0.0)
+        if a.dtype == tl.int8:
             # Every level is exact in bfloat16, so the scale is applied to the float32 sum.
-            scale = tl.load(scales + (expert * steps + step) * num_outputs + outputs, in_matrix, 0.0)
-            zeros = tl.full([ROWS, OUTPUTS], 0.0, tl.float32)
-            total += dot(a, b.to(tl.float32).to(a.dtype), zeros) * scale[None, :]
+            scale = tl.load(scales + step * num_outputs, in_matrix, 0.0)
+            total += dot(a, b, tl.full([OUTPUTS, ROWS], 0.0, tl.float32)) * scale[:, None]
         else:
             total = dot(a, b, total)
-    offset = tl.load(bias + expert * num_outputs + outputs, outputs < biased * num_outputs, 0.0)
-    at = rows.to(tl.int64)[:, None] * num_outputs + outputs[None, :]
-    tl.store(result + at, total + offset.to(tl.float32)[None, :], real[:, None] & in_matrix[None, :])
+    offset = tl.load(bias + first_output + outputs, outputs < biased * num_outputs, 0.0)
+    at = rows.to(tl.int64)[None, :] * num_outputs + outputs[:, None]
+    tl.store(result + at, total + offset.to(tl.float32)[:, None], real[None, :] & in_matrix[:, None])
 
 
 def product(
-    x: Tensor, matrix: Matrix, dtype: torch.dtype, deterministic: bool, assignment: Assignment | None = None
+    x: Tensor, matrix: Matrix, dtype: torch.dtype, tiles: Tiles, assignment: Assignment | None = None
 ) -> Tensor:
     """x [rows, inputs] times the matrix, plus its bias, as `dtype`.
 
@@ -136,13 +166,14 @@ def product(
     outputs, inputs = matrix.weight.shape[-2:]
     nothing = absent(torch.int32, x.device)
     pairs, counts, result_rows = assignment or (nothing, nothing, len(x))
-    experts, most_rows = pairs.shape if assignment else (1, len(x))
-    tile = _FEW_ROWS if result_rows <= _FEW_ROWS.rows * experts and not deterministic else _MANY_ROWS
-    if x.dtype == torch.float32:
-        tile = _FLOAT32
+    experts, most_rows = pairs.shape if assignment else (0, len(x))
+    tile = tiles.product(matrix.weight.dtype, result_rows, experts)
+    assert matrix.scales is None or tile.inputs == INT8_GROUP
+    # Each expert in use may end with a tile that holds a single row.
+    used = min(max(experts, 1), result_rows)
+    row_tiles = used + (result_rows - used) // tile.rows
     result = x.new_empty(result_rows, outputs, dtype=dtype)
-    # Rows vary fastest, so that programs which share weights run together and find them in L2.
-    _product_kernel[ceil_div(most_rows, tile.rows), ceil_div(outputs, tile.outputs), experts](
+    _product_kernel[(row_tiles * ceil_div(outputs, tile.outputs),)](
         result,
         x,
         matrix.weight,
@@ -151,15 +182,20 @@ def product(
         pairs,
         counts,
         most_rows,
+        row_tiles,
         outputs,
         inputs,
         x.stride(0),
         biased=int(matrix.bias is not None),
-        assigned=int(assignment is not None),
         pairs_per_row=result_rows // len(x),
+        EXPERTS=experts,
+        EXPERT_LANES=next_power_of_2(experts),
+        RAGGED=inputs % tile.inputs != 0,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         INPUTS=tile.inputs,
         STAGES=tile.stages,
+        num_warps=tile.warps,
+        launch_pdl=early_launch(),
     )
     return result

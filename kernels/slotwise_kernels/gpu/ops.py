@@ -1,19 +1,20 @@
 """The Triton kernels under the signatures of `reference.ops`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from slotwise_kernels.gpu import attention, experts, lora, matmul, pointwise, rotary
+from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.spec import Activation
 from slotwise_kernels.torch_ops import Matrix, Mixture
 
 
 @dataclass(frozen=True)
 class GpuOps:
-    deterministic: bool = False
+    tiles: Tiles = field(default_factory=Tiles)
 
     pack = staticmethod(matmul.pack)
     embed = staticmethod(matmul.embed)
@@ -25,15 +26,20 @@ class GpuOps:
     add_adapters = staticmethod(lora.add_adapters)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        # cuBLAS chooses its order of summation by the number of rows.
-        if self.deterministic or matrix.scales is not None:
-            return matmul.product(x, matrix, x.dtype, self.deterministic)
-        return functional.linear(x, matrix.weight, matrix.bias)
+        if self._suits_cublas(matrix):
+            return functional.linear(x, matrix.weight, matrix.bias)
+        return matmul.product(x, matrix, x.dtype, self.tiles)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         if x.dtype == torch.float32:
             return self.linear(x, matrix)
-        return matmul.product(x, matrix, torch.float32, self.deterministic)
+        if x.is_cuda and matrix.bias is None and self._suits_cublas(matrix):
+            return torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
+        return matmul.product(x, matrix, torch.float32, self.tiles)
 
     def mix(self, x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
-        return experts.mix(x, mixture, activation, self.deterministic)
+        return experts.mix(x, self.logits(x, mixture.router), mixture, activation, self.tiles)
+
+    def _suits_cublas(self, matrix: Matrix) -> bool:
+        # cuBLAS chooses its order of summation by the number of rows.
+        return matrix.scales is None and not self.tiles.deterministic

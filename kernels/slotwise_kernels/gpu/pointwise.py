@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from slotwise_kernels.gpu.language import absent, ceil_div, kernel
+from slotwise_kernels.gpu.language import absent, await_inputs, ceil_div, early_launch, kernel
 from slotwise_kernels.spec import Activation
 from slotwise_kernels.torch_ops import Norm
 
@@ -43,6 +43,7 @@ def _norm_kernel(
     added = inside & (columns < adds * width)
     gain = tl.load(weight + columns, in_row, 0.0)
     offset = tl.load(bias + columns, columns < biased * width, 0.0)
+    await_inputs()
     x = tl.load(residual + at, inside, 0.0).to(tl.float32)
     x += tl.load(branch + at, added, 0.0).to(tl.float32)
     rounded = x.to(total.dtype.element_ty)
@@ -86,6 +87,7 @@ def _normalize(x: Tensor, branch: Tensor | None, norm: Norm) -> tuple[Tensor, Te
         ROWS=rows,
         WIDTH=padded_width,
         num_warps=warps,
+        launch_pdl=early_launch(),
     )
     return total, result
 
@@ -106,6 +108,7 @@ def _activation_kernel(
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < num_rows) & (columns < width)
     gates = inputs + rows * input_stride + columns
+    await_inputs()
     x = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside & (columns < gated * width), 1.0).to(tl.float32)
     if activation == _GELU:
@@ -120,8 +123,17 @@ def _activation_kernel(
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     num_rows, width = len(x), x.shape[1] // 2 if gated else x.shape[1]
     result = x.new_empty(num_rows, width)
-    rows, columns = 8, 128
+    rows, columns = 4, 256
     _activation_kernel[ceil_div(num_rows, rows), ceil_div(width, columns)](
-        result, x, num_rows, width, x.stride(0), _ACTIVATIONS.index(activation), int(gated), rows, columns
+        result,
+        x,
+        num_rows,
+        width,
+        x.stride(0),
+        _ACTIVATIONS.index(activation),
+        int(gated),
+        rows,
+        columns,
+        launch_pdl=early_launch(),
     )
     return result

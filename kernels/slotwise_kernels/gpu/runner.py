@@ -1,56 +1,76 @@
-"""Takes chunks to logits without waiting for the device: by a CUDA graph where the step has a bucket."""
+"""Takes chunks to logits without waiting for the device: one copy, one graph replay, and the head."""
 
+from array import array
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from slotwise_kernels.backend import Progress
 from slotwise_kernels.batch import Chunk
+from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.device import Device, Forward
-from slotwise_kernels.gpu.step import GpuStep, StepPacker, StepShape
+from slotwise_kernels.gpu.layout import GpuStep, StepLayout
+from slotwise_kernels.gpu.step import StepPacker, StepShape, bucket_sizes
 from slotwise_kernels.torch_model import TorchModel
-
-# What the graphs read their step from. Nearly all is for block tables, which may span 30 million
-# tokens of context; a step with more runs without a graph.
-GRAPH_INPUT_ENTRIES = 2**21
 
 
 class Runner:
-    """One KV pool, and the graphs that have its address built in."""
+    """One KV pool, its block tables, and the graphs that have their addresses built in."""
 
     def __init__(
-        self, model: TorchModel[GpuStep], pool: Tensor, packer: StepPacker, device: Device, max_draws: int
+        self, model: TorchModel[GpuStep], pool: Tensor, layout: StepLayout, device: Device, max_tokens: int
     ) -> None:
-        self._model, self._pool, self._packer, self._device = model, pool, packer, device
-        self._graph_input = pool.new_zeros(GRAPH_INPUT_ENTRIES, dtype=torch.int64)
-        self.drawn = pool.new_zeros(max_draws, dtype=torch.int64)
-        self._graphs: dict[StepShape, tuple[GpuStep, Forward]] = {}
+        self.model, self.pool, self._layout, self._device = model, pool, layout, device
+        self._packer = StepPacker(bucket_sizes(max_tokens), layout.one_tile)
+        self._tables = pool.new_empty(packing.TABLE_ENTRIES, dtype=torch.int32)
+        token_words = 1 + packing.CHUNK_WORDS + packing.ADAPTER_TILE_WORDS
+        words = packing.HEADER_WORDS + (max_tokens + 1) * token_words + packing.TABLE_ENTRIES
+        self._input = self._tables.new_empty(words)
+        self._graphs: dict[StepShape, Forward] = {}
 
-    def logits(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int]) -> Tensor:
-        """float32 [outputs, vocab], which no later step overwrites."""
-        packed = self._packer.pack(chunks, adapter_addresses)
-        staged = self._device.stage(packed.data)
-        if packed.padded and len(staged) <= len(self._graph_input):
-            self._graph_input[: len(staged)].copy_(staged, non_blocking=True)
-            step, replay = self._graph(packed.shape)
-            hidden = replay()
+    def capture(self, progress: Progress) -> None:
+        """Capture the graph of every shape that needs neither adapters nor Self-Extend."""
+        shapes = self._packer.plain_shapes()  # largest first, so that the others fit in its memory
+        for done, shape in enumerate(shapes, 1):
+            # The warm-up before each capture runs the step, so the input must hold one.
+            self._send(self._packer.pack_padding(shape))
+            self._graph(shape)
+            progress("capturing graphs", done, len(shapes))
+
+    def close(self) -> None:
+        """The graphs refer back to this runner, so without this the pool would wait for the collector."""
+        self._graphs.clear()
+
+    def logits(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int], graph: bool) -> Tensor:
+        """float32 [outputs, vocab], which no later step overwrites.
+
+        A shape's graph is captured when it is first needed. Without `graph` the same kernels are launched
+        one by one, on the same padding, so the result is the same.
+        """
+        shape, outputs, table_entries, data = self._packer.pack(chunks, adapter_addresses)
+        if table_entries > len(self._tables):
+            packed = self._device.stage(data).to(self.pool.device, non_blocking=True)
+            hidden = self._forward(shape, packed, self._tables.new_empty(table_entries))
         else:
-            step = self._packer.unpack(packed.shape, staged.to(self._pool.device, non_blocking=True))
-            hidden = self._forward(step)
-        if not packed.outputs:
-            return hidden.new_empty(0, self._model.spec.vocab_size, dtype=torch.float32)
+            self._send(data)
+            hidden = self._graph(shape)() if graph else self._forward(shape, self._input, self._tables)
+        if not outputs:
+            return hidden.new_empty(0, self.model.spec.vocab_size, dtype=torch.float32)
         # The head stays outside the graphs: it is spared the padding, and no graph holds logits.
-        return self._model.logits(hidden[step.output_rows[: packed.outputs]])
+        return self.model.logits(hidden[:outputs])
 
-    def _graph(self, shape: StepShape) -> tuple[GpuStep, Forward]:
+    def _send(self, data: "array[int]") -> None:
+        self._input[: len(data)].copy_(self._device.stage(data), non_blocking=True)
+
+    def _graph(self, shape: StepShape) -> Forward:
         if shape not in self._graphs:
-            step = self._packer.unpack(shape, self._graph_input)
-            self._graphs[shape] = step, self._device.capture(partial(self._forward, step))
+            forward = partial(self._forward, shape, self._input, self._tables)
+            self._graphs[shape] = self._device.capture(forward)
         return self._graphs[shape]
 
-    def _forward(self, step: GpuStep) -> Tensor:
-        given = step.token_ids
-        token_ids = torch.where(given < 0, self.drawn[(-1 - given).clamp_(min=0)], given)
-        return self._model.forward(replace(step, token_ids=token_ids), self._pool)
+    def _forward(self, shape: StepShape, packed: Tensor, tables: Tensor) -> Tensor:
+        """The final states of the step's outputs."""
+        step = self._layout.expand(shape, packed, tables)
+        return self.model.forward(step, self.pool).index_select(0, step.output_rows)

@@ -3,7 +3,7 @@
 A layer's cache is [2 (keys, values), blocks, kv_heads, BLOCK_TOKENS, head_dim].
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 
 import torch
@@ -128,8 +128,17 @@ def attend(queries: Tensor, cache: Tensor, step: StepTensors, rotary: Rotary, sc
     return result
 
 
-def mix(x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
-    """Send each row of x [rows, hidden] through its experts, and add up their shares; same shape."""
+def _expert(stack: Matrix, expert: int) -> Matrix:
+    return Matrix(stack.weight[expert], None if stack.bias is None else stack.bias[expert])
+
+
+def mix(
+    x: Tensor, mixture: Mixture, activation: Activation, unstack: Callable[[Matrix, int], Matrix] = _expert
+) -> Tensor:
+    """Send each row of x [rows, hidden] through its experts, and add up their shares; same shape.
+
+    `unstack` gives one expert's float32 matrix, which lets another backend's weights be used.
+    """
     experts = mixture.experts
     ranked = logits(x, mixture.router).softmax(-1).sort(dim=-1, descending=True, stable=True)
     shares, chosen = ranked.values[:, : experts.active], ranked.indices[:, : experts.active]
@@ -138,8 +147,8 @@ def mix(x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
     result = torch.zeros_like(x)
     for expert in chosen.unique().tolist():
         rows, ranks = torch.where(chosen == expert)
-        hidden = activate(linear(x[rows], _expert(mixture.gate_up, expert)), activation, gated=True)
-        result[rows] += linear(hidden, _expert(mixture.down, expert)) * shares[rows, ranks, None]
+        hidden = activate(linear(x[rows], unstack(mixture.gate_up, expert)), activation, gated=True)
+        result[rows] += linear(hidden, unstack(mixture.down, expert)) * shares[rows, ranks, None]
     return result
 
 
@@ -150,10 +159,6 @@ def add_adapters(y: Tensor, x: Tensor, columns: Mapping[str, slice], step: StepT
             if factors := adapter.matrices.get(name):
                 a, b = (factor.to(x) for factor in factors)
                 y[rows, share] += x[rows] @ a.T @ b.T
-
-
-def _expert(stack: Matrix, expert: int) -> Matrix:
-    return Matrix(stack.weight[expert], None if stack.bias is None else stack.bias[expert])
 
 
 def _read(cache: Tensor, step: StepTensors, chunk: int, positions: Tensor) -> tuple[Tensor, Tensor]:

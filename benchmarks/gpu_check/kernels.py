@@ -1,0 +1,84 @@
+"""Stage 1: every kernel against its PyTorch reference, at real widths and in steps of every size."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.gpu_check.checks import Check, Options, Row, error_row, passed_if
+from benchmarks.gpu_check.models import LLAMA, MIXTURE, QWEN, SHAPES, TINY_MIXTURE, random_checkpoint
+from model_runtime.sampling.agreement import disagreement
+from model_runtime.sampling.backends import sample_function
+from model_runtime.sampling.probes import probes
+from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.gpu.device import find_device
+from slotwise_kernels.gpu.language import INTERPRETED
+from slotwise_kernels.gpu.layout import GpuStep
+from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.gpu.self_check import PAST_BLOCKS, Rehearsal
+from slotwise_kernels.gpu.tiles import Tiles
+from slotwise_kernels.torch_model import TorchModel
+
+# bfloat16 rounds a value by up to 2**-8 of it. The interpreter truncates, which doubles that.
+_TOLERANCE = {"bf16": 3e-2 if INTERPRETED else 1e-2, "fp32": 1e-4}
+_LONG_CONTEXT = 6000
+_STEP = {"max_step_tokens": 2048, "max_step_outputs": 320}
+_VARIANTS = {
+    "bf16": DecoderOptions("bf16", **_STEP),
+    "int8": DecoderOptions("int8", **_STEP),
+    "deterministic": DecoderOptions("bf16", deterministic=True, **_STEP),
+}
+
+
+def checks(options: Options) -> Iterator[Check]:
+    if options.tiny:
+        yield Check(f"{TINY_MIXTURE}/bf16", partial(_layers, TINY_MIXTURE, DecoderOptions("bf16", 1, 1), 30))
+        yield Check("sampler/64", partial(_sampler, 64, 2))
+        return
+    for model in (LLAMA, QWEN, MIXTURE):
+        for name, variant in _VARIANTS.items():
+            yield Check(f"{model}/{name}", partial(_layers, model, variant, _LONG_CONTEXT))
+    yield Check(f"{QWEN}/fp32", partial(_layers, QWEN, DecoderOptions("fp32", **_STEP), _LONG_CONTEXT))
+    for vocab_size in sorted({SHAPES[model]["vocab_size"] for model in (LLAMA, QWEN)}):
+        yield Check(f"sampler/{vocab_size}", partial(_sampler, vocab_size, None))
+
+
+def _layers(name: str, options: DecoderOptions, context: int) -> Iterator[Row]:
+    """The steps that a server checks itself with, at a longer context, and a full batch of decoding."""
+    checkpoint, device = random_checkpoint(name, layers=1), find_device(1.0)
+    ops = GpuOps(Tiles(options.deterministic, device.tuned_tiles()))
+    model = TorchModel[GpuStep](
+        checkpoint.spec, checkpoint.weights, ops, options.weights, device.torch_device
+    )
+    rehearsal, errors = Rehearsal(model, ops, options, device), defaultdict(list)
+    for chunks in (*rehearsal.steps(context), _streams(options.max_step_outputs, context)):
+        rehearsal.run(chunks, lambda kernel, error: errors[kernel].append(error))
+    tolerance = _TOLERANCE["fp32" if options.weights == "fp32" else "bf16"]
+    for kernel, found in errors.items():
+        yield error_row(kernel, max(found), tolerance, note=f"the worst row in {len(found)} comparisons")
+
+
+def _streams(count: int, longest: int) -> list[Chunk]:
+    chance, chunks = random.Random(0), []
+    for stream in range(count):
+        start = round(longest ** chance.random())
+        past = chance.choices(range(PAST_BLOCKS), k=start // BLOCK_TOKENS)
+        chunks.append(Chunk([stream], start, [*past, PAST_BLOCKS + stream], num_outputs=1))
+    return chunks
+
+
+def _sampler(vocab_size: int, most_rows: int | None) -> Iterator[Row]:
+    """Chains that cover every stage, on the probes' logits and on flatter and sharper ones."""
+    sample, (logits, draws) = sample_function("gpu", vocab_size), probes(vocab_size)
+    logits, draws = logits[:most_rows], draws[:most_rows]
+    faults, factors = [], (1.0,) if most_rows else (0.25, 1.0, 2.0)
+    for factor in factors:
+        scaled = logits * np.float32(factor)
+        for row, draw, drawn in zip(scaled, draws, sample(scaled, draws), strict=True):
+            faults += filter(None, [disagreement(torch.from_numpy(row), draw, drawn)])
+    note = faults[0] if faults else f"of {len(factors) * len(draws)}"
+    yield Row("sampler", passed_if(not faults), len(faults), "wrong draws", target="0", note=note)

@@ -1,0 +1,179 @@
+"""The GPU kernels, each followed by its plain PyTorch definition on the same inputs."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from slotwise_kernels.batch import REGION_END, REGION_START, Chunk
+from slotwise_kernels.gpu.layout import GpuStep
+from slotwise_kernels.gpu.matmul import widen
+from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.reference import ops as reference
+from slotwise_kernels.spec import Activation, Adapter, DecoderSpec
+from slotwise_kernels.step_tensors import step_tensors
+from slotwise_kernels.torch_ops import Matrix, Mixture, Norm, Rotary
+
+Report = Callable[[str, float], None]
+"""Told a kernel's name, and its `relative_error`."""
+
+_WIDENED_VALUES = 2**24  # of a matrix at a time, so that the float32 copy stays small
+# Rounding a key to bfloat16 moves a score in proportion to its size, and some models' scores reach thousands.
+_LARGEST_SCORE = 24.0
+_ROUTER_TIE = 1e-3  # within this, rounding may choose between two experts
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The worst row's |actual - expected| / |expected|, or infinity where that is not a number."""
+    if not expected.numel():
+        return 0.0
+    actual, expected = actual.flatten(1).float(), expected.flatten(1).float()
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-20)
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+class CheckedOps:
+    """Implements `torch_ops.Ops` for one step of `chunks`. Of calls that are alike, it checks the first."""
+
+    pack = staticmethod(GpuOps.pack)
+
+    def __init__(
+        self,
+        ops: GpuOps,
+        spec: DecoderSpec,
+        chunks: Sequence[Chunk],
+        adapters: Mapping[str, Adapter],
+        device: torch.device,
+        report: Report,
+    ) -> None:
+        self._ops, self._report = ops, report
+        self._step = step_tensors(chunks, spec.kinds, device, adapters)
+        self._tokens = len(self._step.slots)  # the rest is padding
+        self._seen: set[Hashable] = set()
+
+    def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        x, wanted = self._ops.embed(token_ids, matrix), self._step.token_ids
+        self._compare("embedding", x[: self._tokens], widen(_rows(matrix, wanted)).weight)
+        return x
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._product("matrix product", self._ops.linear(x, matrix), x, matrix)
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self._product("head", self._ops.logits(x, matrix), x, matrix)
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor:
+        y = self._ops.normalize(x, norm)
+        if self._is_new("norm", x.shape):
+            self._compare("norm", y, reference.normalize(x.float(), norm))
+        return y
+
+    def add_normalize(self, residual: Tensor, branch: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        total, y = self._ops.add_normalize(residual, branch, norm)
+        if self._is_new("sum and norm"):
+            self._compare("norm", total, residual.float() + branch.float())
+            self._compare("norm", y, reference.normalize(total.float(), norm))
+        return total, y
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        y = self._ops.activate(x, activation, gated)
+        if self._is_new("activation", x.shape):
+            self._compare("activation", y, reference.activate(x.float(), activation, gated))
+        return y
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        step: GpuStep,
+        rotary: Rotary,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+    ) -> Tensor:
+        if not self._is_new("rotary", rotary.kind):
+            return self._ops.rotate_and_store(qkv, cache, step, rotary, q_norm, k_norm)
+        self._check_layout(step)
+        wanted_cache, real = cache.to(torch.float32, copy=True), qkv[: self._tokens].float()
+        wanted = reference.rotate_and_store(real, wanted_cache, self._step, rotary, q_norm, k_norm)
+        queries = self._ops.rotate_and_store(qkv, cache, step, rotary, q_norm, k_norm)
+        used = self._used_regions(rotary)
+        self._compare("rotary", queries[: self._tokens][used], wanted[used])
+        self._compare("rotary", cache.flatten(0, -2), wanted_cache.flatten(0, -2))
+        return queries
+
+    def attend(self, queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale: float) -> Tensor:
+        if self._is_new("attention", rotary.kind):
+            real = queries[: self._tokens].float().where(self._used_regions(rotary)[..., None, None], 0.0)
+            bound = float(real.norm(dim=-1).max() * cache[0].float().norm(dim=-1).max())
+            mild = min(scale, _LARGEST_SCORE / max(bound, 1e-20))
+            actual = self._ops.attend(queries, cache, step, rotary, mild)[: self._tokens]
+            self._compare("attention", actual, reference.attend(real, cache, self._step, rotary, mild))
+        return self._ops.attend(queries, cache, step, rotary, scale)
+
+    def mix(self, x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
+        y = self._ops.mix(x, mixture, activation)
+        if self._is_new("experts"):
+            real, plain = x[: self._tokens].float(), replace(mixture, router=widen(mixture.router))
+            ranked = reference.logits(real, plain.router).sort(descending=True).values
+            boundary = ranked[:, mixture.experts.active - 1 :][:, :2]
+            clear = (-boundary.diff() > _ROUTER_TIE).all(1)
+            wanted = reference.mix(real, plain, activation, _expert)
+            self._compare("experts", y[: self._tokens][clear], wanted[clear])
+        return y
+
+    def add_adapters(self, y: Tensor, x: Tensor, columns: Mapping[str, slice], step: GpuStep) -> None:
+        adapted = any(name in adapter.matrices for adapter, _ in self._step.adapter_rows for name in columns)
+        if not adapted:
+            self._ops.add_adapters(y, x, columns, step)
+            return
+        wanted = y.to(torch.float32, copy=True)
+        reference.add_adapters(wanted, x.float(), columns, self._step)
+        self._ops.add_adapters(y, x, columns, step)
+        self._compare("LoRA", y, wanted)
+
+    def _product(self, name: str, y: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        if self._is_new(name, matrix.weight.shape):
+            outputs, inputs = matrix.weight.shape
+            stride, wanted = max(_WIDENED_VALUES // inputs, 1), torch.empty_like(y, dtype=torch.float32)
+            for first in range(0, outputs, stride):
+                part = slice(first, first + stride)
+                wanted[:, part] = reference.linear(x.float(), widen(_rows(matrix, part)))
+            self._compare(name, y, wanted)
+        return y
+
+    def _check_layout(self, step: GpuStep) -> None:
+        wanted, tokens = self._step, self._tokens
+        pairs = [
+            (step.slots[:tokens], wanted.slots),
+            (step.output_rows[: len(wanted.output_rows)], wanted.output_rows),
+            (step.key_positions[:, :tokens], wanted.key_positions),
+            (step.regions[:, :tokens], wanted.regions),
+        ]
+        same = all(torch.equal(actual.long(), expected) for actual, expected in pairs)
+        self._report("layout", 0.0 if same else torch.inf)
+
+    def _used_regions(self, rotary: Rotary) -> Tensor:
+        regions = self._step.regions[rotary.kind]
+        return regions[..., REGION_END] > regions[..., REGION_START]
+
+    def _is_new(self, *call: Hashable) -> bool:
+        new = call not in self._seen
+        self._seen.add(call)
+        return new
+
+    def _compare(self, name: str, actual: Tensor, expected: Tensor) -> None:
+        self._report(name, relative_error(actual, expected))
+
+
+def _rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
+    return Matrix(
+        matrix.weight[rows],
+        None if matrix.bias is None else matrix.bias[rows],
+        None if matrix.scales is None else matrix.scales[:, rows],
+    )
+
+
+def _expert(stack: Matrix, expert: int) -> Matrix:
+    bias, scales = (None if part is None else part[expert] for part in (stack.bias, stack.scales))
+    return widen(Matrix(stack.weight[expert], bias, scales))

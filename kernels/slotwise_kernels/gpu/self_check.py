@@ -1,0 +1,137 @@
+"""What a replica runs before it serves: steps that compile every kernel variant, and check each one."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from slotwise_kernels.backend import BackendError, DecoderOptions
+from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.gpu.checked_ops import CheckedOps, Report, relative_error
+from slotwise_kernels.gpu.device import Device
+from slotwise_kernels.gpu.language import ceil_div
+from slotwise_kernels.gpu.layout import GpuStep, StepLayout
+from slotwise_kernels.gpu.lora import upload_adapter
+from slotwise_kernels.gpu.matmul import activation_type
+from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.gpu.runner import Runner
+from slotwise_kernels.spec import Adapter, DecoderSpec
+from slotwise_kernels.torch_model import TorchModel
+
+# Of `relative_error`: several times what rounding causes, and far below what a wrong kernel does.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}
+
+_ADAPTER = "self-check"
+PAST_BLOCKS = 24  # of random keys and values, from which every chunk's past is drawn
+_LONGEST_CHUNK = 200  # the reference holds a chunk's scores in full
+_GRAPH_PROMPT_TOKENS = 40
+
+
+def refuse_mismatch(dtype: torch.dtype) -> Report:
+    def report(name: str, error: float) -> None:
+        if error > TOLERANCE[dtype]:
+            raise BackendError(
+                f"the self-check failed: on this GPU the {name} kernel differs from its reference by "
+                f"{error:.2g}, where {TOLERANCE[dtype]:g} is allowed; try other releases of PyTorch and "
+                "Triton, or use --kernels cpu"
+            )
+
+    return report
+
+
+class Rehearsal:
+    """Runs made-up steps on a small pool of its own, which all layers share."""
+
+    def __init__(
+        self, model: TorchModel[GpuStep], ops: GpuOps, options: DecoderOptions, device: Device
+    ) -> None:
+        self._model, self._ops, self._options, self._device = model, ops, options, device
+        self._random = random.Random(0)
+        spec, where = model.spec, device.torch_device
+        self._dtype = activation_type(options.weights)
+        self._layout = StepLayout(spec, self._dtype, ops.tiles, options.max_step_outputs, where)
+        self._adapter = _random_adapter(spec, self._dtype)
+        self._held = upload_adapter(self._adapter, spec.num_layers, self._dtype, where)
+
+    def steps(self, context: int = 1100) -> Iterator[list[Chunk]]:
+        """Steps of every size class that has a tile, decoding and mixed, with and without Self-Extend.
+
+        `context` is the longest; by default it is long enough for both of attention's tiles to split it.
+        """
+        most = self._options.max_step_tokens
+        sizes = [1, 3, *(2**power - 1 for power in range(4, most.bit_length())), most]
+        for index, tokens in enumerate(size for size in sizes if size <= most):
+            yield self._step(tokens, context, self_extend=index % 2 == 0)
+        yield self._step(most, context, self_extend=False)
+        yield self._step(most, context, self_extend=True)
+
+    def run(self, chunks: Sequence[Chunk], report: Report | None = None) -> Tensor:
+        """The step's logits. With `report`, each kernel is compared with its reference."""
+        model, where = self._model, self._device.torch_device
+        layers, *shape = model.pool_shape(1 + max(max(chunk.blocks) for chunk in chunks))
+        generator = torch.Generator(where).manual_seed(0)
+        pool = torch.randn(shape, generator=generator, dtype=self._dtype, device=where).expand(layers, *shape)
+        if report is not None:
+            adapters = {_ADAPTER: self._adapter}
+            model = model.with_ops(CheckedOps(self._ops, model.spec, chunks, adapters, where, report))
+        runner = Runner(model, pool, self._layout, self._device, self._options.max_step_tokens)
+        return runner.logits(chunks, {_ADAPTER: self._held.directory.data_ptr()}, graph=False)
+
+    def _step(self, tokens: int, context: int, self_extend: bool) -> list[Chunk]:
+        """A few decoding chunks, then prompts. The chunks take turns at a shift, an adapter and no past."""
+        decoding = min(tokens, 4)
+        full, rest = divmod(tokens - decoding, _LONGEST_CHUNK)
+        lengths = [1] * decoding + [_LONGEST_CHUNK] * full + [rest] * (rest > 0)
+        unused_blocks, outputs_left = itertools.count(PAST_BLOCKS), self._options.max_step_outputs
+        chunks = []
+        for index, length in enumerate(lengths):
+            n_keep, dropped = (21, 96) if index % 3 == 0 else (0, 0)
+            start = (context + 21 + dropped, context // 3, 0)[index % 3]
+            gap = max((n_keep + dropped) // BLOCK_TOKENS - ceil_div(n_keep, BLOCK_TOKENS), 0)
+            blocks = self._random.choices(range(PAST_BLOCKS), k=start // BLOCK_TOKENS - gap)
+            blocks += itertools.islice(unused_blocks, ceil_div(start % BLOCK_TOKENS + length, BLOCK_TOKENS))
+            token_ids = self._random.choices(range(self._model.spec.vocab_size), k=length)
+            outputs = min(length, outputs_left)
+            outputs_left -= outputs
+            group, neighbours = (4, 40) if self_extend and index % 4 == 0 else (1, 0)
+            adapter = _ADAPTER if index % 2 else None
+            chunks.append(
+                Chunk(token_ids, start, blocks, outputs, n_keep, dropped, gap, group, neighbours, adapter)
+            )
+        return chunks
+
+
+def check_graphs(runner: Runner, max_tokens: int) -> None:
+    """Run a short prompt and one more token by graph replay, and again by direct launches."""
+    tokens = min(_GRAPH_PROMPT_TOKENS, max_tokens, runner.pool.shape[2] * BLOCK_TOKENS - 1)
+    token_ids = random.Random(0).choices(range(runner.model.spec.vocab_size), k=tokens + 1)
+    blocks = range(ceil_div(tokens + 1, BLOCK_TOKENS))
+    steps = [Chunk(token_ids[:-1], 0, blocks, 1), Chunk(token_ids[-1:], tokens, blocks, 1)]
+    replayed, direct = (
+        torch.cat([runner.logits([chunk], {}, graph) for chunk in steps]) for graph in (True, False)
+    )
+    if (error := relative_error(replayed, direct)) > TOLERANCE[runner.pool.dtype]:
+        raise BackendError(
+            f"the self-check failed: on this GPU the logits of a CUDA graph differ by {error:.2g} from those "
+            "of direct launches; try other releases of PyTorch and Triton, or use --no-cuda-graphs"
+        )
+
+
+def _random_adapter(spec: DecoderSpec, dtype: torch.dtype) -> Adapter:
+    """For the first layer's attention. Its rank takes two tiles, and its term is as large as its input."""
+    generator, rank = torch.Generator().manual_seed(0), 24
+
+    def factors(outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
+        a = torch.randn(rank, inputs, generator=generator) / inputs**0.5
+        return a.to(dtype), (torch.randn(outputs, rank, generator=generator) / rank**0.5).to(dtype)
+
+    queries, values = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+    return Adapter(
+        {
+            "layers.0.q": factors(queries, spec.hidden_size),
+            "layers.0.v": factors(values, spec.hidden_size),
+            "layers.0.o": factors(spec.hidden_size, queries),
+        }
+    )

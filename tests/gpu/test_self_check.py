@@ -1,0 +1,102 @@
+"""The check that a replica runs at its start: it passes sound kernels, and names a faulty one."""
+
+import pytest
+import torch
+
+from slotwise_kernels.backend import BackendError, DecoderOptions
+from slotwise_kernels.gpu import decoder as gpu
+from slotwise_kernels.gpu import device as devices
+from slotwise_kernels.gpu.checked_ops import relative_error
+from slotwise_kernels.gpu.layout import StepLayout
+from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.gpu.self_check import Rehearsal
+from slotwise_kernels.spec import Experts
+from tests.gpu.helpers import RandomWeights, small_spec
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a decoder as on a GPU. For the interpreter's sake it rehearses one short step."""
+    steps = Rehearsal.steps
+    monkeypatch.setattr(gpu, "INTERPRETED", False)
+    monkeypatch.setattr(gpu, "variants", list)
+    monkeypatch.setattr(Rehearsal, "steps", lambda rehearsal: list(steps(rehearsal, context=20))[-1:])
+
+    def start_with(weights="bf16", experts=None, edit=lambda weights: None):
+        spec = small_spec(2, 1, experts=experts)
+        edit(tensors := RandomWeights(spec))
+        decoder = gpu.GpuDecoder(spec, tensors, DecoderOptions(weights, 2, 2))
+        decoder.allocate(1)
+
+    return start_with
+
+
+@pytest.mark.parametrize(("weights", "experts"), [("bf16", None), ("int8", Experts(3, 2, 32, True))])
+def test_sound_kernels_pass(start, weights, experts):
+    start(weights, experts)
+
+
+def test_a_model_with_huge_attention_scores_passes(start):
+    """As Qwen2.5's first layer has, through its key bias."""
+    biases = {"layers.0.q.bias": 50 * torch.randn(64), "layers.0.k.bias": 200 * torch.randn(32)}
+    start(edit=lambda weights: weights.update(biases))
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        ("embed", "embedding"),
+        ("normalize", "norm"),
+        ("linear", "matrix product"),
+        ("rotate_and_store", "rotary"),
+        ("attend", "attention"),
+        ("activate", "activation"),
+        ("mix", "experts"),
+        ("logits", "head"),
+    ],
+)
+def test_a_kernel_that_spoils_one_row_stops_the_start_by_name(start, monkeypatch, op, name):
+    sound = getattr(GpuOps(), op)
+
+    def faulty(*arguments):
+        result = sound(*arguments)
+        result[1] = result[1].roll(1, -1)
+        return result
+
+    monkeypatch.setattr(GpuOps, op, staticmethod(faulty))
+    with pytest.raises(BackendError, match=f"the {name} kernel differs from its reference"):
+        start(experts=Experts(3, 2, 32, True) if op == "mix" else None)
+
+
+def test_adapters_that_do_nothing_stop_the_start(start, monkeypatch):
+    monkeypatch.setattr(GpuOps, "add_adapters", lambda *arguments: None)
+    with pytest.raises(BackendError, match="the LoRA kernel"):
+        start()
+
+
+def test_a_wrong_slot_stops_the_start(start, monkeypatch):
+    expand = StepLayout.expand
+
+    def faulty(*arguments):
+        step = expand(*arguments)
+        step.slots[0] -= 1
+        return step
+
+    monkeypatch.setattr(StepLayout, "expand", faulty)
+    with pytest.raises(BackendError, match="the layout kernel"):
+        start()
+
+
+def test_a_graph_that_replays_a_stale_result_stops_the_start(start, monkeypatch):
+    def stale(device, forward):
+        result = forward()
+        return lambda: result
+
+    for kind in (devices.HostDevice, devices.CudaDevice):
+        monkeypatch.setattr(kind, "capture", stale)
+    with pytest.raises(BackendError, match=r"a CUDA graph differ.*--no-cuda-graphs"):
+        start()
+
+
+def test_nan_never_passes():
+    assert relative_error(torch.tensor([[1.0], [torch.nan]]), torch.ones(2, 1)) == torch.inf
