@@ -45,6 +45,7 @@ class Sizes:
     only_in_company: bool = False  # leaves out the probe's runs alone
 
 
+_DECODED = ()  # in place of chunk sizes: a prompt, and then the compared tokens one by one
 _OTHERS_CHUNK_SIZES = (5, 1, 1, 40, 1, 1, 1)
 _OTHERS_EXTENDED = ContextPolicy(48, 4, 8, group=2, neighbours=2)
 
@@ -89,14 +90,13 @@ def batch_invariance(checkpoint: Checkpoint, sizes: Sizes) -> Iterator[Row]:
             return _probe(decoder, sizes, Feed(tokens, policy), chunks, others, next(seeds))
 
         whole = [len(tokens)]
-        decoded = [len(tokens) - sizes.compared_tokens, *[1] * len(tokens)]
         for policy in sizes.policies:
             kind = "plain" if policy is NO_SHIFT else "shift and Self-Extend"
             expected = probe(tokens, policy, whole)
             for name, chunks, company in (
                 ("in other chunks", sizes.chunk_sizes, None),
-                ("decoded alone", decoded, None),
-                ("decoded in a batch", decoded, NO_SHIFT),
+                ("decoded alone", _DECODED, None),
+                ("decoded in a batch", _DECODED, NO_SHIFT),
                 ("in chunks beside Self-Extend", sizes.chunk_sizes, _OTHERS_EXTENDED),
             ):
                 if company is not None or not sizes.only_in_company:
@@ -173,7 +173,8 @@ def _probe(
     rows: list[Logits] = []
     while probe.done < len(probe.tokens):
         chunks = [replace(feed.next_chunk(next(other_sizes), free), num_outputs=1) for feed in others]
-        chunk, place = probe.next_chunk(next(own_sizes), free), chance.randint(0, len(others))
+        size = next(own_sizes) if chunk_sizes else max(first_compared - probe.done, 1)
+        chunk, place = probe.next_chunk(size, free), chance.randint(0, len(others))
         chunk.num_outputs = max(probe.done - max(chunk.start, first_compared), 0)
         chunks.insert(place, chunk)
         step = _launch(decoder, chunks)
