@@ -14,8 +14,9 @@ from model_runtime.sampling.guard import SamplerGuard
 from slotwise_kernels.gpu import sampler as gpu
 from slotwise_kernels.gpu import sampler_kernel
 from slotwise_kernels.gpu.language import INTERPRETED, kernel
+from slotwise_kernels.gpu.sampler_cuts import SAMPLE
 from slotwise_kernels.gpu.sampler_stages import pick
-from slotwise_kernels.sampling import Draw
+from slotwise_kernels.sampling import Chain, Draw, Edits, Kind, Stage
 from tests.sampling.rules import SamplerRules
 from tests.sampling.support import (
     HIGH_POSITION,
@@ -55,13 +56,12 @@ class TestTritonSampler(SamplerRules):
     def sample_for(self):
         return partial(sample_function, "gpu")
 
-    def test_any_chain_with_extreme_values_agrees_with_the_reference(self, monkeypatch):
-        if INTERPRETED:
-            monkeypatch.setattr(gpu, "MAX_BLOCK", gpu.MIN_BLOCK)  # several tiles, at little cost
-        for size, count in (
-            [(37, 20), (601, 20)] if INTERPRETED else [(37, 1000), (9001, 1000), (128_256, 100)]
-        ):
-            self.check_random_chains(sample_function("gpu", size), size, count)
+    @pytest.mark.parametrize(
+        ("size", "count"),
+        [(37, 20), (4208, 20), (9001, 10)] if INTERPRETED else [(37, 1000), (9001, 1000), (128_256, 100)],
+    )
+    def test_any_chain_with_extreme_values_agrees_with_the_reference(self, size, count):
+        self.check_random_chains(sample_function("gpu", size), size, count)
 
 
 @pytest.mark.parametrize("size", VOCABULARIES)
@@ -81,10 +81,66 @@ def test_draws_follow_the_softmax(size):
                 assert_agrees(sample, logits[None], [draw])
 
 
-def test_filters_agree_with_the_reference_on_a_real_vocabulary():
-    logits = np.stack([make_logits("bf16", 128_256), make_logits("peaked", 128_256)])
-    draws = [first_draw(128_256, temperature=0.8, top_k=40, top_p=0.95), first_draw(128_256, top_p=0.95)]
-    assert_agrees(sample_function("gpu", 128_256), logits, draws)
+@pytest.mark.parametrize("size", [128_256, 151_936])
+def test_filters_agree_with_the_reference_on_a_real_vocabulary(size):
+    logits = np.stack([make_logits("bf16", size), make_logits("peaked", size), normal_logits(size)])
+    draws = [first_draw(size, temperature=0.8, top_k=top_k, top_p=0.95) for top_k in (40, 0, 0)]
+    assert_agrees(sample_function("gpu", size), logits, draws)
+
+
+def normal_logits(size):
+    return np.random.default_rng(0).normal(0, 1, size).astype(np.float32)
+
+
+TOP_P, PENALTIES = Stage(Kind.TOP_P, 0.8), Stage(Kind.PENALTIES, 1.0, 3.0, 0.0)
+LONG = 17_008  # over two tiles, and aligned, so that the row is read in place
+LONG_CHAINS = {
+    "greedy": Chain((Stage(Kind.TOP_K, 1),)),
+    "few": Chain((Stage(Kind.TOP_K, 40), TOP_P)),
+    "many": Chain((Stage(Kind.TOP_K, 9000), TOP_P)),
+    "min_keep over top_p": Chain((Stage(Kind.TOP_P, 0.01),), min_keep=3000),
+    "min_keep over min_p": Chain((Stage(Kind.MIN_P, 0.9),), min_keep=3000),
+    "typical": Chain((Stage(Kind.TYP_P, 0.7), TOP_P)),
+    "edits across the floor": Chain((Stage(Kind.MIN_P, 0.005), PENALTIES, TOP_P)),
+    "edits once compacted": Chain((Stage(Kind.MIN_P, 0.1), PENALTIES)),
+    "xtc": Chain((TOP_P, Stage(Kind.XTC, 1.0, 5e-4, 1)), top_logprobs=3, post_sampling=True),
+    "mirostat": Chain((TOP_P, Stage(Kind.MIROSTAT_1, 5.0, 0.1)), top_logprobs=3),
+}
+
+
+@pytest.mark.parametrize("name", LONG_CHAINS)
+def test_cuts_of_a_long_list_agree_with_the_reference_and_leave_the_logits(name, device):
+    logits = np.stack([normal_logits(LONG), make_logits("bf16", LONG), make_logits("tied", LONG)])
+    tokens = np.arange(0, LONG, 7, dtype=np.int32)
+    seen = Edits(tokens, np.where(tokens % 2, 1, -1).astype(np.float32))
+    mu = 10.0 if name == "mirostat" else None
+    draws = [
+        Draw(row, 0, 0, LONG_CHAINS[name], seen=seen if "edits" in name else None, mirostat_mu=mu)
+        for row in range(3)
+    ]
+    given = torch.tensor(logits, device=device)
+    assert_agrees(lambda *_: gpu.GpuSampler(LONG, 3, device).launch(given, draws).result(), logits, draws)
+    np.testing.assert_array_equal(given.cpu(), logits)
+
+
+@pytest.mark.parametrize("shift", [-6, -0.2, 0.2, 6])
+def test_a_sample_that_misleads_changes_no_result(shift):
+    """A small shift needs a wider bracket, and a large one the search of the whole list."""
+    size = 4 * SAMPLE.value
+    logits = normal_logits(size)
+    logits.reshape(-1, 16)[:, :4] += shift  # just the entries that are sampled
+    draws = [Draw(0, 0, 0, Chain((stage,))) for stage in (TOP_P, Stage(Kind.TOP_K, 6000))]
+    assert_agrees(sample_function("gpu", size), np.stack([logits, logits]), draws)
+
+
+def test_a_row_gives_the_same_result_wherever_it_lies(device):
+    logits, draws = random_cases(4, 64, seed=2)
+    sampler, results = gpu.GpuSampler(64, 4, device), []
+    for offset, stride in [(0, 64), (1, 64), (0, 67), (0, 64)]:
+        rows = torch.full((300,), torch.nan, device=device).as_strided((4, 64), (stride, 1), offset)
+        results.append(sampler.launch(rows.copy_(torch.from_numpy(logits)), draws).result())
+    assert_agrees(lambda *_: results[0], logits, draws)
+    assert results == results[:1] * 4
 
 
 def test_a_uniform_next_to_0_or_1_takes_no_token_that_was_cut():
@@ -108,9 +164,26 @@ def test_a_launch_outlives_the_next_and_leaves_its_tokens_on_the_device(device):
     assert sampler.launch(padded[:0, :50], []).result() == []
 
 
+def test_a_launch_that_is_never_read_keeps_its_table_until_it_has_run(device):
+    """On a GPU the host runs ahead of the kernel, and would overwrite a buffer that it reused too soon."""
+    size, count = (64, 4) if INTERPRETED else (128_256, 200)
+    logits = torch.from_numpy(normal_logits(size))[None].to(device)
+    sampler, chain = gpu.GpuSampler(size, 1, device), Chain((Stage(Kind.TYP_P, 0.9),))
+    batches = [[Draw(seed, 0, 0, chain)] for seed in range(count)]
+    expected = [sampler.launch(logits, draws).result()[0].token for draws in batches]
+    assert torch.cat([sampler.launch(logits, draws).tokens for draws in batches]).tolist() == expected
+
+
+def test_a_batch_may_outgrow_the_buffers_of_earlier_ones():
+    size, sample = LONG, sample_function("gpu", LONG)
+    logits, tokens = normal_logits(size)[None], np.arange(size, dtype=np.int32)
+    for bias in (None, Edits(tokens, -2 * logits[0]), None):
+        assert_agrees(sample, logits, [Draw(0, 0, 0, bias=bias)])
+
+
 @kernel()
-def _pick_from_half_the_mass(logits, length, top, scale, remaining, BLOCK: tl.constexpr):
-    return pick(logits, length, top, scale, remaining * 0.5, BLOCK)
+def _pick_from_half_the_mass(row, chance: tl.tensor):
+    return pick(row, chance * 0.5)
 
 
 def test_the_self_check_passes_this_kernel_and_catches_a_broken_one(monkeypatch):

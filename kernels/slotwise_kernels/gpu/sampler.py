@@ -1,34 +1,43 @@
-"""The fused GPU sampler: one copy to the device, one launch and one copy back, for any mix of chains."""
+"""The fused GPU sampler: one launch for any mix of chains.
+
+The kernel reads its table from pinned host memory, and writes its results there.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from slotwise_kernels.gpu.language import ceil_div
+from slotwise_kernels.gpu.sampler_buffers import BufferPool, HostBuffer
+from slotwise_kernels.gpu.sampler_candidates import BLOCK, WARPS
 from slotwise_kernels.gpu.sampler_kernel import sample_rows
 from slotwise_kernels.sampling import Draw, Drawn
 from slotwise_kernels.sampling_table import pack_draws, unpack_results
 
-MAX_PROGRAMS = 128  # about one for each multiprocessor; each needs 12 bytes of scratch for a token
-MAX_BLOCK, MIN_BLOCK = 4096, 256
-ENTRIES_PER_WARP = 256
+MAX_PROGRAMS = 128  # about one for each multiprocessor; each needs 16 bytes of scratch for a token
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sampled:
-    """A launched batch of draws. It owns its memory, so later launches leave it valid."""
+    """A launched batch of draws. It keeps its buffer while it lives, so later launches leave it valid."""
 
     tokens: Tensor  # int64 [rows], on the device; 0 for a draw that failed
     _draws: Sequence[Draw]
-    _results: Tensor  # on the host, once `_copied` has passed
-    _copied: torch.cuda.Event | None
+    _results: NDArray[np.float64]  # in `_buffer`
+    _buffer: HostBuffer
+    _pool: BufferPool
 
     def result(self) -> list[Drawn]:
-        if self._copied is not None:
-            self._copied.synchronize()
-        return unpack_results(self._results.numpy(), self._draws)
+        self._buffer.wait()
+        return unpack_results(self._results, self._draws)
+
+    def __del__(self) -> None:
+        self._pool.release(self._buffer)
 
 
 class GpuSampler:
@@ -37,50 +46,50 @@ class GpuSampler:
     def __init__(self, vocab_size: int, max_rows: int, device: torch.device | str) -> None:
         assert vocab_size > 1
         self.vocab_size, self._device = vocab_size, torch.device(device)
-        self._block = min(max(1 << (vocab_size - 1).bit_length(), MIN_BLOCK), MAX_BLOCK)
-        room = (-(-vocab_size // self._block) + 1) * self._block
-        programs = min(max_rows, MAX_PROGRAMS)
-        self._scratch = torch.empty((programs, 3, room), dtype=torch.float32, device=device)
+        self._on_gpu = self._device.type == "cuda"
+        self._programs = min(max_rows, MAX_PROGRAMS)
+        self._room = room = ceil_div(vocab_size, BLOCK.value) * BLOCK.value
+        self._scratch = torch.empty(self._programs, 4 * room + room // 32, dtype=torch.float32, device=device)
         self.scratch_bytes = self._scratch.nbytes
+        self._pool = BufferPool(pinned=self._on_gpu)
+        self._compiled: dict[tuple[int, int], Any] = {}  # by the logits' alignment and stride
 
     def launch(self, logits: Tensor, draws: Sequence[Draw], tokens: Tensor | None = None) -> Sampled:
         """Sample the first rows of `logits` [rows, vocab], which stay as they are. Never waits.
 
         The drawn tokens go to the start of `tokens`, int64 on the device, or else to a new tensor.
         """
-        rows, on_gpu = len(draws), self._device.type == "cuda"
+        rows = len(draws)
         assert logits.dtype == torch.float32 and logits.stride(1) == 1
-        assert len(logits) >= rows and logits.shape[1] == self.vocab_size
-        packed, columns = pack_draws(draws)
+        assert logits.shape[0] >= rows and logits.shape[1] == self.vocab_size
         if tokens is None:
             tokens = torch.empty(rows, dtype=torch.int64, device=self._device)
-        assert len(tokens) >= rows
-        on_host = torch.empty((rows, columns), dtype=torch.float64, pin_memory=on_gpu)
-        if not rows:
-            return Sampled(tokens, draws, on_host, None)
+        assert tokens.dtype == torch.int64 and tokens.numel() >= rows
+        table, columns = pack_draws(draws)
+        buffer = self._pool.acquire(len(table) + 8 * rows * columns)
+        buffer.bytes[: len(table)] = table
+        if rows:
+            self._launch(buffer, len(table), logits, tokens, rows, columns)
+        results = np.ndarray((rows, columns), np.float64, buffer.bytes, len(table))
+        return Sampled(tokens, draws, results, buffer, self._pool)
 
-        staged = torch.empty(len(packed) // 4, dtype=torch.int32, pin_memory=on_gpu)
-        staged.numpy()[:] = np.frombuffer(packed, np.int32)
-        results = torch.empty((rows, columns), dtype=torch.float64, device=self._device)
-        programs, _, room = self._scratch.shape
-        with np.errstate(all="ignore"):  # for the interpreter: the kernel counts on infinities
-            sample_rows[(min(rows, programs),)](
-                staged.to(self._device, non_blocking=True),
-                logits,
-                results,
-                tokens,
-                self._scratch,
-                rows,
-                self.vocab_size,
-                logits.stride(0),
-                columns,
-                room,
-                BLOCK=self._block,
-                num_warps=self._block // ENTRIES_PER_WARP,
-            )
-        on_host.copy_(results, non_blocking=True)
-        copied = torch.cuda.current_stream(self._device).record_event() if on_gpu else None
-        return Sampled(tokens, draws, on_host, copied)
+    def _launch(
+        self, buffer: HostBuffer, table_bytes: int, logits: Tensor, tokens: Tensor, rows: int, columns: int
+    ) -> None:
+        """Triton's own launch binds and specializes every argument anew, so only the first uses it."""
+        grid, address, stride = (min(rows, self._programs), 1, 1), logits.data_ptr(), logits.stride(0)
+        sizes = table_bytes, rows, self.vocab_size, stride, columns, self._room
+        stream = torch.cuda.current_stream(self._device) if self._on_gpu else None
+        compiled = self._compiled.get((address % 16, stride))
+        if compiled is not None and stream is not None:
+            pointers = buffer.address, address, tokens.data_ptr(), self._scratch.data_ptr()
+            compiled[grid](*pointers, *sizes, stream=stream.cuda_stream)
+        else:
+            with np.errstate(all="ignore"):  # for the interpreter: the kernel counts on infinities
+                self._compiled[address % 16, stride] = sample_rows[grid](
+                    buffer.words, logits, tokens, self._scratch, *sizes, num_warps=WARPS
+                )
+        buffer.record(stream)
 
 
 def variants() -> list[list[Draw]]:

@@ -1,24 +1,70 @@
-"""One row's candidates in a program's scratch memory, and the passes over them.
+"""One row's candidates, and the passes over them.
 
-As on the CPU, the list is in token order, a cut token leaves it or stays as a hole whose logit is -inf, and
-`tokens` is not written while the list has its full length. Holes fill its last tile, so loads need no mask.
-A program's threads share this memory: a barrier follows each pass that writes, and parts a tile's loads
-from the stores that may overwrite them.
+The candidates are a list of logits in token order. It starts as the model's row, read in place, and moves
+to the program's scratch memory when it is edited or has become short. An entry under the list's `floor` is
+a hole, so most cuts only raise the floor.
+
+A pass loads one tile ahead, keeps its sums by lane and reduces them once, in a fixed order. (Triton's own
+pipelining goes through shared memory, and doubles the instructions.) A program's threads share the scratch
+memory, so a barrier comes before and after each pass that writes.
 """
 
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
 import triton.language as tl
 
 from slotwise_kernels import sampling
 from slotwise_kernels.gpu.language import kernel
 
+WARPS = 16
+BLOCK = tl.constexpr(8192)  # entries in a tile of a pass over a long list
+SMALL_BLOCK = tl.constexpr(2048)  # entries in a tile of a pass that usually gets a short list
+VECTOR = tl.constexpr(4)  # entries in a 16-byte load
+
 LOGIT_LIMIT = tl.constexpr(sampling.LOGIT_LIMIT)
 INFINITY = tl.constexpr(float("inf"))
-GROUPS = tl.constexpr(128)  # of `floor_for_few`
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+def subroutine(function: Callable[..., object]) -> Any:
+    """A device function that is called, not inlined. Its arguments and results must be scalars.
+
+    Inlined, every pass has its indices hoisted out of the loops over rows and stages, and they spill.
+    """
+    return triton.jit(function, noinline=True)
+
+
+class Candidates(NamedTuple):
+    logits: tl.tensor  # a pointer
+    length: tl.tensor  # holes pad it to a multiple of VECTOR
+    floor: tl.tensor  # at least -LOGIT_LIMIT
+    alive: tl.tensor  # how many entries are not holes
+    top: tl.tensor  # the highest logit
+    scale: tl.tensor  # float64: the inverse of all temperatures so far
+
+
+class Scratch(NamedTuple):
+    """A program's own memory. Each array has room for the whole vocabulary."""
+
+    vocab: tl.tensor
+    logits: tl.tensor
+    tokens: tl.tensor  # each entry's token; unused until the list is shorter than the vocabulary
+    spare: tl.tensor  # a second list of logits
+    marks: tl.tensor  # a bit for each entry
+    places: tl.tensor  # the indices of the marked entries
 
 
 @kernel()
 def wide(value: tl.tensor) -> tl.tensor:
     return tl.full((), value, tl.float64)
+
+
+@kernel()
+def no_floor() -> tl.tensor:
+    return tl.full((), -LOGIT_LIMIT, tl.float32)
 
 
 @kernel()
@@ -28,245 +74,206 @@ def by_logit() -> tl.tensor:
 
 
 @kernel()
-def load_row(
-    logits: tl.tensor,
-    source: tl.tensor,
-    mask: tl.tensor,
-    masked: tl.tensor,
-    vocab: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Start from a row of logits. Returns the number of candidates (-1 if a logit is invalid) and the top."""
-    alive = tl.full((BLOCK,), 0, tl.int32)
-    top = tl.full((BLOCK,), -INFINITY, tl.float32)
-    tl.debug_barrier()
-    start = 0
-    while start < vocab:
-        at = start + tl.arange(0, BLOCK)
-        x = tl.load(source + at, at < vocab, -INFINITY)
-        words = tl.load(mask + (at >> 5), at < tl.where(masked, vocab, 0), -1)
-        kept = (x >= -LOGIT_LIMIT) & ((words >> (at & 31)) & 1 != 0)
-        top = tl.maximum(top, tl.where(x <= LOGIT_LIMIT, tl.where(kept, x, -INFINITY), INFINITY))
-        alive += kept.to(tl.int32)
-        tl.store(logits + at, tl.where(kept, x, -INFINITY))
-        start += BLOCK
-    tl.debug_barrier()
-    highest = tl.max(top)
-    return tl.where(highest == INFINITY, -1, tl.sum(alive)), highest
+def padded(count: tl.tensor) -> tl.tensor:
+    return ((count + (VECTOR - 1)) >> 2) * VECTOR
 
 
 @kernel()
-def keys_of(x: tl.tensor, centre: tl.tensor) -> tl.tensor:
+def scattered(start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Indices to load one by one. That is the layout of a scattered store, which then needs no conversion."""
+    return tl.max_contiguous(start + tl.arange(0, SIZE), 1)
+
+
+@kernel()
+def with_scale(row: Candidates, scale: tl.tensor) -> Candidates:
+    return Candidates(row.logits, row.length, row.floor, row.alive, row.top, scale)
+
+
+@kernel()
+def aligned(logits: tl.tensor) -> tl.tensor:
+    """The same pointer, known to allow 16-byte accesses. The compiler forgets that across calls."""
+    return tl.multiple_of((logits.to(tl.int64) & -16).to(logits.dtype), 16)
+
+
+@kernel()
+def vectors_at(row: Candidates, start: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The logits at `start + lanes`, which come in whole aligned vectors."""
+    return tl.load(aligned(row.logits + start) + lanes, lanes < padded(row.length - start), -INFINITY)
+
+
+@kernel()
+def logits_at(row: Candidates, at: tl.tensor) -> tl.tensor:
+    return tl.load(row.logits + at, at < row.length, -INFINITY)
+
+
+@kernel()
+def tile(row: Candidates, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return vectors_at(row, start, tl.arange(0, SIZE))
+
+
+@kernel()
+def tokens_at(row: Candidates, scratch: Scratch, at: tl.tensor) -> tl.tensor:
+    return tl.load(scratch.tokens + at, at < tl.where(row.length < scratch.vocab, row.length, 0), at)
+
+
+@kernel()
+def keys_of(row: Candidates, x: tl.tensor, centre: tl.tensor) -> tl.tensor:
     """What ranks entries, highest first. A hole's key is -inf."""
-    return tl.where(centre == INFINITY, x, -tl.abs(x - centre))
+    return tl.where(x >= row.floor, tl.where(centre == INFINITY, x, -tl.abs(x - centre)), -INFINITY)
 
 
 @kernel()
-def weights_of(x: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Probabilities, but for a factor that makes the largest 1."""
-    return tl.exp((x - top) * scale.to(tl.float32))
+def weights_of(row: Candidates, x: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Probabilities, but for a factor that makes the largest 1. With a scale of 0, sums of them count."""
+    return tl.where(wanted, tl.exp2((x - row.top) * (row.scale * LOG2_E).to(tl.float32)), 0.0)
 
 
 @kernel()
-def tokens_at(
-    tokens: tl.tensor, at: tl.tensor, wanted: tl.tensor, length: tl.tensor, vocab: tl.tensor
-) -> tl.tensor:
-    return tl.load(tokens + at, wanted & (at < tl.where(length < vocab, length, 0)), at)
+def _reduce_row(alive: tl.tensor, tops: tl.tensor) -> tuple[tl.tensor, ...]:
+    top = tl.max(tl.where(tops <= LOGIT_LIMIT, tops, INFINITY))
+    return tl.where(top == INFINITY, -1, tl.sum(alive)), top
+
+
+@subroutine
+def read_row(source: tl.tensor, vocab: tl.tensor) -> Candidates:
+    """Start from a row of whole aligned vectors, in place. `alive` is -1 if a logit is invalid."""
+    row = Candidates(source, vocab, no_floor(), vocab, no_floor(), wide(1))
+    counts = tl.full((BLOCK,), 0, tl.int32)
+    tops = tl.full((BLOCK,), -INFINITY, tl.float32)
+    ahead = tile(row, 0, BLOCK)
+    for start in range(0, vocab, BLOCK):
+        x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
+        tops = tl.maximum(tops, x, propagate_nan=tl.PropagateNan.ALL)
+        counts += (x >= -LOGIT_LIMIT).to(tl.int32)
+    alive, top = _reduce_row(counts, tops)
+    return Candidates(source, vocab, no_floor(), alive, top, wide(1))
+
+
+@subroutine
+def copy_row(source: tl.tensor, scratch: Scratch, mask: tl.tensor, masked: tl.tensor) -> Candidates:
+    """As `read_row`, but from a copy of any row, with holes where the mask has no bit."""
+    vocab, words, bits = scratch.vocab, tl.arange(0, BLOCK // 32)[:, None], tl.arange(0, 32)[None, :]
+    mask_words = tl.where(masked, (vocab + 31) // 32, 0)
+    lanes = 32 * words + bits
+    counts = tl.full((BLOCK // 32, 32), 0, tl.int32)
+    tops = tl.full((BLOCK // 32, 32), -INFINITY, tl.float32)
+    tl.debug_barrier()
+    ahead = tl.load(source + lanes, lanes < vocab, -INFINITY)
+    allowed_ahead = tl.load(mask + words, words < mask_words, -1)
+    for start in range(0, vocab, BLOCK):
+        end, word = start + BLOCK, (start + BLOCK) // 32
+        x, ahead = ahead, tl.load(source + end + lanes, lanes < vocab - end, -INFINITY)
+        allowed, allowed_ahead = allowed_ahead, tl.load(mask + word + words, words < mask_words - word, -1)
+        kept = (allowed & (1 << bits) != 0) & (x >= -LOGIT_LIMIT)
+        tops = tl.maximum(tops, tl.where(x <= LOGIT_LIMIT, tl.where(kept, x, -INFINITY), INFINITY))
+        counts += kept.to(tl.int32)
+        tl.store(aligned(scratch.logits + start) + lanes, tl.where(kept, x, -INFINITY))
+    tl.debug_barrier()
+    alive, top = _reduce_row(counts, tops)
+    return Candidates(scratch.logits, padded(vocab), no_floor(), alive, top, wide(1))
+
+
+@subroutine
+def rewrite(row: Candidates, scratch: Scratch, centre: tl.tensor, low: tl.tensor) -> Candidates:
+    """Move the list to the scratch memory, with -inf for each key under `low`. `alive` and `top` stay."""
+    tl.debug_barrier()
+    ahead = tile(row, 0, BLOCK)
+    for start in range(0, row.length, BLOCK):
+        x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
+        kept = keys_of(row, x, centre) >= low
+        tl.store(aligned(scratch.logits + start) + tl.arange(0, BLOCK), tl.where(kept, x, -INFINITY))
+    tl.debug_barrier()
+    return Candidates(scratch.logits, row.length, no_floor(), row.alive, row.top, row.scale)
 
 
 @kernel()
-def extremes(
-    logits: tl.tensor, length: tl.tensor, centre: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The candidates' lowest and highest key."""
-    low = tl.full((BLOCK,), INFINITY, tl.float32)
-    high = -low
-    start = 0
-    while start < length:
-        keys = keys_of(tl.load(logits + start + tl.arange(0, BLOCK)), centre)
-        low = tl.minimum(low, tl.where(keys > -INFINITY, keys, INFINITY))
-        high = tl.maximum(high, keys)
-        start += BLOCK
-    return tl.min(low), tl.max(high)
+def writable(row: Candidates, scratch: Scratch) -> Candidates:
+    """The same candidates, in a list whose entries may be given any value."""
+    if (row.logits.to(tl.int64) != scratch.logits.to(tl.int64)) | (row.floor > -LOGIT_LIMIT):
+        row = rewrite(row, scratch, by_logit(), row.floor)
+    return row
 
 
-@kernel()
-def weigh(
-    logits: tl.tensor, length: tl.tensor, top: tl.tensor, scale: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The total weight, and the expected logit less the top one."""
-    weights = tl.full((BLOCK,), 0, tl.float32)  # a lane adds a few dozen terms; float64 adds the lanes
-    moments = tl.full((BLOCK,), 0, tl.float32)
-    start = 0
-    while start < length:
-        x = tl.load(logits + start + tl.arange(0, BLOCK))
-        weight = weights_of(x, top, scale)
-        weights += weight
-        moments += weight * tl.where(weight > 0, x - top, 0.0)
-        start += BLOCK
-    total = tl.sum(weights.to(tl.float64))
-    return total, tl.sum(moments.to(tl.float64)) / total
+@subroutine
+def highest(row: Candidates) -> tl.tensor:
+    """The top logit, after edits that may have lowered it."""
+    tops = tl.full((BLOCK,), -INFINITY, tl.float32)
+    ahead = tile(row, 0, BLOCK)
+    for start in range(0, row.length, BLOCK):
+        x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
+        tops = tl.maximum(tops, x)
+    return tl.max(tops)
 
 
-@kernel()
-def split(
-    logits: tl.tensor,
-    length: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    centre: tl.tensor,
-    pivot: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The weight, number and lowest of the keys from `pivot` up, and the highest of the other keys."""
-    mass = tl.full((BLOCK,), 0, tl.float32)
-    count = tl.full((BLOCK,), 0, tl.int32)
-    low = tl.full((BLOCK,), INFINITY, tl.float32)
-    high = -low
-    start = 0
-    while start < length:
-        x = tl.load(logits + start + tl.arange(0, BLOCK))
-        keys = keys_of(x, centre)
-        above = keys >= pivot
-        mass += tl.where(above, weights_of(x, top, scale), 0.0)
+@subroutine
+def weigh(row: Candidates) -> tl.tensor:
+    """The total weight."""
+    weights = tl.full((BLOCK,), 0, tl.float32)
+    ahead = tile(row, 0, BLOCK)
+    for start in range(0, row.length, BLOCK):
+        x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
+        weights += weights_of(row, x, x >= row.floor)
+    return tl.sum(weights).to(tl.float64)
+
+
+@subroutine
+def mark(row: Candidates, scratch: Scratch, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Mark the logits from `low` to `high`, both included. Returns the weight and number of those above."""
+    low, bits = tl.maximum(low, row.floor), tl.arange(0, 32)[None, :]
+    lanes = 32 * tl.arange(0, BLOCK // 32)[:, None] + bits
+    mass = tl.full((BLOCK // 32, 32), 0, tl.float32)
+    count = tl.full((BLOCK // 32, 32), 0, tl.int32)
+    tl.debug_barrier()
+    ahead = vectors_at(row, 0, lanes)
+    for start in range(0, row.length, BLOCK):
+        x, ahead = ahead, vectors_at(row, start + BLOCK, lanes)
+        above = x > high
+        mass += weights_of(row, x, above)
         count += above.to(tl.int32)
-        low = tl.minimum(low, tl.where(above, keys, INFINITY))
-        high = tl.maximum(high, tl.where(above, -INFINITY, keys))
-        start += BLOCK
-    return tl.sum(mass.to(tl.float64)), tl.sum(count), tl.min(low), tl.max(high)
-
-
-@kernel()
-def compact(
-    target: tl.tensor,
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    vocab: tl.tensor,
-    centre: tl.tensor,
-    floor: tl.tensor,
-    BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> tl.tensor:
-    """Move the logits whose key is at least `floor` to `target`, and with TOKENS their tokens too."""
-    kept = 0
-    start = 0
-    while start < length:
-        at = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + at)
-        keep = keys_of(x, centre) >= floor
-        if TOKENS:
-            moved = tokens_at(tokens, at, keep, length, vocab)
-        places = kept + tl.cumsum(keep.to(tl.int32), 0) - 1
-        tl.debug_barrier()
-        tl.store(target + places, x, keep)
-        if TOKENS:
-            tl.store(tokens + places, moved, keep)
-        kept += tl.sum(keep.to(tl.int32))
-        start += BLOCK
-    tl.store(target + kept + tl.arange(0, BLOCK), -INFINITY)
+        marks = tl.sum(tl.where((x >= low) & ~above, 1 << bits, 0), 1)
+        tl.store(scratch.marks + start // 32 + tl.arange(0, BLOCK // 32), marks)
     tl.debug_barrier()
-    return kept
+    return tl.sum(mass).to(tl.float64), tl.sum(count)
 
 
 @kernel()
-def floor_for_few(logits: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """A logit that GROUPS candidates reach, or else all do, and seldom many times more. One pass.
-
-    It deals the entries out into groups, and takes the lowest of the groups' highest.
-    """
-    high = tl.full((BLOCK,), -LOGIT_LIMIT, tl.float32)
-    start = 0
-    while start < length:
-        high = tl.maximum(high, tl.load(logits + start + tl.arange(0, BLOCK)))
-        start += BLOCK
-    return tl.min(tl.max(tl.reshape(high, (BLOCK // GROUPS, GROUPS)), 0))
+def _count_bits(words: tl.tensor) -> tl.tensor:
+    words -= (words >> 1) & 0x55555555
+    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
+    return (((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24
 
 
-@kernel()
-def keep_best(
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    alive: tl.tensor,
-    vocab: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    centre: tl.tensor,
-    mass: tl.tensor,
-    count: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """Keep the fewest entries, by key and then by token, that have both this weight and this number.
-
-    A bisection on the key, whose ends snap to keys that occur. Returns the new length and `alive`.
-    """
-    if (mass <= 0) & (centre == INFINITY) & (count <= GROUPS) & (length > BLOCK):
-        floor = floor_for_few(logits, length, BLOCK)
-        length = compact(logits, logits, tokens, length, vocab, centre, floor, BLOCK, True)
-        alive = length
-    low, high = extremes(logits, length, centre, BLOCK)
-    if (mass <= 0) & (count == 1):
-        low = high
-    mass_above = wide(0)  # of the keys above `high`
-    count_above = 0
-    while low < high:
-        pivot = ((low.to(tl.float64) + high.to(tl.float64)) * 0.5).to(tl.float32)
-        pivot = tl.where(pivot > low, pivot, high)
-        part_mass, part_count, lowest_in, highest_out = split(
-            logits, length, top, scale, centre, pivot, BLOCK
-        )
-        if (part_mass >= mass) & (part_count >= count):
-            low = lowest_in
-            if (4 * part_count <= length) & (length > BLOCK):
-                length = compact(logits, logits, tokens, length, vocab, centre, low, BLOCK, True)
-        else:
-            high = highest_out
-            mass_above = part_mass
-            count_above = part_count
-    length = compact(logits, logits, tokens, length, vocab, centre, low, BLOCK, True)
-    alive = length
-
-    # If several entries have the boundary's key, lower tokens go first, for as long as more are needed.
-    start = tl.where(length > count_above + 1, 0, length)
-    while start < length:
-        at = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + at)
-        tied = keys_of(x, centre) == low
-        weight = tl.where(tied, weights_of(x, top, scale), 0.0).to(tl.float64)
-        enough = mass_above + (tl.cumsum(weight, 0) - weight) >= mass
-        cut = tied & enough & (count_above + tl.cumsum(tied.to(tl.int32), 0) > count)
-        tl.debug_barrier()
-        tl.store(logits + at, -INFINITY, cut)
-        mass_above += tl.sum(weight)
-        count_above += tl.sum(tied.to(tl.int32))
-        alive -= tl.sum(cut.to(tl.int32))
-        start += BLOCK
+@subroutine
+def list_marked(row: Candidates, scratch: Scratch, most: tl.tensor) -> tl.tensor:
+    """Count the marks, and unless there are over `most`, write their indices to `places`, in order."""
+    marked = 0
+    for start in range(0, row.length, 32 * 2 * SMALL_BLOCK):
+        word = scattered(start // 32, 2 * SMALL_BLOCK)
+        marks = tl.load(scratch.marks + word, 32 * word < row.length, 0)
+        counts = _count_bits(marks)
+        places = marked + tl.cumsum(counts, 0) - counts
+        marked += tl.sum(counts)
+        for taken in range(tl.where(marked <= most, tl.max(counts), 0)):  # each word's lowest bit in turn
+            rest = marks & (marks - 1)
+            bit = _count_bits((marks ^ rest) - 1)
+            tl.store(scratch.places + places + taken, 32 * word + bit, marks != 0)
+            marks = rest
     tl.debug_barrier()
-    return length, alive
+    return marked
 
 
-@kernel()
-def sort_descending(values: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """A bitonic sort in which every exchange puts the higher value first, so that it needs no padding."""
-    size = 1
-    while size < count:
-        size *= 2
-    run = 1
-    while run < count:
-        distance = run
-        while distance > 0:
-            start = 0
-            while 2 * start < size:
-                pair = start + tl.arange(0, BLOCK)
-                first = 2 * pair - (pair & (distance - 1))
-                second = first ^ tl.where(distance == run, 2 * run - 1, distance)
-                left = tl.load(values + first, second < count, 0.0)
-                right = tl.load(values + second, second < count, 0.0)
-                tl.debug_barrier()
-                tl.store(values + first, right, right > left)
-                tl.store(values + second, left, right > left)
-                start += BLOCK
+@subroutine
+def gather(row: Candidates, scratch: Scratch, count: tl.tensor, COMPACT: tl.constexpr) -> Candidates:
+    """The entries at `places`, as a second list in `spare`; or with COMPACT, in place of `row`."""
+    target = scratch.logits if COMPACT else scratch.spare
+    for start in range(0, count, SMALL_BLOCK):
+        at = scattered(start, SMALL_BLOCK)
+        places = tl.load(scratch.places + at, at < count, scratch.vocab + VECTOR)
+        x = logits_at(row, places)
+        if COMPACT:
+            tokens = tokens_at(row, scratch, places)  # the padding's are beyond the vocabulary
             tl.debug_barrier()
-            distance = distance >> 1
-        run *= 2
+            tl.store(scratch.tokens + at, tokens, at < padded(count))
+        tl.store(target + at, x, at < padded(count))
+    tl.debug_barrier()
+    return Candidates(target, padded(count), no_floor(), count, row.top, row.scale)

@@ -7,19 +7,23 @@ from slotwise_kernels import sampling_table as layout
 from slotwise_kernels.gpu.language import kernel
 from slotwise_kernels.gpu.sampler_candidates import (
     INFINITY,
-    LOGIT_LIMIT,
+    SMALL_BLOCK,
+    VECTOR,
+    Candidates,
+    Scratch,
     by_logit,
-    compact,
-    extremes,
-    floor_for_few,
-    keep_best,
-    load_row,
-    sort_descending,
-    split,
+    copy_row,
+    logits_at,
+    no_floor,
+    read_row,
+    scattered,
+    subroutine,
     tokens_at,
     weigh,
     wide,
+    with_scale,
 )
+from slotwise_kernels.gpu.sampler_cuts import keep_best, keep_from
 from slotwise_kernels.gpu.sampler_stages import (
     LN_2,
     deviation,
@@ -27,8 +31,11 @@ from slotwise_kernels.gpu.sampler_stages import (
     edit,
     exclude_top,
     floor_at,
+    floor_for_few,
+    mean_gap,
     mirostat_count,
     pick,
+    rank,
     tail_free_count,
     uniform,
 )
@@ -59,32 +66,33 @@ TOKEN, CANDIDATES, FINAL_LOGPROB, LOGPROB, LISTED, TOP = _constants(
 NOT_FINITE, NONE_LEFT = _constants(layout.TOKEN_NOT_FINITE, layout.TOKEN_NONE_LEFT)
 
 
-@kernel("rows", "columns")
+@kernel("drawn", "table_bytes", "rows", "columns")
 def sample_rows(
     table: tl.tensor,
     sources: tl.tensor,
-    results: tl.tensor,
     drawn: tl.tensor,
-    scratch: tl.tensor,
+    memory: tl.tensor,
+    table_bytes: tl.tensor,
     rows: tl.tensor,
     vocab: tl.tensor,
     source_stride: tl.tensor,
     columns: tl.tensor,
     room: tl.tensor,
-    BLOCK: tl.constexpr,
 ) -> None:
-    """table: int32, from `pack_draws`; sources: float32 [rows, vocab]; results: float64 [rows, columns].
+    """table: int32, from `pack_draws`. The results follow it, as float64 [rows, columns].
 
+    sources: float32 [rows, vocab], the logits.
     drawn: int64 [rows], each row's token, or 0 if it has none.
-    scratch: float32 [programs, 3, room], where room is at least vocab + BLOCK.
+    memory: float32 [programs, 4 * room + room / 32], where room is vocab rounded up to whole tiles.
     """
-    logits = scratch + tl.program_id(0).to(tl.int64) * 3 * room
-    tokens = (logits + room).to(tl.pointer_type(tl.int32))
+    own = memory + tl.program_id(0).to(tl.int64) * (4 * room + room // 32)
+    words = own.to(tl.pointer_type(tl.int32))
+    scratch = Scratch(vocab, own, words + room, own + 2 * room, words + 4 * room, words + 3 * room)
+    results = (table + table_bytes // 4).to(tl.pointer_type(tl.float64))
     index = tl.program_id(0)
     while index < rows:
         source, result = sources + index.to(tl.int64) * source_stride, results + index * columns
-        row = table + index * ROW_WORDS
-        token = _sample_row(table, row, source, result, logits, tokens, logits + 2 * room, vocab, BLOCK)
+        token = _sample_row(table, table + index * ROW_WORDS, source, result, scratch)
         tl.store(result + TOKEN, token.to(tl.float64))
         tl.store(drawn + index, tl.maximum(token, 0).to(tl.int64))
         index += tl.num_programs(0)
@@ -101,174 +109,140 @@ def _float64_at(words: tl.tensor) -> tl.tensor:
 
 
 @kernel()
-def _chance(row: tl.tensor, purpose: tl.tensor) -> tl.tensor:
-    seed = tl.load(row.to(tl.pointer_type(tl.int64)))
-    return uniform(seed, tl.load(row + CHOICE), tl.load(row + POSITION), purpose)
+def _chance(draw: tl.tensor, purpose: tl.tensor) -> tl.tensor:
+    seed = tl.load(draw.to(tl.pointer_type(tl.int64)))
+    return uniform(seed, tl.load(draw + CHOICE), tl.load(draw + POSITION), purpose)
 
 
 @kernel()
-def _logprob(logit: tl.tensor, top: tl.tensor, scale: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (logit.to(tl.float64) - top.to(tl.float64)) * scale - tl.log(total)
+def _logprob(row: Candidates, logit: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return (logit.to(tl.float64) - row.top.to(tl.float64)) * row.scale - tl.log(total)
+
+
+@kernel()
+def _load(
+    source: tl.tensor, scratch: Scratch, mask: tl.tensor, masked: tl.tensor, edited: tl.tensor
+) -> Candidates:
+    """Read a row in place if it can be. One that will be edited is copied at once, which saves a pass."""
+    if masked | edited | (source.to(tl.int64) % 16 != 0) | (scratch.vocab % VECTOR != 0):
+        row: Candidates = copy_row(source, scratch, mask, masked)
+    else:
+        row = read_row(source, scratch.vocab)
+    return row
 
 
 @kernel()
 def _sample_row(
-    table: tl.tensor,
-    row: tl.tensor,
-    source: tl.tensor,
-    result: tl.tensor,
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    spare: tl.tensor,
-    vocab: tl.tensor,
-    BLOCK: tl.constexpr,
+    table: tl.tensor, draw: tl.tensor, source: tl.tensor, result: tl.tensor, scratch: Scratch
 ) -> tl.tensor:
-    chain = _offset(table, row + CHAIN)
-    token = tl.load(row + SCORED)
+    chain = _offset(table, draw + CHAIN)
+    token, biases = tl.load(draw + SCORED), tl.load(draw + BIAS + 1)
+    stages_left, min_keep = tl.load(chain + NUM_STAGES), tl.load(chain + MIN_KEEP)
+    wanted = tl.load(chain + TOP_LOGPROBS)
     drawing = token < 0
-    masked = drawing & (tl.load(row + MASK) != 0)
-    alive, top = load_row(logits, source, _offset(table, row + MASK), masked, vocab, BLOCK)
-    length, scale, total = vocab, wide(1), wide(1)
+    masked = drawing & (tl.load(draw + MASK) != 0)
+    edited = drawing & (biases + tl.load(draw + SEEN + 1) + tl.load(draw + REPEATS + 1) > 0)
+    row = _load(source, scratch, _offset(table, draw + MASK), masked, edited)
+    if drawing & (row.alive > 0) & (biases > 0):
+        row = edit(row, scratch, _offset(table, draw + BIAS), biases, wide(1), wide(-1), wide(0))
 
-    biases = tl.load(row + BIAS + 1)
-    if drawing & (alive > 0) & (biases > 0):
-        edits = _offset(table, row + BIAS)
-        alive -= edit(logits, tokens, length, vocab, scale, edits, biases, scale, -scale, wide(0), BLOCK // 4)
-        top = extremes(logits, length, by_logit(), BLOCK)[1]
-
-    if alive <= 0:
-        token = tl.where(alive < 0, NOT_FINITE, NONE_LEFT)
+    if row.alive <= 0:
+        token = tl.where(row.alive < 0, NOT_FINITE, NONE_LEFT)
     else:
+        total = wide(1)
         if drawing:
-            stage, min_keep = chain + CHAIN_WORDS, tl.load(chain + MIN_KEEP)
-            stages_left = tl.load(chain + NUM_STAGES)
-            while (stages_left > 0) & (alive > 1):
-                length, alive, top, scale = _apply(
-                    table,
-                    row,
-                    stage,
-                    min_keep,
-                    logits,
-                    tokens,
-                    spare,
-                    length,
-                    alive,
-                    vocab,
-                    top,
-                    scale,
-                    BLOCK,
-                )
+            stage = chain + CHAIN_WORDS
+            while (stages_left > 0) & (row.alive > 1):
+                row = _apply(table, draw, stage, min_keep, row, scratch)
                 stage += 8
                 stages_left -= 1
-            total = weigh(logits, length, top, scale, BLOCK)[0]
-            chance = _chance(row, tl.full((), DRAW_PURPOSE, tl.int32))
-            index = pick(logits, length, top, scale, chance * total, BLOCK)
-            token = tokens_at(tokens, index, drawing, length, vocab)
-            logprob = _logprob(tl.load(logits + index), top, scale, total)
+            index, total = pick(row, _chance(draw, tl.full((), DRAW_PURPOSE, tl.int32)))
+            token = tokens_at(row, scratch, index)
+            logprob = _logprob(row, tl.load(row.logits + index), total)
             tl.store(result + FINAL_LOGPROB, logprob)
             tl.store(result + LOGPROB, logprob)
-        tl.store(result + CANDIDATES, tl.where(drawing, alive, 0).to(tl.float64))
+        tl.store(result + CANDIDATES, tl.where(drawing, row.alive, 0).to(tl.float64))
 
-        wanted = tl.load(chain + TOP_LOGPROBS)
         if wanted >= 0:
             if (drawing == 0) | (tl.load(chain + POST_SAMPLING) == 0):
-                alive, top = load_row(logits, source, table, wanted < 0, vocab, BLOCK)
-                length, scale = vocab, wide(1)
-                total = weigh(logits, length, top, scale, BLOCK)[0]
-                tl.store(result + LOGPROB, _logprob(tl.load(source + token), top, scale, total))
-            _list_likeliest(result, wanted, logits, tokens, length, alive, vocab, top, scale, total, BLOCK)
+                if drawing:
+                    row = _load(source, scratch, table, wanted < 0, wanted < 0)
+                total = weigh(row)
+                tl.store(result + LOGPROB, _logprob(row, tl.load(source + token), total))
+            _list_likeliest(result, wanted, row, scratch, total)
     return token
 
 
-@kernel()
+@subroutine
 def _list_likeliest(
-    result: tl.tensor,
-    count: tl.tensor,
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    length: tl.tensor,
-    alive: tl.tensor,
-    vocab: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    total: tl.tensor,
-    BLOCK: tl.constexpr,
+    result: tl.tensor, count: tl.tensor, row: Candidates, scratch: Scratch, total: tl.tensor
 ) -> None:
-    if (count > 0) & (count < alive):
-        length, alive = keep_best(
-            logits, tokens, length, alive, vocab, top, scale, by_logit(), wide(0), count, BLOCK
-        )
+    if (count > 0) & (count < row.alive):
+        row = keep_best(row, scratch, by_logit(), wide(0), total, count)
     listed = 0
-    start = 0
-    while (start < length) & (count > 0):
-        at = start + tl.arange(0, BLOCK)
-        x = tl.load(logits + at)
-        places = listed + tl.cumsum((x > -INFINITY).to(tl.int32), 0) - 1
-        kept = (x > -INFINITY) & (places < count)
-        tl.store(result + TOP + 2 * places, tokens_at(tokens, at, kept, length, vocab).to(tl.float64), kept)
-        tl.store(result + TOP + 2 * places + 1, _logprob(x, top, scale, total), kept)
+    for start in range(0, tl.where(count > 0, row.length, 0), SMALL_BLOCK):
+        at = scattered(start, SMALL_BLOCK)
+        x = logits_at(row, at)
+        places = listed + tl.cumsum((x >= row.floor).to(tl.int32), 0) - 1
+        kept = (x >= row.floor) & (places < count)
+        tl.store(result + TOP + 2 * places, tokens_at(row, scratch, at).to(tl.float64), kept)
+        tl.store(result + TOP + 2 * places + 1, _logprob(row, x, total), kept)
         listed += tl.sum(kept.to(tl.int32))
-        start += BLOCK
     tl.store(result + LISTED, tl.cast(listed, tl.float64))
 
 
 @kernel()
 def _apply(
     table: tl.tensor,
-    row: tl.tensor,
+    draw: tl.tensor,
     stage: tl.tensor,
     min_keep: tl.tensor,
-    logits: tl.tensor,
-    tokens: tl.tensor,
-    spare: tl.tensor,
-    length: tl.tensor,
-    alive: tl.tensor,
-    vocab: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+    row: Candidates,
+    scratch: Scratch,
+) -> Candidates:
     """Run one stage. A filter states what it keeps: all from a `floor` up, or the best by mass and count."""
     kind = _float64_at(stage).to(tl.int32)
     first, second, third = _float64_at(stage + 2), _float64_at(stage + 4), _float64_at(stage + 6)
+    alive, top, scale = row.alive, row.top, row.scale
     floor, centre, mass, count = -by_logit(), by_logit(), wide(0), alive
 
     if kind == XTC:
-        kind = tl.where(_chance(row, third.to(tl.int32)) < first, kind, -1)
-    total, mean_gap = wide(1), wide(0)
+        kind = tl.where(_chance(draw, third.to(tl.int32)) < first, kind, -1)
+    total, gap = wide(1), wide(0)
     dynamic = (kind == TEMPERATURE) & (second > 0)
     if dynamic | (kind == TYP_P) | (kind == TOP_P) | (kind == XTC) | (kind == MIROSTAT_2):
-        total, mean_gap = weigh(logits, length, top, scale, BLOCK)
+        total = weigh(row)
+    if dynamic | (kind == TYP_P):
+        gap = mean_gap(row, total)
 
     if (kind == PENALTIES) | (kind == DRY):
-        field = row + tl.where(kind == DRY, REPEATS, SEEN)
+        field = draw + tl.where(kind == DRY, REPEATS, SEEN)
         repeat, frequency = tl.where(kind == DRY, 1.0, first), tl.where(kind == DRY, 1.0, second)
-        edits, listed = _offset(table, field), tl.load(field + 1)
-        edit(logits, tokens, length, vocab, scale, edits, listed, repeat, frequency, third, BLOCK // 4)
+        if tl.load(field + 1) > 0:
+            row = edit(row, scratch, _offset(table, field), tl.load(field + 1), repeat, frequency, third)
     elif kind == TEMPERATURE:
         if dynamic:
-            first = dynamic_temperature(tl.log(total) - mean_gap * scale, alive, first, second, third)
+            first = dynamic_temperature(tl.log(total) - gap * scale, alive, first, second, third)
         if first * TEMPERATURE_LIMIT < scale:
             count = tl.minimum(alive, 1)
         else:
-            scale = tl.maximum(scale / first, 1 / TEMPERATURE_LIMIT)
+            row = with_scale(row, tl.maximum(scale / first, 1 / TEMPERATURE_LIMIT))
     elif kind == TOP_N_SIGMA:
-        floor = floor_at(top, -first * deviation(logits, length, alive, top, BLOCK))
+        floor = floor_at(top, -first * deviation(row))
         count = tl.minimum(alive, 1)
     elif kind == TOP_K:
         count = tl.minimum(first, alive.to(tl.float64)).to(tl.int32)
     elif (kind == TFS_Z) | (kind == MIROSTAT_1):
-        lowest = tl.full((), -LOGIT_LIMIT, tl.float32)
+        lowest = no_floor()
         if kind == MIROSTAT_1:
-            lowest = floor_for_few(logits, length, BLOCK)
-        ranked = compact(spare, logits, tokens, length, vocab, centre, lowest, BLOCK, False)
-        sort_descending(spare, ranked, BLOCK // 2)
+            lowest = floor_for_few(row)
+        ranked = rank(row, scratch, lowest)
         if kind == MIROSTAT_1:
-            count = mirostat_count(spare, alive, vocab, scale, _float64_at(row + MU))
+            count = mirostat_count(ranked, alive, scratch.vocab, scale, _float64_at(draw + MU))
         else:
-            count = tail_free_count(spare, alive, top, scale, first, min_keep, BLOCK // 4)
+            count = tail_free_count(ranked, alive, top, scale, first, min_keep)
     elif kind == TYP_P:
-        centre, count = (top.to(tl.float64) + mean_gap).to(tl.float32), min_keep
+        centre, count = (top.to(tl.float64) + gap).to(tl.float32), min_keep
         # The next float64, since the mass is to be exceeded, not just reached.
         mass = (tl.abs(first * total).to(tl.int64, bitcast=True) + 1).to(tl.float64, bitcast=True)
     elif kind == TOP_P:
@@ -276,25 +250,14 @@ def _apply(
     elif kind == MIN_P:
         floor, count = floor_at(top, tl.log(first) / scale), min_keep
     elif kind == XTC:
-        threshold = floor_at(top, tl.log(second * total) / scale)
-        above = split(logits, length, top, scale, centre, threshold, BLOCK)
-        if (above[1] > 1) & (alive - (above[1] - 1) >= min_keep):
-            exclude_top(logits, length, above[2], BLOCK)
-            alive -= above[1] - 1
+        row = exclude_top(row, scratch, floor_at(top, tl.log(second * total) / scale), min_keep)
     elif kind == MIROSTAT_2:
-        floor = floor_at(top, (tl.log(total) - _float64_at(row + MU) * LN_2) / scale)
+        floor = floor_at(top, (tl.log(total) - _float64_at(draw + MU) * LN_2) / scale)
         count = tl.minimum(alive, 1)
 
-    reaching = (floor <= top).to(tl.int32)  # at least
-    if (floor > -INFINITY) & (count > 1):
-        reaching = split(logits, length, top, scale, centre, floor, BLOCK)[1]
-    if (floor > -INFINITY) & (reaching >= count):
-        length = compact(logits, logits, tokens, length, vocab, centre, floor, BLOCK, True)
-        alive = length
-    elif count < alive:
-        length, alive = keep_best(
-            logits, tokens, length, alive, vocab, top, scale, centre, mass, count, BLOCK
-        )
-    if (kind == PENALTIES) | (kind == DRY) | (kind == TYP_P) | (kind == XTC):
-        top = extremes(logits, length, by_logit(), BLOCK)[1]
-    return length, alive, top, scale
+    done = count >= alive
+    if (floor > -INFINITY) & (count < alive):
+        row, done = keep_from(row, scratch, floor, count)
+    if done == 0:
+        row = keep_best(row, scratch, centre, mass, total, count)
+    return row
