@@ -14,6 +14,7 @@ from string import ascii_lowercase
 from unittest.mock import patch
 
 import numpy as np
+import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from triton.runtime.jit import KernelInterface
@@ -108,6 +109,11 @@ class StubDevice(HostDevice):
         def launch(*arguments, **options):
             if not self.capturing:
                 self.launches[name] += 1
+                return
+            # PyTorch's operations do run during a capture, and some take a kernel's output as indices.
+            for argument in (*arguments, *options.values()):
+                if torch.is_tensor(argument) and not argument.is_floating_point():
+                    argument.zero_()
 
         return launch
 
