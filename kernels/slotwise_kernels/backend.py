@@ -71,7 +71,8 @@ class Decoder(Protocol):
         """Write the chunks' keys and values, and sample their outputs in order.
 
         `draws` has one entry for each output, or is empty to compute logits alone.
-        In each layer all keys are written before any is read.
+        In each layer all keys are written before any is read. The caller may change the chunks once this
+        returns, and the draws once it has their result.
         """
 
     def add_adapter(self, name: str, adapter: Adapter) -> int:

@@ -17,6 +17,7 @@ ROW_WORDS = 16
 # A count follows each list's offset. MU is a float64, and takes two words.
 SEED_LOW, SEED_HIGH, CHOICE, POSITION, CHAIN, MASK, BIAS, _, SEEN, _, REPEATS, _, SCORED, _, MU = range(15)
 _ROW = struct.Struct("=Q2I9i4xd")
+_PLAIN_ROW = struct.Struct("=Q2Ii28xi12x")  # the same for a draw that has only a chain; faster to pack
 # The words at a chain's offset; its stages follow them.
 NUM_STAGES, MIN_KEEP, TOP_LOGPROBS, POST_SAMPLING, CHAIN_WORDS = range(5)
 
@@ -35,31 +36,26 @@ def pack_draws(draws: Sequence[Draw]) -> tuple[bytearray, int]:
         packed = chain.packed
         parts.append(packed)
         end += len(packed)
-        # Written out for each list, since a loop over them would double the time of a plain draw.
-        mask_at = bias_at = num_bias = seen_at = num_seen = repeats_at = num_repeats = 0
-        if draw.mask is not None:
-            parts += (draw.mask, bytes(-len(draw.mask) % 8))
-            mask_at, end = end, end + len(draw.mask) + len(parts[-1])
-        if draw.bias is not None:
-            parts += draw.bias
-            bias_at, num_bias = end, len(draw.bias.tokens)
-            end += 8 * num_bias
-        if draw.seen is not None:
-            parts += draw.seen
-            seen_at, num_seen = end, len(draw.seen.tokens)
-            end += 8 * num_seen
-        if draw.repeats is not None:
-            parts += draw.repeats
-            repeats_at, num_repeats = end, len(draw.repeats.tokens)
-            end += 8 * num_repeats
-        scored = -1 if draw.scored_token is None else draw.scored_token
-        row = _ROW.pack(
-            draw.seed, draw.choice, draw.position, chain_at, mask_at, bias_at, num_bias, seen_at, num_seen,
-            repeats_at, num_repeats, scored, draw.mirostat_mu or 0.0,
-        )  # fmt: skip
-        rows.append(row)
         if chain.top_logprobs:
             most_listed = max(most_listed, chain.top_logprobs)
+        unedited = draw.mask is None and draw.bias is None and draw.seen is None and draw.repeats is None
+        if unedited and draw.scored_token is None and draw.mirostat_mu is None:
+            rows.append(_PLAIN_ROW.pack(draw.seed, draw.choice, draw.position, chain_at, -1))
+            continue
+        places = [chain_at, 0]
+        if draw.mask is not None:
+            places[1] = end
+            parts += (draw.mask, bytes(-len(draw.mask) % 8))
+            end += len(draw.mask) + len(parts[-1])
+        for edits in (draw.bias, draw.seen, draw.repeats):
+            if edits is None:
+                places += (0, 0)
+            else:
+                places += (end, len(edits.tokens))
+                parts += edits
+                end += 8 * places[-1]
+        scored = -1 if draw.scored_token is None else draw.scored_token
+        rows.append(_ROW.pack(draw.seed, draw.choice, draw.position, *places, scored, draw.mirostat_mu or 0))
     return bytearray().join(rows + parts), TOP + 2 * most_listed
 
 

@@ -43,7 +43,7 @@ class BlockTable:
     Blocks written after a shift are of use to no other request. They are published only on preemption.
     """
 
-    def __init__(self, pool: BlockPool, policy: ContextPolicy, tokens: list[int], root: bytes) -> None:
+    def __init__(self, pool: BlockPool, policy: ContextPolicy, tokens: "array[int]", root: bytes) -> None:
         """`tokens` stays the sequence's, which only ever appends to it."""
         self._pool, self._policy, self._tokens, self._root = pool, policy, tokens, root
         self._kept_blocks = blocks_for(policy.n_keep)
@@ -54,6 +54,7 @@ class BlockTable:
         self.table_id = next(_table_ids)  # renewed whenever `blocks` changes other than by appending
         self.gap_blocks = 0
         self.capacity = 0  # the first position that has no block
+        self.next_commit = 0  # `commit` has nothing to do for fewer written positions
 
     def match(self, max_position: int) -> Match:
         """The furthest that the cache can take this sequence, which holds no blocks.
@@ -83,7 +84,7 @@ class BlockTable:
             self._pool.share(block)
         self.blocks, self.table_id = match.blocks, next(_table_ids)
         self.gap_blocks = self._gap_at(match.position)
-        self.capacity = match.position
+        self.capacity = self.next_commit = match.position
         self._num_published = match.position // BLOCK_TOKENS
 
     def shortfall(self, end: int) -> int:
@@ -97,13 +98,14 @@ class BlockTable:
 
     def commit(self, written: int) -> None:
         """The positions before `written` are final: publish full blocks, and free those out of sight."""
-        while (number := self._num_published) < written // BLOCK_TOKENS and number < self._unshifted_blocks:
+        for number in range(self._num_published, min(written // BLOCK_TOKENS, self._unshifted_blocks)):
             self._pool.publish(self.blocks[self._index(number)], self._key(number))
             self._num_published += 1
         if written >= self._policy.n_ctx and (count := self._gap_at(written) - self.gap_blocks) > 0:
             first = self._kept_blocks
             self._release(first, first + count, self._unshifted_blocks)
             self.gap_blocks += count
+        self.next_commit = min((written // BLOCK_TOKENS + 1) * BLOCK_TOKENS, self._policy.next_shift(written))
 
     def release(self) -> None:
         """Give everything back, for good."""
@@ -141,7 +143,7 @@ class BlockTable:
         keys, policy = self._keys, self._policy
         while len(keys) <= number:
             start = len(keys) * BLOCK_TOKENS
-            content = array("I", self._tokens[start : start + BLOCK_TOKENS]).tobytes()
+            content = self._tokens[start : start + BLOCK_TOKENS].tobytes()
             if len(keys) == self._unshifted_blocks:
                 content += ascii((policy.n_ctx, policy.n_keep, policy.n_discard)).encode()
             keys.append(sha256((keys[-1] if keys else self._root) + content).digest())

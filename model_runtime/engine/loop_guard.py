@@ -1,6 +1,7 @@
 """Spots output that has become a cycle."""
 
 from array import array
+from collections.abc import Sequence
 
 REPEATS = 4
 # How many of the latest tokens must be one cycle throughout. A longer span catches longer cycles.
@@ -12,7 +13,7 @@ CHECK_INTERVAL = SPANS[0] // CHECKS_PER_SPAN
 _PROBE_TOKENS = 8
 
 
-def ends_in_cycle(tokens: list[int], num_output: int, n_ctx: int) -> bool:
+def ends_in_cycle(tokens: Sequence[int], num_output: int, n_ctx: int) -> bool:
     """Whether the last `num_output` tokens end in one exact cycle, repeated at least four times.
 
     To be asked whenever `num_output` is a multiple of CHECK_INTERVAL. A span is searched in linear time,
@@ -31,7 +32,7 @@ def ends_in_cycle(tokens: list[int], num_output: int, n_ctx: int) -> bool:
     return False
 
 
-def _end_recurs(tokens: list[int], distance: int) -> bool:
+def _end_recurs(tokens: Sequence[int], distance: int) -> bool:
     """Whether the last few tokens also occur up to `distance` earlier: a quick way to rule out a cycle."""
     recent = array("I", tokens[-distance - _PROBE_TOKENS :]).tobytes()
     return recent.find(recent[-4 * _PROBE_TOKENS :]) < 4 * distance

@@ -1,7 +1,7 @@
 """Guesses a sequence's next tokens from its own earlier text."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 NGRAM = 3  # `catch_up` names each of the three
 # The longer a passage has matched, the likelier it goes on. Each band has its own record.
@@ -17,7 +17,7 @@ class NgramDrafter:
     hit rates are known at no cost. A token takes constant time.
     """
 
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: Sequence[int]) -> None:
         """`tokens` stays the sequence's, which only ever appends to it."""
         self._tokens = tokens
         self._num_read = max(len(tokens) - 1, NGRAM - 1)

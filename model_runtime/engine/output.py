@@ -1,5 +1,7 @@
 """What a choice has produced, what its client has yet to hear, and why it ends."""
 
+from array import array
+
 from model_runtime.engine.loop_guard import CHECK_INTERVAL, ends_in_cycle
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason, TokenLogprobs
 from model_runtime.text.detokenizer import Detokenizer
@@ -25,7 +27,8 @@ class Output:
     def __init__(self, request: GenerationRequest, vocabulary: Vocabulary, resume: Resume) -> None:
         settings = request.settings
         self.choice = resume.choice
-        self.tokens = list(request.prompt)  # then the output
+        # The prompt, and then the output. An array, since block keys and the loop guard read it as bytes.
+        self.tokens = array("I", request.prompt)
         self.prompt_tokens = len(request.prompt)
         self.limit, self.limit_reason = output_limit(request)
         self.ended: StopReason | None = None
@@ -39,6 +42,7 @@ class Output:
         self._guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
         self._named_a_cap = settings.max_tokens is not None and settings.max_tokens >= 0
         self._mirostat_mu = resume.mirostat_mu
+        self._unsent_tokens: tuple[int, ...] = ()
         self._unsent_logprobs: tuple[TokenLogprobs, ...] = ()
         resumed_text = []
         for token in resume.tokens:
@@ -46,7 +50,6 @@ class Output:
             if self.ended:
                 break
         self._unsent_text = "".join(resumed_text)[resume.characters_sent :]
-        self._num_sent = len(self.tokens)
 
     @property
     def num_tokens(self) -> int:
@@ -60,6 +63,7 @@ class Output:
         self._mirostat_mu = drawn.mirostat_mu
         if self._wants_logprobs:
             self._unsent_logprobs += (TokenLogprobs(drawn.token, drawn.logprob, drawn.top),)
+        self._unsent_tokens += (drawn.token,)
         self._unsent_text += self._append(drawn.token)
 
     def take_delta(self, finish: Finish | None = None) -> Delta:
@@ -70,7 +74,7 @@ class Output:
         delta = Delta(
             self.choice,
             self._unsent_text,
-            tuple(self.tokens[self._num_sent :]),
+            self._unsent_tokens,
             self._unsent_logprobs,
             (),
             self._mirostat_mu,
@@ -81,7 +85,7 @@ class Output:
             if len(self.prompt_logprobs) == self.prompt_tokens - 1:
                 delta.prompt_logprobs = tuple(self.prompt_logprobs)
             self.prompt_logprobs.clear()
-        self._num_sent, self._unsent_text, self._unsent_logprobs = len(self.tokens), "", ()
+        self._unsent_text, self._unsent_tokens, self._unsent_logprobs = "", (), ()
         return delta
 
     def _append(self, token: int) -> str:

@@ -27,19 +27,14 @@ class Recorder:
                     self._record_drafts(sequence, results[row : row + len(drafts) + 1], drafts)
                 row += len(drafts)
             elif not sequence.ended:
-                self._record_token(sequence, results[row])
+                sequence.undrawn -= 1
+                if self._accept(sequence, results[row]):
+                    self._deliver(sequence)
             row += 1
         for prefill in plan.prefills:
             if not prefill.sequence.ended:
                 self._record_prefill(prefill, results[row : row + prefill.num_outputs])
             row += prefill.num_outputs
-
-    def _record_token(self, sequence: Sequence, drawn: Drawn) -> None:
-        written = len(sequence.tokens)
-        sequence.undrawn -= 1
-        self._reach(sequence, written)
-        if self._accept(sequence, drawn):
-            self._deliver(sequence, written)
 
     def _record_drafts(self, sequence: Sequence, results: list[Drawn], drafts: list[int]) -> None:
         """Take each draw for as long as the drafts before it were right."""
@@ -47,14 +42,13 @@ class Recorder:
         self._speculator.drafted += len(drafts)
         sequence.undrawn -= 1
         for drawn, draft in zip(results, [*drafts, None], strict=True):
-            written = sequence.launched = len(sequence.tokens)
-            self._reach(sequence, written)
+            sequence.launched = len(sequence.tokens)
             if not self._accept(sequence, drawn):
                 return
             if sequence.output.ended or drawn.token != draft:
                 break
             self._speculator.accepted += 1
-        self._deliver(sequence, written)
+        self._deliver(sequence)
 
     def _record_prefill(self, prefill: Prefill, results: list[Drawn]) -> None:
         sequence, scores = prefill.sequence, results[: len(prefill.scored)]
@@ -64,34 +58,33 @@ class Recorder:
         if error := next((score.error for score in scores if score.error), None):
             self._fail(sequence, error)
         elif prefill.draws:
-            self._record_token(sequence, results[-1])
+            sequence.undrawn -= 1
+            if self._accept(sequence, results[-1]):
+                self._deliver(sequence)
         else:
-            self._reach(sequence, prefill.end)
+            self._charge_prompt(sequence, prefill.end)
             sequence.table.commit(prefill.end)
             if sequence.job.unstarted and prefill.end >= sequence.output.prompt_tokens:
                 self._jobs.start_next_choice(sequence.job, after=sequence)
 
-    def _reach(self, sequence: Sequence, written: int) -> None:
-        """Note that the positions before `written` have been evaluated, and charge those of the prompt.
+    def _charge_prompt(self, sequence: Sequence, written: int) -> None:
+        """Charge the given tokens before `written` that are evaluated for the first time.
 
         Each choice's own work counts against its tenant's share, but a prompt is billed only once.
         """
-        reached = sequence.reached
-        if written <= reached:  # a replay
-            return
-        sequence.reached = written
-        if reached < sequence.given_tokens:
-            count = min(written, sequence.given_tokens) - reached
-            self._queue.charge(sequence, count)
-            if sequence.pays_for_prompt:
-                sequence.computed_tokens += count
-                sequence.tenant.prompt_tokens += count
+        count = max(min(written, sequence.given_tokens) - sequence.reached, 0)
+        sequence.reached += count
+        self._queue.charge(sequence, count)
+        if sequence.pays_for_prompt:
+            sequence.computed_tokens += count
+            sequence.tenant.prompt_tokens += count
 
     def _accept(self, sequence: Sequence, drawn: Drawn) -> bool:
         """Append a token to the output, and charge it. False if the sequence has failed instead."""
         output, tenant = sequence.output, sequence.tenant
         sequence.replaying = False
         if sequence.first_token_at is None:
+            self._charge_prompt(sequence, sequence.given_tokens)
             sequence.first_token_at = time.monotonic()
         if not output.limit:  # it only wanted its prompt evaluated
             output.ended = output.limit_reason
@@ -112,10 +105,13 @@ class Recorder:
                 return False
         return True
 
-    def _deliver(self, sequence: Sequence, written: int) -> None:
+    def _deliver(self, sequence: Sequence) -> None:
         """Offer the full blocks to the cache, and send the client its new tokens."""
         output, job = sequence.output, sequence.job
-        sequence.table.commit(written)
+        # The newest token has yet to be evaluated, but a choice with a limit of 0 has drawn none.
+        written = len(sequence.tokens) - 1 if output.limit else sequence.end
+        if written >= sequence.table.next_commit:
+            sequence.table.commit(written)
         if output.ended:
             self._jobs.end_sequence(sequence, Ending(output.ended))
         else:

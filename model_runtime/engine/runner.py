@@ -1,5 +1,7 @@
 """Turns a plan into the decoder's chunks and draws."""
 
+from collections import abc
+
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Sequence, sampler_failure
 from model_runtime.sampling.state import scoring_draw
@@ -11,7 +13,10 @@ _DUMMY_DRAW = Draw(seed=0, choice=0, position=0)
 
 
 def build_chunks(plan: StepPlan) -> list[Chunk]:
-    """The forward pass's input, which must be launched at once: each sequence's `launched` moves on."""
+    """The forward pass's input. Each sequence's `launched` moves on, so it must be launched at once.
+
+    The chunks and their tables are valid during that launch only.
+    """
     chunks: list[Chunk] = []
     drafts, num_outputs = plan.drafts, 0
     for sequence in plan.decodes:
@@ -36,21 +41,12 @@ def build_chunks(plan: StepPlan) -> list[Chunk]:
     return chunks
 
 
-def _chunk(sequence: Sequence, token_ids: list[int], num_outputs: int) -> Chunk:
-    policy, table, start = sequence.policy, sequence.table, sequence.launched
-    return Chunk(
-        token_ids,
-        start,
-        table.blocks,
-        num_outputs,
-        policy.n_keep,
-        0 if start < policy.n_ctx else policy.dropped(start),
-        table.gap_blocks,
-        policy.group,
-        policy.neighbours,
-        sequence.adapter,
-        table.table_id,
-    )
+def _chunk(sequence: Sequence, token_ids: abc.Sequence[int], num_outputs: int) -> Chunk:
+    chunk, table, start = sequence.chunk, sequence.table, sequence.launched
+    chunk.token_ids, chunk.start, chunk.num_outputs = token_ids, start, num_outputs
+    chunk.blocks, chunk.gap_blocks, chunk.table_id = table.blocks, table.gap_blocks, table.table_id
+    chunk.dropped = 0 if start < sequence.policy.n_ctx else sequence.policy.dropped(start)
+    return chunk
 
 
 def build_draws(plan: StepPlan) -> list[Draw]:

@@ -62,19 +62,23 @@ class Scheduler:
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         for sequence in list(self._slots.running):
+            launched = sequence.launched
+            if sequence.undrawn and launched < sequence.table.capacity and launched < sequence.end:
+                decoding.append(sequence)  # a shortcut for nearly every sequence of an overlapped step
+                continue
             pending = sequence.pending
             if not pending or not sequence.has_slot:
                 continue
-            if sequence.launched + pending > sequence.table.capacity:
+            if launched + pending > sequence.table.capacity:
                 self._slots.provide(sequence, sequence.horizon(), displace=displace)
             (decoding if pending == 1 else prefilling).append(sequence)
 
         counts = self._fill(decoding, prefilling, displace=displace)
-        # Some have lost their slot on the way; one that was given it back is in `counts`.
-        decodes = [s for s in decoding if s.has_slot and s not in counts]
+        # Some may have lost their slot on the way; one that was given it back is in `counts`.
+        decodes = [s for s in decoding if s.has_slot and s not in counts] if displace else decoding
         prefills = [_prefill(s, count) for s, count in counts.items() if s.has_slot]
         # Neighbours with the same adapter share one reading of its weights.
-        if any(map(attrgetter("adapter"), decodes)):
+        if [s for s in decodes if s.adapter]:
             decodes.sort(key=lambda sequence: sequence.adapter or "")
         return StepPlan(decodes, prefills) if decodes or prefills else None
 

@@ -12,6 +12,7 @@ from model_runtime.engine.waiting import WaitingRoom
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
 from model_runtime.sampling.state import RequestSampler
 from model_runtime.status import SlotStatus, TenantWork
+from slotwise_kernels.batch import Chunk
 
 if TYPE_CHECKING:
     from model_runtime.engine.fairness import Tenant
@@ -99,11 +100,16 @@ class Sequence:
 
     def __init__(self, job: Job, tenant: "Tenant", resume: Resume, output: Output, table: BlockTable) -> None:
         request = job.request
+        policy, adapter = request.context, request.adapter
         self.job, self.tenant, self.output, self.table = job, tenant, output, table
-        self.policy, self.adapter = request.context, request.adapter
+        self.policy, self.adapter = policy, adapter
         self.tokens = output.tokens
         self.sampler = job.sampler.choice(resume.choice, resume if request.resume else None)
         self.drafter: NgramDrafter | None = None
+        # Filled in again for each step, which takes half as long as making a new one.
+        self.chunk = Chunk(
+            (), 0, (), n_keep=policy.n_keep, group=policy.group, neighbours=policy.neighbours, adapter=adapter
+        )
         self.is_first = job.newest is None
         self.has_slot = False
         self.ended = False
@@ -112,7 +118,7 @@ class Sequence:
         self.end = output.prompt_tokens + max(output.limit - 1, 0)
         self.given_tokens = len(output.tokens)  # the prompt, and what was resumed
         self.launched = 0  # those before it are in its blocks, or will be once the launched steps complete
-        self.reached = 0  # the furthest that it has ever come; going there again is a replay
+        self.reached = 0  # how far it has ever come through those given; going there again is free
         self.undrawn = 0  # tokens that launched steps have yet to deliver
         self.draw_index = 0  # where the latest of them will be among its step's draws
         wants_scores = request.prompt_logprobs and resume.choice == 0 and not resume.tokens
@@ -129,8 +135,7 @@ class Sequence:
     @property
     def pending(self) -> int:
         """How many positions could be evaluated now: 1 while it decodes."""
-        known = len(self.tokens) + self.undrawn
-        return (known if known < self.end else self.end) - self.launched  # `min` would take twice as long
+        return min(len(self.tokens) + self.undrawn, self.end) - self.launched
 
     def horizon(self) -> int:
         """Where its next chunk ends at the latest."""

@@ -1,5 +1,7 @@
 """Decides which guesses are worth a row of the step, from their chances and the row's measured cost."""
 
+from itertools import islice, takewhile
+
 from model_runtime.engine.ngrams import NgramDrafter
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Sequence
@@ -14,7 +16,9 @@ FADING = 0.998
 # A step with drafts cannot overlap with its neighbours, so the whole batch waits for the host. On a decoder
 # that overlaps, drafts must be expected to add at least this share to the step's tokens.
 LEAST_GAIN_OVER_OVERLAP = 0.25
-# When they fall short, a large batch skips the search for a while: one step for every few streams.
+# Searching for guesses costs the host about a microsecond a token. So a large batch is first judged by a
+# sample of its streams, and after falling short it skips a step for every few streams.
+SAMPLED_STREAMS = 8
 STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS = 4, 16
 
 
@@ -37,12 +41,10 @@ class Speculator:
         if self._steps_to_skip:
             self._steps_to_skip -= 1
             return {}
-        guessing = []
-        for sequence in decoding:
-            if sequence.drafter is None:
-                sequence.drafter = NgramDrafter(sequence.tokens)
-            if sequence.drafter.catch_up():
-                guessing.append((sequence, sequence.drafter))
+        if ends_overlap and len(decoding) > SAMPLED_STREAMS and not _promising(decoding[:SAMPLED_STREAMS]):
+            self._back_off(len(decoding))
+            return {}
+        guessing = _with_guesses(decoding)
         if len(decoding) != self._plain_rows or self._steps_since_plain >= BASELINE_INTERVAL:
             return {}
 
@@ -67,7 +69,7 @@ class Speculator:
                 proposals[sequence] = drafts
                 max_rows -= len(drafts)
         if ends_overlap and expected_tokens < (1 + LEAST_GAIN_OVER_OVERLAP) * len(decoding):
-            self._steps_to_skip = min(len(decoding) // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
+            self._back_off(len(decoding))
             return {}
         return proposals
 
@@ -90,3 +92,26 @@ class Speculator:
             self._plain_rows, self._plain_s = rows, seconds
         self._extra_s *= FADING
         self._steps_since_plain = 0
+
+    def _back_off(self, streams: int) -> None:
+        self._steps_to_skip = min(streams // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
+
+
+def _with_guesses(sequences: list[Sequence]) -> list[tuple[Sequence, NgramDrafter]]:
+    """Let each sequence's drafter read its new tokens, and return those that have a guess."""
+    guessing = []
+    for sequence in sequences:
+        if sequence.drafter is None:
+            sequence.drafter = NgramDrafter(sequence.tokens)
+        if sequence.drafter.catch_up():
+            guessing.append((sequence, sequence.drafter))
+    return guessing
+
+
+def _promising(sample: list[Sequence]) -> bool:
+    """Whether drafts could be worth the end of overlap for these sequences, if rows cost nothing."""
+    gain = 0.0
+    for _, drafter in _with_guesses(sample):
+        chances = (chance for _, chance in islice(drafter.guesses(), MAX_DRAFTS))
+        gain += sum(takewhile(lambda chance: chance >= LOWEST_CHANCE, chances))
+    return gain >= LEAST_GAIN_OVER_OVERLAP * len(sample)

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import TypeGuard
 
@@ -84,7 +85,7 @@ class SamplerGuard:
         if time.monotonic() < self._rest_until or (self._recheck is not None and self._recheck.is_alive()):
             return
         row = failed[0] if failed else row
-        arguments = (step.logits(row), draws[row], results[row])
+        arguments = (step.logits(row), copy(draws[row]), results[row])  # the engine reuses its draws
         self._recheck = threading.Thread(target=self._judge_and_rest, args=arguments, name="sampler-recheck")
         self._recheck.start()
 

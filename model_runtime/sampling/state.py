@@ -102,14 +102,17 @@ class ChoiceSampler:
         self._index, self._position, self._history = index, position, history
         self._cursor, self._mirostat_mu = cursor, mirostat_mu
         self._follows_output = shared.reads_history or cursor is not None or mirostat_mu is not None
-        self._fixed_bias = self._bans.edits(frozenset(), settings.ignore_eos)  # from `min_tokens` on
         self._min_tokens = settings.min_tokens
+        # From `min_tokens` on, draws that do not follow the output differ only in their position.
+        bias = self._bans.edits(frozenset(), settings.ignore_eos)
+        self._plain_draw = Draw(self._seed, index, position, self._chain, bias)
 
     def next_draw(self) -> Draw:
-        """The same as `draws()[0]`, and several times as fast for a request whose draws are all alike."""
+        """The same as `draws()[0]`, but faster, since it may return the last call's object, updated."""
         if self._follows_output or self._position < self._min_tokens:
             return self.draws()[0]
-        return Draw(self._seed, self._index, self._position, self._chain, self._fixed_bias)
+        self._plain_draw.position = self._position
+        return self._plain_draw
 
     def draws(self, drafts: Sequence[int] = ()) -> list[Draw]:
         """The next draw, then one after each draft token, each as it would be once those are accepted.

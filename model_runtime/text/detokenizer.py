@@ -16,7 +16,8 @@ class Detokenizer:
     def __init__(
         self, vocabulary: Vocabulary, stops: Iterable[str] = (), visible: frozenset[int] = frozenset()
     ) -> None:
-        self._vocabulary = vocabulary
+        self._token_bytes = vocabulary.token_bytes
+        self._special_ids, self._eos_ids = vocabulary.special_ids, vocabulary.eos_ids
         self._visible = visible
         self._stops = sorted({stop for stop in stops if stop}, key=len)
         self._stops_by_spelling = sorted(self._stops)
@@ -26,18 +27,20 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that `token` makes safe to send."""
-        data = self._vocabulary.token_bytes[token]
-        hidden = token in self._vocabulary.special_ids or token in self._vocabulary.eos_ids
-        if hidden and token not in self._visible:
+        data = self._token_bytes[token]
+        if (token in self._special_ids or token in self._eos_ids) and token not in self._visible:
             name = data.decode(errors="replace")
             if name not in self._stops:
                 return ""
             text = self.flush()
             self.stop_text = self.stop_text or name
             return text
-        data = self._partial_character + data
-        text, used = utf_8_decode(data, "replace", False)
-        self._partial_character = data[used:]
+        if data.isascii() and not self._partial_character:
+            text = data.decode()
+        else:
+            data = self._partial_character + data
+            text, used = utf_8_decode(data, "replace", False)
+            self._partial_character = data[used:]
         return self._screen(text) if self._stops else text
 
     def flush(self) -> str:

@@ -75,20 +75,22 @@ def test_mixed_traffic_overlaps_95_percent_of_its_steps_and_gets_the_same_answer
     assert serve_mixed_traffic(sampling_rig(**options), 16, 64) == (0, answers)
 
 
-def test_one_stream_that_could_use_drafts_does_not_make_a_large_batch_wait():
+@pytest.mark.parametrize(("repeating", "worth_waiting"), [(0, False), (1, False), (40, True)])
+def test_a_large_batch_gives_up_overlap_only_for_drafts_that_many_streams_gain_from(repeating, worth_waiting):
     def run(overlaps):
         rig = fake_rig(slots=80, blocks=1024, step_tokens=128, overlaps=overlaps, step_cost=lambda _: 0.01)
         rig.core.decoder.sample = lambda cells, draws: [
-            Drawn(babble(draw.position % 5 if draw.seed == 0 else cell, 0))
+            Drawn(babble(draw.position % 5 if draw.seed < repeating else cell, 0))
             for cell, draw in zip(cells, draws, strict=True)
         ]
-        for seed in range(80):
-            rig.submit(noise(1, seed), max_tokens=60, seed=seed)
+        answers = [rig.submit(noise(1, seed), max_tokens=60, seed=seed) for seed in range(64)]
         rig.drain()
-        return rig
+        return rig.core, [answer.tokens for answer in answers]
 
-    assert run(overlaps=False).core.speculator.accepted > 20
-    assert run(overlaps=True).core.decoder.overlapped_steps == 59
+    (serial, serial_tokens), (overlapping, tokens) = run(overlaps=False), run(overlaps=True)
+    assert tokens == serial_tokens and (serial.speculator.accepted > 20) == bool(repeating)
+    assert (overlapping.speculator.accepted > 100) == worth_waiting
+    assert (overlapping.decoder.overlapped_steps < 59) == worth_waiting
 
 
 @pytest.mark.parametrize("fault_at", [1, 2, 9])

@@ -3,6 +3,7 @@
 import json
 import logging
 import stat
+import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -97,6 +98,22 @@ def test_a_step_that_was_promised_overlap_still_draws_on_the_device(fused):
     assert guard.overlaps(model)
     guard.check_at_start(too_hot(fused), SIZE)
     assert guard.launch(model, [], DRAWS).result() == too_hot(fused)(LOGITS, DRAWS)
+
+
+def test_a_recheck_judges_the_draw_as_it_was_though_the_engine_reuses_it(fused, monkeypatch):
+    guard, draws = SamplerGuard(recheck_every=1), [replace(DRAWS[0])]
+    reused, judged = threading.Event(), []
+
+    def judge_late(logits, draw, drawn):
+        assert reused.wait(60)
+        judged.append(draw)
+
+    monkeypatch.setattr("model_runtime.sampling.guard.disagreement", judge_late)
+    guard.launch(decoder(fused, LOGITS[:1]), [], draws).result()
+    draws[0].position += 1
+    reused.set()
+    guard.wait()
+    assert judged == DRAWS[:1]
 
 
 def test_the_reference_can_be_forced(fused):

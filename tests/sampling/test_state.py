@@ -97,6 +97,10 @@ def test_the_end_of_text_is_banned_until_min_tokens_whatever_its_bias():
     others = {1: -math.inf, 2: -99}
     expected = [{0: -math.inf} | others] * 2 + [{0: 5} | others]
     assert [as_dict(draw.bias) for draw in sampler.draws([2, 2])] == expected
+    for position, bias in enumerate([*expected, expected[-1]]):
+        draw = sampler.next_draw()
+        assert (draw.position, as_dict(draw.bias)) == (position, bias)
+        sampler.accept(Drawn(2))
 
 
 @pytest.mark.parametrize(
