@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import product
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -108,15 +109,14 @@ def count_traffic(streams: int, steps: int) -> TrafficCounts:
             replays = device.replays
             device.launches.clear()
             rig.step()
-            if device.replays > replays:
+            if device.replays > replays > 0:  # the first step also creates what the kernels keep
                 most = max(most, device.launches.copy(), key=Counter.total)
     return TrafficCounts(device.steps, device.overlapped_steps, device.prompt_steps, device.replays, most)
 
 
 def report_times() -> None:
     print(f"{'Host ms a step, by streams':<58}" + "".join(f"{streams:>8}" for streams in STREAMS))
-    rows = [(tokens, speculation, False) for speculation in (True, False) for tokens in PROMPT_TOKENS]
-    for tokens, speculation, mixed in [*rows, (PROMPT_TOKENS[0], True, True)]:
+    for (speculation, mixed), tokens in product([(True, False), (False, False), (True, True)], PROMPT_TOKENS):
         label = f"prompts of {tokens:,}" + ", no speculation" * (not speculation) + ", mixed samplers" * mixed
         times = [decode_ms(streams, tokens, speculation, mixed) for streams in STREAMS]
         print(f"  {label:<56}" + "".join(f"{ms:>8.2f}" for ms in times), flush=True)

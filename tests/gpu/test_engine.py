@@ -1,4 +1,4 @@
-"""The engine on the GPU decoder, planning each step while the one before it runs."""
+"""The engine on the GPU decoder, launching each forward pass while the one before it runs."""
 
 import queue
 import time
