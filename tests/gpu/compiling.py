@@ -20,17 +20,21 @@ from slotwise_kernels.sampling import Draw
 from slotwise_kernels.spec import Adapter, Experts
 from tests.gpu.helpers import RandomWeights, small_spec
 
-# Between them: every head size and width of norm, in each type, and every weight format with experts.
+_MIXTURE = Experts(2, 2, 128, renormalize=True)
+# Between them: every tile of the table, and every head size and width of norm in each type.
 MODELS = [
-    (weights, head_dim, hidden_size, experts, deterministic)
-    for weights in ("bf16", "fp32")
-    for head_dim, hidden_size, experts, deterministic in [
-        (64, 576, Experts(2, 2, 32, renormalize=True), False),
-        (128, 4096, None, True),
-        (128, 2048, None, False),
-        (256, 5376, None, False),
-    ]
-] + [("int8", 80, 2560, Experts(2, 2, 32, renormalize=False), False)]
+    # weights, head size, hidden size, experts, deterministic
+    ("bf16", 64, 576, None, False),
+    ("bf16", 64, 576, None, True),
+    ("bf16", 128, 4096, _MIXTURE, False),
+    ("bf16", 128, 4096, _MIXTURE, True),
+    ("int8", 256, 5376, _MIXTURE, False),
+    ("int8", 256, 5376, _MIXTURE, True),
+    ("int8", 80, 2560, None, False),
+    ("fp32", 64, 576, _MIXTURE, False),
+    ("fp32", 128, 4096, None, True),
+    ("fp32", 256, 5376, None, False),
+]
 STEP_TOKENS, STEP_OUTPUTS = 96, 40
 VOCAB_SIZE = 2064  # the sampler treats all vocabularies over 2,048 alike
 CHUNK_LENGTHS = [[1], [1], [1] * 3, [1] * 17, [2, 5, 1], [1] * STEP_OUTPUTS, [33], [1, 64, 31], [32] * 3]
@@ -52,12 +56,13 @@ def main(capability):
     launched, reported = compile_instead_of_launching(capability), set()
     HostDevice.tuned_tiles = lambda device: tuned_tiles("any", divmod(capability, 10))
     gpu.find_device = lambda fraction: HostDevice()
-    # No kernel runs, so there is nothing to compare.
+    # No kernel runs, so there is nothing to compare, and what they would write must pass for indices.
+    torch.Tensor.new_empty = torch.Tensor.new_zeros
     gpu.refuse_mismatch, gpu.check_graphs = lambda dtype: None, lambda runner, max_tokens: None
     rng = random.Random(0)
     for weights, head_dim, hidden_size, experts, deterministic in MODELS:
         sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
-        spec = small_spec(4, 1, head_dim, experts=experts, **sizes)
+        spec = small_spec(8, 2, head_dim, experts=experts, **sizes)
         options = DecoderOptions(weights, STEP_TOKENS, STEP_OUTPUTS, deterministic=deterministic)
         launched.clear()
         decoder = gpu.GpuDecoder(spec, RandomWeights(spec), options)
@@ -78,6 +83,7 @@ def describe(kernel):
         "name": kernel.name,
         "types": list(source.signature.values()),
         "constants": {source.fn.arg_names[index]: value for (index,), value in source.constants.items()},
+        "warps": kernel.metadata.num_warps,
         "shared_bytes": kernel.metadata.shared,
         "cubin_bytes": len(kernel.asm["cubin"]),
         "stack_bytes": stack_bytes(kernel),

@@ -1,6 +1,5 @@
 """Every variant that the decoder launches compiles for A100 and H100, and fits their shared memory."""
 
-import itertools
 import json
 import os
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import slotwise_kernels.gpu
+from slotwise_kernels.gpu.tiles import DEFAULTS, tuned_tiles
 from tests.resources import ROOT
 
 # For one thread block. sm_86 and sm_89 (A10, L4, L40S) run sm_80's tiles in less room than its 163 KiB.
@@ -58,31 +58,37 @@ def test_every_kernel_is_compiled(variants):
     assert {variant["name"] for variant in variants if variant["cubin_bytes"]} == defined | {"sample_rows"}
 
 
-def test_every_tile_of_attention_and_of_products_is_compiled(variants):
-    def tiles(name, pointers, *constants):
+def test_every_tile_of_the_targets_table_is_compiled_for_tensor_cores(variants, target):
+    def compiled(name, *constants):
         chosen = [variant for variant in variants if variant["name"] == name]
         assert all(variant["tensor_cores"] for variant in chosen)
-        return {(*each["types"][:pointers], *map(each["constants"].get, constants)) for each in chosen}
+        return {(each["warps"], *map(each["constants"].get, constants)) for each in chosen}
 
-    assert tiles("_attention_kernel", 1, "ROWS", "DIMS") == {
-        *itertools.product(["*bf16", "*fp32"], [16], [64, 128, 256]),
-        *itertools.product(["*bf16"], [64], [64, 128]),
-        ("*bf16", 32, 256),
-    }
-    # The types are those of the result, the input and the weights.
-    assert tiles("_product_kernel", 3, "ROWS") == {
-        *itertools.product(["*bf16", "*fp32"], ["*bf16"], ["*bf16", "*i8"], [16, 64]),
-        ("*fp32", "*fp32", "*fp32", 16),
-    }
+    attention = compiled("_attention_kernel", "DIMS", "ROWS", "KEYS", "STAGES", "SELF_EXTEND")
+    products = compiled("_product_kernel", "ROWS", "OUTPUTS", "INPUTS", "STAGES")
+    for key, tile in (DEFAULTS | tuned_tiles("any", divmod(target, 10))).items():
+        if key.startswith("attention"):
+            rows, keys, warps, stages, _ = tile
+            assert {(warps, int(key.split()[1]), rows, keys, stages, near) for near in (0, 1)} <= attention, (
+                key
+            )
+        else:
+            rows, outputs, inputs, warps, stages = tile
+            assert (warps, rows, outputs, inputs, stages) in products, key
 
 
 def test_every_variant_fits_shared_memory(variants, target):
     assert [variant for variant in variants if variant["shared_bytes"] > SHARED_BYTES[target]] == []
 
 
-def test_no_variant_gives_up_on_registers(variants):
+def test_no_tile_spills_registers(variants):
     """When a tile is too large, the assembler silently moves kilobytes for each thread to memory."""
-    assert [variant for variant in variants if variant["stack_bytes"] > 1024] == []
+
+    def allowed_bytes(variant):
+        tuned = variant["name"] in ("_attention_kernel", "_product_kernel") and "*bf16" in variant["types"]
+        return 0 if tuned and not variant["constants"].get("SELF_EXTEND") else 1024
+
+    assert [variant for variant in variants if variant["stack_bytes"] > allowed_bytes(variant)] == []
 
 
 def test_no_step_needs_a_variant_that_the_start_did_not_compile(variants):

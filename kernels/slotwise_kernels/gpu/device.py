@@ -67,7 +67,7 @@ class CudaDevice:
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        return torch.cuda.Stream()
 
     def tuned_tiles(self) -> Mapping[str, Sequence[int]]:
         return tuned_tiles(torch.cuda.get_device_name(), torch.cuda.get_device_capability())

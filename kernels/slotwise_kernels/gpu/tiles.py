@@ -98,5 +98,5 @@ def tuned_tiles(model: str, capability: tuple[int, int]) -> Mapping[str, Sequenc
     """The table's entry for a GPU, as `Tiles.tuned`."""
     table = json.loads(TABLE_PATH.read_text())
     alike = (entry for entry in table.values() if tuple(entry["capability"]) == capability)
-    tiles: dict[str, list[int]] = (table.get(model) or next(alike, {})).get("tiles", {})
-    return tiles
+    found = table.get(model) or next(alike, None)
+    return found["tiles"] if found else {}
