@@ -101,26 +101,30 @@ def _attend_region(
             rates = turns_per_position(tl.where(dims < PAIRS, -radians, radians))
         for tile in tl.range(first_tile, tl.minimum(first_tile + split_tiles, end_tile), num_stages=STAGES):
             positions = tile * KEYS + tl.arange(0, KEYS)
-            # Nothing else is read: the rest of a block may hold another tenant's keys, or NaN.
-            wanted = (positions >= low) & (positions < high)
-            numbers = positions >> _BLOCK_BITS
+            # Positions outside the range read its nearest key instead, which the mask then hides: the
+            # rest of a block may hold another tenant's keys, or NaN.
+            read = tl.minimum(tl.maximum(positions, low), high - 1)
+            numbers = read >> _BLOCK_BITS
             indices = tl.where(numbers < kept_blocks, numbers, numbers - gap_blocks)
-            blocks = tl.load(table + indices, wanted, 0).to(tl.int64)
-            in_block = tl.arange(0, KEYS) % BLOCK_TOKENS * HEAD_DIM
-            at = (blocks * (KV_HEADS * BLOCK_TOKENS * HEAD_DIM) + in_block)[:, None]
-            inside = wanted[:, None] & in_head
-            k = tl.load(keys + at + dims, inside, 0.0)
+            blocks = tl.load(table + indices)
+            slots = blocks * (KV_HEADS * BLOCK_TOKENS) + (read & (BLOCK_TOKENS - 1))
+            at = (slots.to(tl.int64) * HEAD_DIM)[:, None]
+            k = tl.load(keys + at + dims, in_head, 0.0)
             if NEAR:
-                partner = tl.load(keys + at + partners, inside, 0.0).to(tl.float32)
+                partner = tl.load(keys + at + partners, in_head, 0.0).to(tl.float32)
                 cos, sin = cos_sin((positions - positions // group)[:, None], rates)
                 k = (k.to(tl.float32) * cos + partner * sin).to(q.dtype)
-            scores = dot(q, tl.trans(k), tl.full([ROWS, KEYS], 0.0, tl.float32))
+            # The mask enters as the product's first term: a branch between the two products would keep
+            # the compiler from giving them the same layout.
+            bias = tl.full([ROWS, KEYS], 0.0, tl.float32)
             if (tile * KEYS < common_start) | (tile * KEYS + KEYS > common_end):
-                seen = (positions[None, :] >= start[:, None]) & (positions[None, :] < end[:, None])
-                scores = tl.where(seen, scores, float("-inf"))
+                lanes = tl.arange(0, KEYS)[None, :]
+                seen = (lanes >= start[:, None] - tile * KEYS) & (lanes < end[:, None] - tile * KEYS)
+                bias = tl.where(seen, 0.0, float("-inf"))
+            scores = dot(q, tl.trans(k), bias)
             raised = tl.maximum(largest, tl.max(scores, 1) * scale)
             fade, weights = tl.exp2(largest - raised), tl.exp2(scores * scale - raised[:, None])
-            v = tl.load(values + at + dims, inside, 0.0)
+            v = tl.load(values + at + dims, in_head, 0.0)
             total = dot(weights.to(v.dtype), v, total * fade[:, None])
             mass = mass * fade + tl.sum(weights, 1)
             largest = raised
