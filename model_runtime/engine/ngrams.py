@@ -20,8 +20,8 @@ class NgramDrafter:
     def __init__(self, tokens: Sequence[int]) -> None:
         """`tokens` stays the sequence's, which only ever appends to it."""
         self._tokens = tokens
-        self._num_read = max(len(tokens) - 1, NGRAM - 1)
-        read = tokens[: self._num_read]
+        self.num_read = max(len(tokens) - 1, NGRAM - 1)
+        read = tokens[: self.num_read]
         ngrams = zip(*(read[offset:] for offset in range(NGRAM)), strict=False)
         # An n-gram's hash -> the position after its latest occurrence. A collision is only a bad guess.
         self._after = dict(zip(map(hash, ngrams), range(NGRAM, len(read) + 1), strict=True))
@@ -31,7 +31,7 @@ class NgramDrafter:
 
     def catch_up(self) -> bool:
         """Read the new tokens, and tell whether there is a guess."""
-        tokens, after, source, end = self._tokens, self._after, self._source, self._num_read
+        tokens, after, source, end = self._tokens, self._after, self._source, self.num_read
         if end >= len(tokens):
             return source > 0
         first, second = tokens[end - 2 : end]
@@ -49,7 +49,7 @@ class NgramDrafter:
                 self._matched = self._common_length(source, end)
             after[key] = end
             first, second = second, token
-        self._source, self._num_read = source, end
+        self._source, self.num_read = source, end
         return source > 0
 
     def guesses(self) -> Iterator[tuple[int, float]]:

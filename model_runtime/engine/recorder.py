@@ -22,7 +22,7 @@ class Recorder:
                 self._fail(sequence, error)
         row = 0
         for sequence in plan.decodes:
-            if drafts := plan.drafts.get(sequence):
+            if plan.drafts and (drafts := plan.drafts.get(sequence)):
                 if not sequence.ended:
                     self._record_drafts(sequence, results[row : row + len(drafts) + 1], drafts)
                 row += len(drafts)

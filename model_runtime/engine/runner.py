@@ -55,8 +55,9 @@ def build_draws(plan: StepPlan) -> list[Draw]:
     It drops the drafts that a grammar forbids, so for a plan with drafts it comes before `build_chunks`.
     """
     draws: list[Draw] = []
+    drafts = plan.drafts
     for sequence in plan.decodes:
-        if sequence in plan.drafts:
+        if drafts and sequence in drafts:
             draws += _draft_draws(plan, sequence)
         else:
             draws.append(_next_draw(plan, sequence))

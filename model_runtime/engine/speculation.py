@@ -1,5 +1,6 @@
 """Decides which guesses are worth a row of the step, from their chances and the row's measured cost."""
 
+import math
 from itertools import islice, takewhile
 
 from model_runtime.engine.ngrams import NgramDrafter
@@ -20,6 +21,8 @@ LEAST_GAIN_OVER_OVERLAP = 0.25
 # sample of its streams, and after falling short it skips a step for every few streams.
 SAMPLED_STREAMS = 8
 STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS = 4, 16
+# The other streams' drafters fall behind meanwhile. One search catches up on about this many tokens.
+MOST_TOKENS_A_SEARCH = 8192
 
 
 class Speculator:
@@ -41,10 +44,12 @@ class Speculator:
         if self._steps_to_skip:
             self._steps_to_skip -= 1
             return {}
-        if ends_overlap and len(decoding) > SAMPLED_STREAMS and not _promising(decoding[:SAMPLED_STREAMS]):
+        least_gain = LEAST_GAIN_OVER_OVERLAP * len(decoding) if ends_overlap else 0
+        sampled = ends_overlap and len(decoding) > SAMPLED_STREAMS
+        if sampled and (max_rows <= least_gain or not _promising(decoding[:SAMPLED_STREAMS])):
             self._back_off(len(decoding))
             return {}
-        guessing = _with_guesses(decoding)
+        guessing = _with_guesses(decoding, MOST_TOKENS_A_SEARCH if sampled else math.inf)
         if len(decoding) != self._plain_rows or self._steps_since_plain >= BASELINE_INTERVAL:
             return {}
 
@@ -68,7 +73,7 @@ class Speculator:
             if drafts:
                 proposals[sequence] = drafts
                 max_rows -= len(drafts)
-        if ends_overlap and expected_tokens < (1 + LEAST_GAIN_OVER_OVERLAP) * len(decoding):
+        if expected_tokens < len(decoding) + least_gain:
             self._back_off(len(decoding))
             return {}
         return proposals
@@ -97,10 +102,13 @@ class Speculator:
         self._steps_to_skip = min(streams // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
 
 
-def _with_guesses(sequences: list[Sequence]) -> list[tuple[Sequence, NgramDrafter]]:
-    """Let each sequence's drafter read its new tokens, and return those that have a guess."""
+def _with_guesses(sequences: list[Sequence], max_tokens: float) -> list[tuple[Sequence, NgramDrafter]]:
+    """The sequences that have a guess. Their drafters read their new tokens, until `max_tokens` are read."""
     guessing = []
     for sequence in sequences:
+        if max_tokens <= 0:
+            break
+        max_tokens -= len(sequence.tokens) - (sequence.drafter.num_read if sequence.drafter else 0)
         if sequence.drafter is None:
             sequence.drafter = NgramDrafter(sequence.tokens)
         if sequence.drafter.catch_up():
@@ -111,7 +119,7 @@ def _with_guesses(sequences: list[Sequence]) -> list[tuple[Sequence, NgramDrafte
 def _promising(sample: list[Sequence]) -> bool:
     """Whether drafts could be worth the end of overlap for these sequences, if rows cost nothing."""
     gain = 0.0
-    for _, drafter in _with_guesses(sample):
+    for _, drafter in _with_guesses(sample, MOST_TOKENS_A_SEARCH):
         chances = (chance for _, chance in islice(drafter.guesses(), MAX_DRAFTS))
         gain += sum(takewhile(lambda chance: chance >= LOWEST_CHANCE, chances))
     return gain >= LEAST_GAIN_OVER_OVERLAP * len(sample)

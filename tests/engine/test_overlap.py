@@ -93,6 +93,22 @@ def test_a_large_batch_gives_up_overlap_only_for_drafts_that_many_streams_gain_f
     assert (overlapping.decoder.overlapped_steps < 59) == worth_waiting
 
 
+def test_a_large_batch_that_turns_predictable_indexes_its_text_over_many_steps():
+    def cycle_late(state, position):
+        return babble(position % 5 if position > 40 else state, 0)
+
+    sizes = {"window": 2048, "slots": 64, "blocks": 4096, "step_tokens": 2048}
+    rig = fake_rig(
+        **sizes, model=cycle_late, overlaps=True, step_cost=lambda _: 0.01, reads=False, checked=False
+    )
+    for seed in range(32):
+        rig.submit(noise(1000, seed), max_tokens=400, seed=seed)
+    indexed = [0]
+    while rig.step():
+        indexed.append(sum(sequence.drafter is not None for sequence in rig.core.slots.running))
+    assert max(np.diff(indexed)) <= 9 and max(indexed) > 24 and rig.core.speculator.accepted
+
+
 @pytest.mark.parametrize("fault_at", [1, 2, 9])
 def test_the_reference_sampler_takes_over_in_the_middle_of_overlapped_steps(sampling_rig, fault_at):
     fields = {"max_tokens": 20} | STATEFUL["penalties"]
