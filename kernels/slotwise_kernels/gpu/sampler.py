@@ -1,6 +1,6 @@
 """The fused GPU sampler: one launch for any mix of chains.
 
-The kernel reads its table from pinned host memory, and writes its results there.
+The kernel writes its results straight into pinned host memory, and reads a small table from there too.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ from slotwise_kernels.sampling import Draw, Drawn
 from slotwise_kernels.sampling_table import pack_draws, unpack_results
 
 MAX_PROGRAMS = 128  # about one for each multiprocessor; each needs 16 bytes of scratch for a token
+# A table with more bytes for each row, as masks and long lists of edits give, is first copied to the device.
+MAX_UNCOPIED_ROW_BYTES = 1024
 
 
 @dataclass(slots=True)
@@ -78,16 +80,20 @@ class GpuSampler:
     ) -> None:
         """Triton's own launch binds and specializes every argument anew, so only the first uses it."""
         grid, address, stride = (min(rows, self._programs), 1, 1), logits.data_ptr(), logits.stride(0)
-        sizes = table_bytes, rows, self.vocab_size, stride, columns, self._room
+        sizes = rows, self.vocab_size, stride, columns, self._room
         stream = torch.cuda.current_stream(self._device) if self._on_gpu else None
+        table = buffer.words
+        if table_bytes > rows * MAX_UNCOPIED_ROW_BYTES:
+            table = table[: table_bytes // 4].to(self._device, non_blocking=True)
         compiled = self._compiled.get((address % 16, stride))
         if compiled is not None and stream is not None:
-            pointers = buffer.address, address, tokens.data_ptr(), self._scratch.data_ptr()
-            compiled[grid](*pointers, *sizes, stream=stream.cuda_stream)
+            pointers = table.data_ptr(), address, buffer.address + table_bytes, tokens.data_ptr()
+            compiled[grid](*pointers, self._scratch.data_ptr(), *sizes, stream=stream.cuda_stream)
         else:
+            results = buffer.words[table_bytes // 4 :].view(torch.float64)
             with np.errstate(all="ignore"):  # for the interpreter: the kernel counts on infinities
                 self._compiled[address % 16, stride] = sample_rows[grid](
-                    buffer.words, logits, tokens, self._scratch, *sizes, num_warps=WARPS
+                    table, logits, results, tokens, self._scratch, *sizes, num_warps=WARPS
                 )
         buffer.record(stream)
 

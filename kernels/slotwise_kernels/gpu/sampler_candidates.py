@@ -112,6 +112,12 @@ def tile(row: Candidates, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @kernel()
+def by_lane(values: tl.tensor) -> tl.tensor:
+    """A tile as [n, SMALL_BLOCK]. One thread holds each column, so reducing axis 0 needs no exchange."""
+    return tl.reshape(values, (values.numel // SMALL_BLOCK, SMALL_BLOCK))
+
+
+@kernel()
 def tokens_at(row: Candidates, scratch: Scratch, at: tl.tensor) -> tl.tensor:
     return tl.load(scratch.tokens + at, at < tl.where(row.length < scratch.vocab, row.length, 0), at)
 
@@ -130,7 +136,7 @@ def weights_of(row: Candidates, x: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 @kernel()
 def _reduce_row(alive: tl.tensor, tops: tl.tensor) -> tuple[tl.tensor, ...]:
-    top = tl.max(tl.where(tops <= LOGIT_LIMIT, tops, INFINITY))
+    top = tl.max(tops)
     return tl.where(top == INFINITY, -1, tl.sum(alive)), top
 
 
@@ -138,13 +144,13 @@ def _reduce_row(alive: tl.tensor, tops: tl.tensor) -> tuple[tl.tensor, ...]:
 def read_row(source: tl.tensor, vocab: tl.tensor) -> Candidates:
     """Start from a row of whole aligned vectors, in place. `alive` is -1 if a logit is invalid."""
     row = Candidates(source, vocab, no_floor(), vocab, no_floor(), wide(1))
-    counts = tl.full((BLOCK,), 0, tl.int32)
-    tops = tl.full((BLOCK,), -INFINITY, tl.float32)
+    counts = tl.full((SMALL_BLOCK,), 0, tl.int32)
+    tops = tl.full((SMALL_BLOCK,), -INFINITY, tl.float32)
     ahead = tile(row, 0, BLOCK)
     for start in range(0, vocab, BLOCK):
         x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
-        tops = tl.maximum(tops, x, propagate_nan=tl.PropagateNan.ALL)
-        counts += (x >= -LOGIT_LIMIT).to(tl.int32)
+        tops = tl.maximum(tops, tl.max(by_lane(tl.where(x <= LOGIT_LIMIT, x, INFINITY)), 0))
+        counts += tl.sum(by_lane((x >= -LOGIT_LIMIT).to(tl.int32)), 0)
     alive, top = _reduce_row(counts, tops)
     return Candidates(source, vocab, no_floor(), alive, top, wide(1))
 
@@ -155,8 +161,8 @@ def copy_row(source: tl.tensor, scratch: Scratch, mask: tl.tensor, masked: tl.te
     vocab, words, bits = scratch.vocab, tl.arange(0, BLOCK // 32)[:, None], tl.arange(0, 32)[None, :]
     mask_words = tl.where(masked, (vocab + 31) // 32, 0)
     lanes = 32 * words + bits
-    counts = tl.full((BLOCK // 32, 32), 0, tl.int32)
-    tops = tl.full((BLOCK // 32, 32), -INFINITY, tl.float32)
+    counts = tl.full((SMALL_BLOCK,), 0, tl.int32)
+    tops = tl.full((SMALL_BLOCK,), -INFINITY, tl.float32)
     tl.debug_barrier()
     ahead = tl.load(source + lanes, lanes < vocab, -INFINITY)
     allowed_ahead = tl.load(mask + words, words < mask_words, -1)
@@ -165,9 +171,10 @@ def copy_row(source: tl.tensor, scratch: Scratch, mask: tl.tensor, masked: tl.te
         x, ahead = ahead, tl.load(source + end + lanes, lanes < vocab - end, -INFINITY)
         allowed, allowed_ahead = allowed_ahead, tl.load(mask + word + words, words < mask_words - word, -1)
         kept = (allowed & (1 << bits) != 0) & (x >= -LOGIT_LIMIT)
-        tops = tl.maximum(tops, tl.where(x <= LOGIT_LIMIT, tl.where(kept, x, -INFINITY), INFINITY))
-        counts += kept.to(tl.int32)
-        tl.store(aligned(scratch.logits + start) + lanes, tl.where(kept, x, -INFINITY))
+        x = tl.where(x <= LOGIT_LIMIT, tl.where(kept, x, -INFINITY), INFINITY)
+        tops = tl.maximum(tops, tl.max(by_lane(x), 0))
+        counts += tl.sum(by_lane(kept.to(tl.int32)), 0)
+        tl.store(aligned(scratch.logits + start) + lanes, x)
     tl.debug_barrier()
     alive, top = _reduce_row(counts, tops)
     return Candidates(scratch.logits, padded(vocab), no_floor(), alive, top, wide(1))
@@ -197,22 +204,22 @@ def writable(row: Candidates, scratch: Scratch) -> Candidates:
 @subroutine
 def highest(row: Candidates) -> tl.tensor:
     """The top logit, after edits that may have lowered it."""
-    tops = tl.full((BLOCK,), -INFINITY, tl.float32)
+    tops = tl.full((SMALL_BLOCK,), -INFINITY, tl.float32)
     ahead = tile(row, 0, BLOCK)
     for start in range(0, row.length, BLOCK):
         x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
-        tops = tl.maximum(tops, x)
+        tops = tl.maximum(tops, tl.max(by_lane(x), 0))
     return tl.max(tops)
 
 
 @subroutine
 def weigh(row: Candidates) -> tl.tensor:
     """The total weight."""
-    weights = tl.full((BLOCK,), 0, tl.float32)
+    weights = tl.full((SMALL_BLOCK,), 0, tl.float32)
     ahead = tile(row, 0, BLOCK)
     for start in range(0, row.length, BLOCK):
         x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
-        weights += weights_of(row, x, x >= row.floor)
+        weights += tl.sum(by_lane(weights_of(row, x, x >= row.floor)), 0)
     return tl.sum(weights).to(tl.float64)
 
 
@@ -221,15 +228,15 @@ def mark(row: Candidates, scratch: Scratch, low: tl.tensor, high: tl.tensor) -> 
     """Mark the logits from `low` to `high`, both included. Returns the weight and number of those above."""
     low, bits = tl.maximum(low, row.floor), tl.arange(0, 32)[None, :]
     lanes = 32 * tl.arange(0, BLOCK // 32)[:, None] + bits
-    mass = tl.full((BLOCK // 32, 32), 0, tl.float32)
-    count = tl.full((BLOCK // 32, 32), 0, tl.int32)
+    mass = tl.full((SMALL_BLOCK,), 0, tl.float32)
+    count = tl.full((SMALL_BLOCK,), 0, tl.int32)
     tl.debug_barrier()
     ahead = vectors_at(row, 0, lanes)
     for start in range(0, row.length, BLOCK):
         x, ahead = ahead, vectors_at(row, start + BLOCK, lanes)
         above = x > high
-        mass += weights_of(row, x, above)
-        count += above.to(tl.int32)
+        mass += tl.sum(by_lane(weights_of(row, x, above)), 0)
+        count += tl.sum(by_lane(above.to(tl.int32)), 0)
         marks = tl.sum(tl.where((x >= low) & ~above, 1 << bits, 0), 1)
         tl.store(scratch.marks + start // 32 + tl.arange(0, BLOCK // 32), marks)
     tl.debug_barrier()

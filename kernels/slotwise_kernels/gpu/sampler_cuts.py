@@ -16,6 +16,7 @@ from slotwise_kernels.gpu.sampler_candidates import (
     VECTOR,
     Candidates,
     Scratch,
+    by_lane,
     gather,
     highest,
     keys_of,
@@ -176,40 +177,40 @@ def _bisect(
     Also returns that sum just before the key, how many keys are higher, and how many equal it. Both ends
     snap to keys that occur, so the steps are about as many as the bits of the list's length.
     """
-    lows = tl.full((TILE,), INFINITY, tl.float32)
+    lows = tl.full((SMALL_BLOCK,), INFINITY, tl.float32)
     highs = -lows
     for start in range(0, row.length, TILE):
         keys = keys_of(row, tile(row, start, TILE), centre)
-        lows = tl.minimum(lows, tl.where(keys > -INFINITY, keys, INFINITY))
-        highs = tl.maximum(highs, keys)
+        lows = tl.minimum(lows, tl.min(by_lane(tl.where(keys > -INFINITY, keys, INFINITY)), 0))
+        highs = tl.maximum(highs, tl.max(by_lane(keys), 0))
     low, high = tl.min(lows), tl.max(highs)
 
     mass_before = mass_above
     while low < high:
         pivot = (low + high) * 0.5
         pivot = tl.where(pivot > low, pivot, high)
-        masses = tl.full((TILE,), 0, tl.float32)
-        lows = tl.full((TILE,), INFINITY, tl.float32)
+        masses = tl.full((SMALL_BLOCK,), 0, tl.float32)
+        lows = tl.full((SMALL_BLOCK,), INFINITY, tl.float32)
         highs = -lows
         ahead = tile(row, 0, TILE)
         for start in range(0, row.length, TILE):
             x, ahead = ahead, tile(row, start + TILE, TILE)
             keys = keys_of(row, x, centre)
-            masses += weights_of(row, x, keys >= pivot)
-            lows = tl.minimum(lows, tl.where(keys >= pivot, keys, INFINITY))
-            highs = tl.maximum(highs, tl.where(keys >= pivot, -INFINITY, keys))
+            masses += tl.sum(by_lane(weights_of(row, x, keys >= pivot)), 0)
+            lows = tl.minimum(lows, tl.min(by_lane(tl.where(keys >= pivot, keys, INFINITY)), 0))
+            highs = tl.maximum(highs, tl.max(by_lane(tl.where(keys >= pivot, -INFINITY, keys)), 0))
         mass = mass_above + tl.sum(masses).to(tl.float64)
         if mass >= target:
             low = tl.min(lows)
         else:
             high, mass_before = tl.max(highs), mass
 
-    before = tl.full((TILE,), 0, tl.int32)
-    tied = tl.full((TILE,), 0, tl.int32)
+    before = tl.full((SMALL_BLOCK,), 0, tl.int32)
+    tied = tl.full((SMALL_BLOCK,), 0, tl.int32)
     for start in range(0, row.length, TILE):
         keys = keys_of(row, tile(row, start, TILE), centre)
-        before += (keys > low).to(tl.int32)
-        tied += (keys == low).to(tl.int32)
+        before += tl.sum(by_lane((keys > low).to(tl.int32)), 0)
+        tied += tl.sum(by_lane((keys == low).to(tl.int32)), 0)
     return low, mass_before, tl.sum(before), tl.sum(tied)
 
 

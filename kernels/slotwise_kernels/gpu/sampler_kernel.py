@@ -66,29 +66,27 @@ TOKEN, CANDIDATES, FINAL_LOGPROB, LOGPROB, LISTED, TOP = _constants(
 NOT_FINITE, NONE_LEFT = _constants(layout.TOKEN_NOT_FINITE, layout.TOKEN_NONE_LEFT)
 
 
-@kernel("drawn", "table_bytes", "rows", "columns")
+@kernel("results", "drawn", "rows", "columns")
 def sample_rows(
     table: tl.tensor,
     sources: tl.tensor,
+    results: tl.tensor,
     drawn: tl.tensor,
     memory: tl.tensor,
-    table_bytes: tl.tensor,
     rows: tl.tensor,
     vocab: tl.tensor,
     source_stride: tl.tensor,
     columns: tl.tensor,
     room: tl.tensor,
 ) -> None:
-    """table: int32, from `pack_draws`. The results follow it, as float64 [rows, columns].
+    """table: int32, from `pack_draws`; sources: float32 [rows, vocab]; results: float64 [rows, columns].
 
-    sources: float32 [rows, vocab], the logits.
     drawn: int64 [rows], each row's token, or 0 if it has none.
     memory: float32 [programs, 4 * room + room / 32], where room is vocab rounded up to whole tiles.
     """
     own = memory + tl.program_id(0).to(tl.int64) * (4 * room + room // 32)
     words = own.to(tl.pointer_type(tl.int32))
     scratch = Scratch(vocab, own, words + room, own + 2 * room, words + 4 * room, words + 3 * room)
-    results = (table + table_bytes // 4).to(tl.pointer_type(tl.float64))
     index = tl.program_id(0)
     while index < rows:
         source, result = sources + index.to(tl.int64) * source_stride, results + index * columns

@@ -11,6 +11,7 @@ from slotwise_kernels.gpu.sampler_candidates import (
     INFINITY,
     LOGIT_LIMIT,
     SMALL_BLOCK,
+    VECTOR,
     Candidates,
     Scratch,
     aligned,
@@ -299,11 +300,12 @@ def pick(row: Candidates, chance: tl.tensor) -> tuple[tl.tensor, ...]:
         span = (end - first + BLOCK - 1) // BLOCK * RUN
         lanes = span * tl.arange(0, BLOCK // RUN)[:, None] + tl.arange(0, RUN)[None, :]
         part = Candidates(row.logits, end, row.floor, row.alive, row.top, row.scale)
-        weights = tl.full((BLOCK // RUN, RUN), 0, tl.float32)
+        weights = tl.full((BLOCK // RUN, RUN // VECTOR), 0, tl.float32)
         ahead = vectors_at(part, first, lanes)
         for start in range(first, first + span, RUN):
             x, ahead = ahead, vectors_at(part, tl.where(first + span > start + RUN, start + RUN, end), lanes)
-            weights += weights_of(row, x, x >= row.floor)
+            vectors = tl.reshape(weights_of(row, x, x >= row.floor), (BLOCK // RUN, RUN // VECTOR, VECTOR))
+            weights += tl.sum(vectors, 2)
         section, chance, weight = _choose(tl.sum(weights, 1), chance)
         first += section * span
         end, total = tl.minimum(first + span, end), tl.maximum(total, weight)
