@@ -12,9 +12,8 @@ from triton.runtime import interpreter
 from model_runtime.sampling.backends import sample_function
 from model_runtime.sampling.guard import SamplerGuard
 from slotwise_kernels.gpu import sampler as gpu
-from slotwise_kernels.gpu import sampler_kernel
+from slotwise_kernels.gpu import sampler_cuts, sampler_kernel
 from slotwise_kernels.gpu.language import INTERPRETED, kernel
-from slotwise_kernels.gpu.sampler_cuts import SAMPLE
 from slotwise_kernels.gpu.sampler_stages import pick
 from slotwise_kernels.sampling import Chain, Draw, Edits, Kind, Stage
 from tests.sampling.rules import SamplerRules
@@ -123,14 +122,45 @@ def test_cuts_of_a_long_list_agree_with_the_reference_and_leave_the_logits(name,
     np.testing.assert_array_equal(given.cpu(), logits)
 
 
+@pytest.fixture
+def searches(monkeypatch):
+    """In the interpreter, the length of the list that each call of `mark` and of `_bisect` gets."""
+    lengths = {"mark": [], "_bisect": []}
+
+    def noting_length(function, noted, row, *arguments):
+        noted.append(row.length.handle.data.item())
+        return function(row, *arguments)
+
+    if INTERPRETED:
+        for name, noted in lengths.items():
+            monkeypatch.setattr(
+                sampler_cuts, name, partial(noting_length, getattr(sampler_cuts, name), noted)
+            )
+    return lengths
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a compiled kernel has its parts built in")
+@pytest.mark.parametrize("stage", [Stage(Kind.TOP_P, 0.95), Stage(Kind.TOP_K, 40), Stage(Kind.TOP_K, 5000)])
+def test_one_pass_narrows_a_real_vocabulary_to_a_tile(stage, searches):
+    size = 128_256
+    zipf = -1.3 * np.log1p(np.arange(size, dtype=np.float32))  # low ids are likelier, as in a tokenizer
+    logits = np.stack([normal_logits(size), 4 * normal_logits(size), zipf + normal_logits(size)])
+    assert_agrees(sample_function("gpu", size), logits, [Draw(0, 0, 0, Chain((stage,)))] * 3)
+    assert searches["mark"] == [size] * 3
+    assert max(searches["_bisect"]) < 8192
+
+
 @pytest.mark.parametrize("shift", [-6, -0.2, 0.2, 6])
-def test_a_sample_that_misleads_changes_no_result(shift):
+def test_a_sample_that_misleads_changes_no_result(shift, searches):
     """A small shift needs a wider bracket, and a large one the search of the whole list."""
-    size = 4 * SAMPLE.value
+    size = 4 * sampler_cuts.SAMPLE.value
     logits = normal_logits(size)
     logits.reshape(-1, 16)[:, :4] += shift  # just the entries that are sampled
     draws = [Draw(0, 0, 0, Chain((stage,))) for stage in (TOP_P, Stage(Kind.TOP_K, 6000))]
     assert_agrees(sample_function("gpu", size), np.stack([logits, logits]), draws)
+    if INTERPRETED:
+        assert len(searches["mark"]) > 2
+        assert (size in searches["_bisect"]) == (abs(shift) > 1)
 
 
 def test_a_row_gives_the_same_result_wherever_it_lies(device):
