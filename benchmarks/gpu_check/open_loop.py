@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 import time
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -33,7 +34,7 @@ _SUBMITTING_THREADS = 4  # `Engine.submit` compiles the schema, which must not d
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """The default rate keeps an H100 in Llama-3-8B's prompts for about half of the time."""
+    """The default rate keeps a Hopper GPU in Llama-3-8B's prompts for about half of the time."""
 
     requests: int = 120
     requests_per_s: float = 20.0
@@ -74,13 +75,13 @@ def compare(engine: Engine, costs: Costs, workload: Workload) -> Iterator[Row]:
     vocab_size = costs.spec.vocab_size
     if not INTERPRETED:  # the first schema starts the grammar library
         warm_up = replace(workload, requests=2, featured_every=1, output_tokens=(8, 8))
-        _send(engine, arrivals(warm_up, vocab_size, featured=True), "warm-up")
-    plain = _figures(_send(engine, arrivals(workload, vocab_size, featured=False), "plain"), costs)
+        _send(engine, arrivals(warm_up, vocab_size, featured=True))
+    plain = _figures(_send(engine, arrivals(workload, vocab_size, featured=False)), costs)
     for row in plain:
         yield replace(row, name=f"plain, {row.name}")
 
     features = "schemas and penalties" if has_grammars() else "penalties alone (llguidance is not installed)"
-    featured = _figures(_send(engine, arrivals(workload, vocab_size, featured=True), "featured"), costs)
+    featured = _figures(_send(engine, arrivals(workload, vocab_size, featured=True)), costs)
     for row, baseline in zip(featured, plain, strict=True):
         assert row.value is not None and baseline.value is not None
         change = row.value / baseline.value - 1
@@ -93,9 +94,9 @@ def compare(engine: Engine, costs: Costs, workload: Workload) -> Iterator[Row]:
         )
 
 
-def _send(engine: Engine, planned: list[Arrival], cache_salt: str) -> list[Answer]:
+def _send(engine: Engine, planned: list[Arrival]) -> list[Answer]:
     """A request's time counts from when it was due, so a late sender cannot hide a stall."""
-    shared = {"cache_prompt": True, "cache_salt": cache_salt}  # no run finds another's prompts in the cache
+    shared = {"cache_prompt": True, "cache_salt": uuid.uuid4().hex}  # no run finds another's prompts cached
     requests = [
         make_request(engine, arrival.prompt, arrival.output_tokens, seed, **shared, **arrival.settings)
         for seed, arrival in enumerate(planned)

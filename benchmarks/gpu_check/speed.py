@@ -37,7 +37,7 @@ class Setup:
     prompt_tokens: int = 64
     output_tokens: int = 128
     prefills: tuple[tuple[int, int], ...] = ((8, 2048),)  # prompts, and the tokens of each
-    workload: open_loop.Workload | None = None
+    workloads: tuple[open_loop.Workload, ...] = ()
     has_targets: bool = False
 
     @property
@@ -53,7 +53,8 @@ _SETUPS = (
         streams=(1, 64, 256),
         output_tokens=256,
         prefills=((8, 2048), (2, 8000)),
-        workload=open_loop.Workload(),
+        # At the first rate the arrivals set the throughput. At the second the GPU does, and a queue forms.
+        workloads=(open_loop.Workload(), open_loop.Workload(requests_per_s=80.0)),
         has_targets=True,
     ),
     Setup(QWEN, "bf16", {}, streams=(1, 64, 256)),  # its pool takes the free memory, as a server's does
@@ -71,7 +72,7 @@ _TINY = Setup(
     prompt_tokens=2,
     output_tokens=3,
     prefills=((1, 8),),
-    workload=open_loop.Workload(2, 100.0, (4, 8), (2, 2), (2,), featured_every=1),
+    workloads=(open_loop.Workload(2, 100.0, (4, 8), (2, 2), (2,), featured_every=1),),
     has_targets=True,
 )
 
@@ -107,9 +108,8 @@ class _Bench:
             row = closed_loop.prefill(self._engine_for(setup), _costs(setup), prompts, tokens)
             yield _with_target(row, PREFILL_SHARE) if setup.has_targets else row
 
-    def traffic(self, setup: Setup) -> Iterator[Row]:
-        assert setup.workload is not None
-        return open_loop.compare(self._engine_for(setup), _costs(setup), setup.workload)
+    def traffic(self, workload: open_loop.Workload, setup: Setup) -> Iterator[Row]:
+        return open_loop.compare(self._engine_for(setup), _costs(setup), workload)
 
     def transformers(self, setup: Setup) -> Iterator[Row]:
         self._close()
@@ -162,8 +162,8 @@ def _checks(options: Options) -> Iterator[Check]:
             "decode": bench.decode,
             "prefill": bench.prefill,
         }
-        if setup.workload:
-            parts["open-loop"] = bench.traffic
+        for workload in setup.workloads:
+            parts[f"open-loop/{workload.requests_per_s:g}-a-second"] = partial(bench.traffic, workload)
         yield from (Check(f"{setup.name}/{part}", partial(run, setup)) for part, run in parts.items())
     for setup in (replace(_TINY, variant="transformers"),) if options.tiny else _PEERS:
         yield Check(f"{setup.name}/decode", partial(bench.transformers, setup))

@@ -25,9 +25,10 @@ from benchmarks.gpu_check.timing import DEVICE, cublas_flops, graph_seconds, mem
 from benchmarks.gpu_check.tune_cases import Case, Tile, candidates, cases
 from slotwise_kernels.gpu.checked_ops import relative_error
 from slotwise_kernels.gpu.language import INTERPRETED
-from slotwise_kernels.gpu.tiles import DEFAULTS, TABLE_PATH, Tiles
+from slotwise_kernels.gpu.tiles import DEFAULTS, ROW_CLASSES, TABLE_PATH, Tiles
 
 _TINY_KEYS = ("product int8 few", "experts bf16 few", "attention 64 decode")
+_CUBLAS_KEYS = [f"product bf16 {size}" for size in ROW_CLASSES]  # recorded only if cuBLAS is slower
 _TOLERANCE = 2e-2  # against the default tile, which stage 1 holds to the reference
 _MOST_COMPILERS = 16
 
@@ -101,28 +102,38 @@ def _sweep(key: str, options: Options, compilers: _Compilers) -> Iterator[Row]:
         seconds[tile] = [graph_seconds(*each, calls=4, repeats=3) for each in launches]
 
     winner = min(seconds, key=lambda tile: statistics.geometric_mean(seconds[tile]))
-    _record(options.folder / TABLE_PATH.name, key, winner)
+    cublas_s: list[float] = []
+    if key in _CUBLAS_KEYS:
+        cublas_s = [graph_seconds(*case.prepare(Tiles()), calls=4, repeats=3) for case in work]
+    slower = cublas_s and statistics.geometric_mean(cublas_s) < statistics.geometric_mean(seconds[winner])
+    _record(options.folder / TABLE_PATH.name, key, None if slower else winner)
     for index, case in enumerate(work):
         floor_s, limit = max(
             (case.least_bytes / memory_bytes_per_s(), "memory"), (case.flops / cublas_flops(), "cuBLAS")
         )
         best_s, gain = seconds[winner][index], seconds[default][index] / seconds[winner][index]
+        note = f"{tuple(winner)}, the best of {len(seconds)}; {gain:.2f} times as fast as the default"
+        if cublas_s:
+            note += f" and {cublas_s[index] / best_s:.2f} times as fast as cuBLAS"
         yield Row(
             case.name,
             value=best_s * 1e6,
             unit="µs",
             share=floor_s / best_s,
             limit=limit,
-            note=f"{tuple(winner)}, the best of {len(seconds)}; {gain:.2f} times as fast as the default",
+            note=note,
             details={str(tuple(tile)): times[index] for tile, times in seconds.items()},
         )
 
 
-def _record(path: Path, key: str, tile: Tile) -> None:
+def _record(path: Path, key: str, tile: Tile | None) -> None:
     table = json.loads((path if path.exists() else TABLE_PATH).read_text())
     model, capability = "interpreter", (0, 0)
     if not INTERPRETED:
         model, capability = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-    table.setdefault(model, {"capability": capability, "tiles": {}})["tiles"][key] = tile
+    tiles = table.setdefault(model, {"capability": capability, "tiles": {}})["tiles"]
+    tiles[key] = tile
+    if tile is None:
+        del tiles[key]
     text = json.dumps(table, indent=2)
     path.write_text(re.sub(r"\[[^]]*]", lambda numbers: str(json.loads(numbers[0])), text) + "\n")

@@ -9,13 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.models import LLAMA, MIXTURE, TINY, TINY_MIXTURE, random_checkpoint
+from benchmarks.gpu_check.models import LLAMA, MIXTURE, QWEN, TINY, TINY_MIXTURE, random_checkpoint
 from slotwise_kernels.batch import BLOCK_TOKENS, MAX_REGIONS, Chunk
 from slotwise_kernels.gpu.attention import attend
 from slotwise_kernels.gpu.experts import mix
 from slotwise_kernels.gpu.language import ceil_div
 from slotwise_kernels.gpu.layout import StepLayout
-from slotwise_kernels.gpu.matmul import INT8_GROUP, product
+from slotwise_kernels.gpu.matmul import INT8_GROUP
+from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.step import StepPacker
 from slotwise_kernels.gpu.tiles import DEFAULTS, AttentionTile, ProductTile, Tiles
 from slotwise_kernels.spec import DecoderSpec
@@ -33,6 +34,7 @@ class Case:
     flops: float
 
 
+_UNCACHED_VALUES = 10**8  # of weights: twice an L2 cache, even in int8
 _ROWS = {"few": (1, 16), "some": (64,), "many": (256, 2048), "fixed": (1, 64, 2048)}
 _EXPERT_TOKENS = {"few": (1, 64), "some": (512, 1024), "many": (2048, 4096), "fixed": (1, 64, 2048)}
 # Each chunk's start and length.
@@ -49,26 +51,31 @@ _CHUNKS = {"decode": _DECODING, "prefill": _PREFILLING, "fixed": _DECODING | _PR
 def candidates(key: str) -> list[Tile]:
     """The default comes first."""
     kernel, variety, size = key.split()
-    tiles = _attention_tiles(int(variety), size) if kernel == "attention" else _product_tiles(variety, size)
+    tiles = (
+        _attention_tiles(int(variety), size)
+        if kernel == "attention"
+        else _product_tiles(kernel, variety, size)
+    )
     return list(dict.fromkeys([DEFAULTS[key], *tiles]))
 
 
-def _product_tiles(weights: str, size: str) -> list[Tile]:
+def _product_tiles(kernel: str, weights: str, size: str) -> list[Tile]:
     # Rows, outputs and warps; then inputs and stages.
     shapes = {
-        "few": [(16, 32, 2), (16, 32, 4), (16, 64, 4), (16, 128, 4)],
-        "some": [(32, 64, 4), (64, 32, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8)],
-        "many": [(64, 128, 8), (128, 64, 4), (128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8)],
-        "fixed": [(64, 64, 4), (64, 128, 4), (64, 128, 8), (128, 64, 4), (128, 128, 8)],
+        "few": [(16, 32, 2), (16, 64, 4), (16, 128, 4)],
+        "some": [(32, 64, 4), (64, 64, 4), (64, 128, 4), (64, 128, 8)],
+        "many": [(64, 64, 4), (64, 128, 8), (128, 64, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8)],
+        "fixed": [(64, 64, 4), (64, 128, 8), (128, 64, 4), (128, 128, 8)],
     }[size]
-    depths = {"few": [(128, 4), (128, 7), (256, 3), (256, 5)], "many": [(64, 3), (64, 4), (64, 5)]}.get(
+    depths = {"few": [(128, 4), (128, 7), (256, 3)], "many": [(64, 3), (64, 4)]}.get(
         size, [(64, 4), (64, 6), (128, 4), (128, 6)]
     )
     if weights == "int8":
-        depths = [(INT8_GROUP, stages) for stages in ((3, 4) if size == "many" else (4, 6, 9))]
+        depths = [(INT8_GROUP, stages) for stages in (3, 4, 6)]
+    programs = (0, 128, 256, 512, 1024) if kernel == "product" and size in ("few", "some") else (0,)
     return [
-        ProductTile(rows, outputs, inputs, warps, stages)
-        for (rows, outputs, warps), (inputs, stages) in itertools.product(shapes, depths)
+        ProductTile(rows, outputs, inputs, warps, stages, count)
+        for (rows, outputs, warps), (inputs, stages), count in itertools.product(shapes, depths, programs)
     ]
 
 
@@ -76,9 +83,11 @@ def _attention_tiles(dims: int, size: str) -> list[Tile]:
     # Rows and warps; then the programs that splitting may add.
     shapes, programs = {
         "decode": ([(16, 2), (16, 4)], (256, 512, 1024)),
-        "prefill": ([(64, 4), (128, 8)], (256,)),
+        "prefill": ([(64, 4), (128, 8)], (128, 256)),
         "fixed": ([(64, 4)], (0,)),
     }[size]
+    if dims == 256 and size != "decode":  # taller tiles, or fewer warps, run out of registers
+        shapes = [(64, 8)]
     key_counts = {64: (64, 128), 128: (32, 64, 128), 256: (32, 64)}[dims]
     return [
         AttentionTile(rows, keys, warps, stages, count)
@@ -87,14 +96,17 @@ def _attention_tiles(dims: int, size: str) -> list[Tile]:
 
 
 def cases(key: str, device: torch.device, tiny: bool) -> list[Case]:
-    """Llama-3-8B's layer, with other head sizes too, and Qwen3-30B-A3B's experts."""
+    """Llama-3-8B's layer, also with other head sizes; Qwen3-0.6B's products; Qwen3-30B-A3B's experts."""
     kernel, variety, size = key.split()
     if kernel == "experts":
         spec = random_checkpoint(TINY_MIXTURE if tiny else MIXTURE).spec
         return _expert_cases(spec, variety, (1,) if tiny else _EXPERT_TOKENS[size], device)
     spec = random_checkpoint(TINY if tiny else LLAMA).spec
     if kernel == "product":
-        return _product_cases(spec, variety, (1,) if tiny else _ROWS[size], device)
+        found = _product_cases(spec, variety, (1,) if tiny else _ROWS[size], device)
+        if size in ("few", "some") and not tiny:
+            found += _product_cases(random_checkpoint(QWEN).spec, variety, _ROWS[size][:1], device)
+        return found
     steps = {"1 x 20": [(20, 1)]} if tiny else _CHUNKS[size]
     spec = replace(spec, head_dim=int(variety))
     return [_attention_case(spec, name, spans, device) for name, spans in steps.items()]
@@ -112,16 +124,21 @@ def _product_cases(spec: DecoderSpec, weights: str, rows: Sequence[int], device:
     hidden, inner, attended = spec.hidden_size, spec.intermediate_size, spec.num_heads * spec.head_dim
     qkv = attended + 2 * spec.num_kv_heads * spec.head_dim
     shapes = [(qkv, hidden), (hidden, attended), (2 * inner, hidden), (hidden, inner)]
-    matrices = [_matrix(weights, shape, device) for shape in shapes]
+    values = sum(outputs * inputs for outputs, inputs in shapes)
+    copies = min(ceil_div(_UNCACHED_VALUES, values), 8)
+    layers = [[_matrix(weights, shape, device) for shape in shapes] for _ in range(copies)]
 
-    def layer(inputs: list[Tensor], tiles: Tiles) -> Tensor:
-        return [product(x, matrix, x.dtype, tiles) for x, matrix in zip(inputs, matrices, strict=True)][-1]
+    def run(inputs: list[Tensor], matrices: list[Matrix], tiles: Tiles) -> Tensor:
+        return [GpuOps(tiles).linear(x, matrix) for x, matrix in zip(inputs, matrices, strict=True)][-1]
 
     def case(count: int) -> Case:
         inputs = [torch.randn(count, width, dtype=torch.bfloat16, device=device) for _, width in shapes]
-        read = sum(matrix.weight.nbytes for matrix in matrices)
-        flops = 2 * count * sum(matrix.weight.numel() for matrix in matrices)
-        return Case(f"{count:,} rows", lambda tiles: [partial(layer, inputs, tiles)], read, flops)
+        return Case(
+            f"{count:,} x {hidden:,}",
+            lambda tiles: [partial(run, inputs, matrices, tiles) for matrices in layers],
+            values * layers[0][0].weight.itemsize,
+            2 * count * values,
+        )
 
     return [case(count) for count in rows]
 

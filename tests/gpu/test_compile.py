@@ -73,7 +73,7 @@ def test_every_tile_of_the_targets_table_is_compiled_for_tensor_cores(variants, 
                 key
             )
         else:
-            rows, outputs, inputs, warps, stages = tile
+            rows, outputs, inputs, warps, stages, _ = tile
             assert (warps, rows, outputs, inputs, stages) in products, key
 
 

@@ -5,10 +5,11 @@ import torch
 
 from slotwise_kernels.backend import BackendError
 from slotwise_kernels.batch import Chunk
+from slotwise_kernels.gpu import matmul
 from slotwise_kernels.gpu.lora import upload_adapter
 from slotwise_kernels.gpu.matmul import INT8_GROUP, activation_type
 from slotwise_kernels.gpu.ops import GpuOps
-from slotwise_kernels.gpu.tiles import Tiles
+from slotwise_kernels.gpu.tiles import ProductTile, Tiles
 from slotwise_kernels.reference import ops as reference
 from slotwise_kernels.spec import Adapter, Experts
 from slotwise_kernels.step_tensors import step_tensors
@@ -66,6 +67,20 @@ def test_products(device, weight_format, rows):
     assert_close(ops.linear(x.to(device), matrix), expected, dtype)
     # Logits are never rounded to bfloat16 on the way.
     assert_close(ops.logits(x.to(device), matrix), expected, torch.float32)
+
+
+@pytest.mark.parametrize(("weight_format", "rows"), [("bf16", 3), ("int8", 20)])
+def test_a_narrow_product_splits_its_inputs_and_can_be_repeated(device, monkeypatch, weight_format, rows):
+    tile, grids = ProductTile(16, 32, INT8_GROUP, 4, 3, programs=64), []
+    kernel = type(matmul._product_kernel)
+    launcher = kernel.__getitem__
+    monkeypatch.setattr(kernel, "__getitem__", lambda self, grid: grids.append(grid) or launcher(self, grid))
+    splitting = GpuOps(Tiles(tuned={"product bf16 few": tile, "product int8 some": tile}))
+    matrix = random_matrix(40, 1600, weight_format, device, biased=True)
+    for _ in range(2):
+        x = torch.randn(rows, 1600).bfloat16()
+        assert_close(splitting.logits(x.to(device), matrix), reference.linear(x.float(), values_of(matrix)))
+    assert [splits for _, splits in grids] == [3, 3]
 
 
 def test_int8_is_within_half_a_level_of_each_group(device):

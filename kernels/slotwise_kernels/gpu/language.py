@@ -68,6 +68,15 @@ def await_inputs() -> None:
 
 
 @kernel()
+def prefetch(pointers: tl.tensor) -> None:
+    """Ask for these cache lines, where a kernel can start before its inputs are ready."""
+    if not _INTERPRETED:  # noqa: SIM102 (resolved while compiling)
+        if cuda_capability_geq(9, 0):
+            code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+            tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@kernel()
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + a @ b on tensor cores; float32 operands keep their precision by taking three passes."""
     if _INTERPRETED:  # the interpreter would multiply bfloat16's bit patterns

@@ -1,9 +1,10 @@
-"""Weights on the device, and the products that cuBLAS does not offer.
+"""Weights on the device, and the products that cuBLAS does not offer or does more slowly.
 
 Those are: int8 weights, a float32 result with a bias, a row's result that does not depend on the number
-of rows, and a product for each expert in one launch.
+of rows, a product for each expert in one launch, and on some GPUs a product with few rows.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from slotwise_kernels.gpu.language import (
     early_launch,
     kernel,
     next_power_of_2,
+    prefetch,
 )
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.spec import WeightFormat
@@ -26,6 +28,8 @@ from slotwise_kernels.torch_ops import Matrix
 
 INT8_GROUP = 128  # inputs that share a scale: one step of the kernel's loop
 _PACK_VALUES = 2**24  # at a time, so that the float32 copies stay small
+_MOST_PROGRAMS, _LEAST_SPLIT_INPUTS, _MOST_SPLITS = 4096, 512, tl.constexpr(8)
+_PREFETCHED_LINES = tl.constexpr(8)  # of 128 bytes, from each row of a tile's weights
 
 
 class Assignment(NamedTuple):
@@ -76,7 +80,28 @@ def widen(matrix: Matrix) -> Matrix:
     return Matrix(weight, None if matrix.bias is None else matrix.bias.float())
 
 
-@kernel("num_rows", "row_tiles", "biased", "pairs_per_row")
+@kernel()
+def _join_splits(
+    total: tl.tensor, partials: tl.tensor, arrivals: tl.tensor, real: tl.tensor, splits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Hand in one split's sum. The last to arrive is told so, and gets the sum of all in a fixed order."""
+    outputs: tl.constexpr = total.shape[0]
+    rows: tl.constexpr = total.shape[1]
+    partials += tl.program_id(0) * splits * (outputs * rows)
+    partials += tl.arange(0, rows)[None, :] * outputs + tl.arange(0, outputs)[:, None]
+    tl.store(partials + tl.program_id(1) * (outputs * rows), total, real[None, :])
+    tl.debug_barrier()
+    last = tl.atomic_add(arrivals + tl.program_id(0), 1, sem="acq_rel") == splits - 1
+    if last:
+        tl.store(arrivals + tl.program_id(0), 0)  # for the next product
+        total = tl.full([outputs, rows], 0.0, tl.float32)
+        for split in tl.static_range(_MOST_SPLITS):
+            stored = tl.where(real, split, splits)[None, :] < splits
+            total += tl.load(partials + split * (outputs * rows), stored, 0.0, cache_modifier=".cg")
+    return total, last
+
+
+@kernel("num_rows", "row_tiles", "splits", "biased", "pairs_per_row")
 def _product_kernel(
     result: tl.tensor,
     x: tl.tensor,
@@ -85,8 +110,11 @@ def _product_kernel(
     bias: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
     num_rows: tl.tensor,
     row_tiles: tl.tensor,
+    splits: tl.tensor,
     num_outputs: tl.tensor,
     num_inputs: tl.tensor,
     x_stride: tl.tensor,
@@ -94,6 +122,7 @@ def _product_kernel(
     pairs_per_row: tl.tensor,
     EXPERTS: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
+    MAY_SPLIT: tl.constexpr,
     RAGGED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -105,9 +134,9 @@ def _product_kernel(
     Hopper's matrix instruction needs 64 rows in its first operand, and takes only that one from registers.
     The weights have those rows even for one token, and int8 weights are converted in registers.
     """
-    await_inputs()
     output_tiles = tl.cdiv(num_outputs, OUTPUTS)
     if EXPERTS:
+        await_inputs()
         # The experts' tiles are numbered end to end, so that the grid has few idle programs. Outputs vary
         # fastest: an expert's few tiles then run together, and find its weights in L2.
         row_tile, output_tile = tl.program_id(0) // output_tiles, tl.program_id(0) % output_tiles
@@ -131,12 +160,21 @@ def _product_kernel(
     outputs = output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
     in_matrix = outputs < num_outputs
     inputs, steps = tl.arange(0, INPUTS), tl.cdiv(num_inputs, INPUTS)
+    first_step, end_step = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
+    if not EXPERTS:
+        if _PREFETCHED_LINES:
+            # The memory would idle during the small kernel before this one.
+            line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
+            ahead = tl.minimum(first_step * INPUTS + tl.arange(0, _PREFETCHED_LINES) * line, num_inputs - 1)
+            starts = tl.minimum(outputs, num_outputs - 1).to(tl.int64) * num_inputs
+            prefetch(weight + starts[:, None] + ahead[None, :])
+        await_inputs()
     x += (rows // pairs_per_row).to(tl.int64)[None, :] * x_stride + inputs[:, None]
     weight += (first_output + outputs)[:, None] * num_inputs + inputs[None, :]
     scales += first_output * steps + outputs
 
     total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
-    for step in tl.range(steps, num_stages=STAGES):  # stages given here also prefetch the scales
+    for step in tl.range(first_step, end_step, num_stages=STAGES):  # these stages also cover the scales
         weight_mask, x_mask = in_matrix[:, None], real[None, :]
         if RAGGED:
             inside = inputs < num_inputs - step * INPUTS
@@ -149,9 +187,19 @@ def _product_kernel(
             total += dot(a, b, tl.full([OUTPUTS, ROWS], 0.0, tl.float32)) * scale[:, None]
         else:
             total = dot(a, b, total)
+    if MAY_SPLIT:  # noqa: SIM102 (resolved while compiling)
+        if splits > 1:
+            total, last = _join_splits(total, partials, arrivals, real, splits)
+            real = rows < tl.where(last, num_rows, 0)
     offset = tl.load(bias + first_output + outputs, outputs < biased * num_outputs, 0.0)
     at = rows.to(tl.int64)[None, :] * num_outputs + outputs[:, None]
     tl.store(result + at, total + offset.to(tl.float32)[:, None], real[None, :] & in_matrix[:, None])
+
+
+@functools.cache
+def _arrivals(device: torch.device) -> Tensor:
+    """For each tile, how many of its splits have ended; 0 between products, which must share one stream."""
+    return torch.zeros(_MOST_PROGRAMS, dtype=torch.int32, device=device)
 
 
 def product(
@@ -172,8 +220,15 @@ def product(
     # Each expert in use may end with a tile that holds a single row.
     used = min(max(experts, 1), result_rows)
     row_tiles = used + (result_rows - used) // tile.rows
+    programs = row_tiles * ceil_div(outputs, tile.outputs)
+    # A matrix with few outputs is also cut along its inputs, or it would leave multiprocessors idle.
+    wanted = 0 if assignment else min(tile.programs, _MOST_PROGRAMS)
+    splits = max(min(wanted // programs, inputs // _LEAST_SPLIT_INPUTS, _MOST_SPLITS.value), 1)
+    partials = absent(torch.float32, x.device)
+    if splits > 1:
+        partials = partials.new_empty(programs, splits, tile.rows, tile.outputs)
     result = x.new_empty(result_rows, outputs, dtype=dtype)
-    _product_kernel[(row_tiles * ceil_div(outputs, tile.outputs),)](
+    _product_kernel[programs, splits](
         result,
         x,
         matrix.weight,
@@ -181,8 +236,11 @@ def product(
         absent(x.dtype, x.device) if matrix.bias is None else matrix.bias,
         pairs,
         counts,
+        partials,
+        _arrivals(x.device),
         most_rows,
         row_tiles,
+        splits,
         outputs,
         inputs,
         x.stride(0),
@@ -190,6 +248,7 @@ def product(
         pairs_per_row=result_rows // len(x),
         EXPERTS=experts,
         EXPERT_LANES=next_power_of_2(experts),
+        MAY_SPLIT=wanted > 0,
         RAGGED=inputs % tile.inputs != 0,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,

@@ -26,20 +26,16 @@ class GpuOps:
     add_adapters = staticmethod(lora.add_adapters)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if self._suits_cublas(matrix):
+        if self.tiles.leaves_to_cublas(matrix.weight.dtype, len(x)):
             return functional.linear(x, matrix.weight, matrix.bias)
         return matmul.product(x, matrix, x.dtype, self.tiles)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         if x.dtype == torch.float32:
             return self.linear(x, matrix)
-        if x.is_cuda and matrix.bias is None and self._suits_cublas(matrix):
+        if x.is_cuda and matrix.bias is None and self.tiles.leaves_to_cublas(matrix.weight.dtype, len(x)):
             return torch.mm(x, matrix.weight.T, out_dtype=torch.float32)
         return matmul.product(x, matrix, torch.float32, self.tiles)
 
     def mix(self, x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
         return experts.mix(x, self.logits(x, mixture.router), mixture, activation, self.tiles)
-
-    def _suits_cublas(self, matrix: Matrix) -> bool:
-        # cuBLAS chooses its order of summation by the number of rows.
-        return matrix.scales is None and not self.tiles.deterministic

@@ -25,6 +25,7 @@ class ProductTile(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    programs: int = 0  # a product with fewer than this also splits its inputs
 
 
 class AttentionTile(NamedTuple):
@@ -37,19 +38,19 @@ class AttentionTile(NamedTuple):
 
 # These fit the 99 KiB of shared memory of the smallest supported GPUs. "fixed" is for --deterministic.
 DEFAULTS: dict[str, tuple[int, ...]] = {
-    "product bf16 few": ProductTile(16, 32, 256, 2, 4),
-    "product bf16 some": ProductTile(64, 32, 128, 4, 4),
+    "product bf16 few": ProductTile(16, 64, 128, 4, 4, 256),
+    "product bf16 some": ProductTile(64, 64, 64, 4, 5, 256),
     "product bf16 many": ProductTile(128, 128, 64, 8, 3),
     "product bf16 fixed": ProductTile(64, 64, 64, 4, 5),
-    "product int8 few": ProductTile(16, 32, 128, 2, 6),
-    "product int8 some": ProductTile(64, 32, 128, 4, 4),
+    "product int8 few": ProductTile(16, 32, 128, 2, 4, 1024),
+    "product int8 some": ProductTile(64, 64, 128, 4, 4, 256),
     "product int8 many": ProductTile(64, 128, 128, 8, 3),
     "product int8 fixed": ProductTile(64, 64, 128, 4, 4),
     "experts bf16 few": ProductTile(16, 64, 128, 4, 4),
     "experts bf16 some": ProductTile(64, 128, 64, 4, 4),
     "experts bf16 many": ProductTile(128, 128, 64, 8, 3),
     "experts bf16 fixed": ProductTile(64, 64, 64, 4, 4),
-    "experts int8 few": ProductTile(16, 64, 128, 4, 4),
+    "experts int8 few": ProductTile(16, 32, 128, 2, 4),
     "experts int8 some": ProductTile(64, 64, 128, 4, 4),
     "experts int8 many": ProductTile(64, 128, 128, 8, 3),
     "experts int8 fixed": ProductTile(64, 64, 128, 4, 4),
@@ -78,9 +79,15 @@ class Tiles:
         """With `experts`, the rows are shared out among that many matrices."""
         if weight_type == torch.float32:
             return _FLOAT32_PRODUCT
-        size = next(name for name, most in ROW_CLASSES.items() if rows <= most * max(experts, 1))
+        size = _row_class(rows / max(experts, 1))
         weights = "int8" if weight_type == torch.int8 else "bf16"
         return ProductTile(*self._find(f"{'experts' if experts else 'product'} {weights}", size))
+
+    def leaves_to_cublas(self, weight_type: torch.dtype, rows: int) -> bool:
+        """The table has an entry for plain bf16 products only where its tile was faster than cuBLAS."""
+        if self.deterministic or weight_type == torch.int8:  # cuBLAS sums in an order that depends on `rows`
+            return False
+        return weight_type == torch.float32 or f"product bf16 {_row_class(rows)}" not in self.tuned
 
     def attention(self, dtype: torch.dtype, head_dim: int, prefill: bool) -> AttentionTile:
         dims = padded_head_dim(head_dim)
@@ -92,6 +99,10 @@ class Tiles:
     def _find(self, kernel: str, size: str) -> Sequence[int]:
         key = f"{kernel} {'fixed' if self.deterministic else size}"
         return self.tuned.get(key) or DEFAULTS[key]
+
+
+def _row_class(rows: float) -> str:
+    return next(name for name, most in ROW_CLASSES.items() if rows <= most)
 
 
 def tuned_tiles(model: str, capability: tuple[int, int]) -> Mapping[str, Sequence[int]]:
