@@ -19,6 +19,7 @@ from slotwise_kernels.gpu.tiles import tuned_tiles
 from slotwise_kernels.sampling import Draw
 from slotwise_kernels.spec import Adapter, Experts
 from tests.gpu.helpers import RandomWeights, small_spec
+from tests.gpu.loop_variables import refuse_lost_assignments
 
 _MIXTURE = Experts(2, 2, 128, renormalize=True)
 # Between them: every tile of the table, and every head size and width of norm in each type.
@@ -36,7 +37,7 @@ MODELS = [
     ("fp32", 256, 5376, None, False),
 ]
 STEP_TOKENS, STEP_OUTPUTS = 96, 40
-VOCAB_SIZE = 2064  # the sampler treats all vocabularies over 2,048 alike
+VOCAB_SIZE = 2064  # the sampler treats all multiples of 16 alike
 CHUNK_LENGTHS = [[1], [1], [1] * 3, [1] * 17, [2, 5, 1], [1] * STEP_OUTPUTS, [33], [1, 64, 31], [32] * 3]
 
 
@@ -53,6 +54,7 @@ def random_step(lengths, rng):
 
 
 def main(capability):
+    refuse_lost_assignments()
     launched, reported = compile_instead_of_launching(capability), set()
     HostDevice.tuned_tiles = lambda device: tuned_tiles("any", divmod(capability, 10))
     gpu.find_device = lambda fraction: HostDevice()

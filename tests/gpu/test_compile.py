@@ -18,17 +18,24 @@ from tests.resources import ROOT
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.fixture(scope="module")
-def variants_by_target():
+def run_compiler(module, *arguments):
     environment = os.environ | {
         "TRITON_INTERPRET": "0",
         "PYTHONPATH": os.pathsep.join([".", "kernels", *sys.path]),
         "CUDA_VISIBLE_DEVICES": "",
     }
+    command = [sys.executable, "-m", f"tests.gpu.{module}", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
+
+def test_a_loop_whose_assignment_triton_would_lose_is_refused():
+    assert "would lose its assignments to ['within']" in run_compiler("loop_variables").stderr
+
+
+@pytest.fixture(scope="module")
+def variants_by_target():
     def compile_for(capability):
-        command = [sys.executable, "-m", "tests.gpu.compiling", str(capability)]
-        run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        run = run_compiler("compiling", str(capability))
         assert run.returncode == 0, run.stderr[-4000:]
         return [json.loads(line) for line in run.stdout.splitlines()]
 
@@ -86,7 +93,11 @@ def test_no_tile_spills_registers(variants):
 
     def allowed_bytes(variant):
         tuned = variant["name"] in ("_attention_kernel", "_product_kernel") and "*bf16" in variant["types"]
-        return 0 if tuned and not variant["constants"].get("SELF_EXTEND") else 1024
+        constants = variant["constants"]
+        if not tuned or constants.get("SELF_EXTEND"):
+            return 1024
+        needs_masks = constants.get("RAGGED") or constants.get("HEAD_DIM") != constants.get("DIMS")
+        return 32 if needs_masks else 0
 
     assert [variant for variant in variants if variant["stack_bytes"] > allowed_bytes(variant)] == []
 

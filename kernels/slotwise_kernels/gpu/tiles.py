@@ -59,7 +59,7 @@ DEFAULTS: dict[str, tuple[int, ...]] = {
     "attention 64 fixed": AttentionTile(64, 64, 4, 5, 0),
     "attention 128 decode": AttentionTile(16, 64, 4, 5, 512),
     "attention 128 prefill": AttentionTile(128, 32, 8, 5, 256),
-    "attention 128 fixed": AttentionTile(64, 32, 4, 5, 0),
+    "attention 128 fixed": AttentionTile(64, 32, 8, 5, 0),
     "attention 256 decode": AttentionTile(16, 32, 4, 5, 512),
     "attention 256 prefill": AttentionTile(32, 32, 8, 3, 256),
     "attention 256 fixed": AttentionTile(32, 32, 8, 3, 0),
