@@ -7,10 +7,10 @@ import math
 import sys
 
 from model_runtime.context import ContextPolicy, resolve_context
-from model_runtime.host import allowed_cores
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.settings import Settings
+from model_runtime.startup.host import allowed_cores
 from model_runtime.text.vocabulary import Vocabulary
 from tests.decoders import NO_SHIFT, Feed, log_softmax, open_decoder
 from tests.resources import SMOL, real_text

@@ -15,9 +15,9 @@ from typing import Any
 import httpx
 import psutil
 
-from serve_app.api.body import MAX_BODY_BYTES
-from serve_app.api.chat.messages import MAX_MESSAGES
-from serve_app.config import ModelConfig, ServerConfig
+from serve_app.config.server import ModelConfig, ServerConfig
+from serve_app.generation.chat.messages import MAX_MESSAGES
+from serve_app.http.body import MAX_BODY_BYTES
 from tests.local_server import local_server
 from tests.resources import real_text
 from tests.tiny_models import write_tiny_model

@@ -8,7 +8,7 @@ import statistics
 import time
 
 from model_runtime.options import RuntimeOptions
-from model_runtime.startup import build_core
+from model_runtime.startup.build import build_core
 from tests.engine.fakes import noise
 from tests.engine.rig import Rig
 from tests.resources import SMOL

@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.workloads import WINDOW, WORKLOADS
 from model_runtime.options import RuntimeOptions
-from model_runtime.startup import build_core
+from model_runtime.startup.build import build_core
 from tests.engine.rig import Rig
 from tests.resources import SMOL
 

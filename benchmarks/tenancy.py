@@ -24,8 +24,8 @@ import psutil
 from benchmarks.soak import resident_bytes
 from benchmarks.tenant_load import ADMIN, Answer, Client, Findings, allow_many_sockets, connect, write_tenants
 from benchmarks.workloads import WORKLOADS
-from model_runtime.host import allowed_cores
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT
+from model_runtime.startup.host import allowed_cores
 from tests.resources import SMOL
 from tests.servers import Server
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from slotwise_kernels.spec import WeightFormat
+from slotwise_kernels.layers.spec import WeightFormat
 
 
 class StartError(RuntimeError):

@@ -19,11 +19,11 @@ from starlette.applications import Starlette
 
 from model_runtime.models.checkpoint import checkpoint_kind, resolve
 from serve_app.accounting.ledger import Ledger
-from serve_app.accounting.observer import Observer
-from serve_app.api.app import create_app
-from serve_app.config import ServerConfig
-from serve_app.embedding_replica import EmbeddingReplicaService
-from serve_app.replica import ReplicaService
+from serve_app.config.server import ServerConfig
+from serve_app.http.app import create_app
+from serve_app.observability.observer import Observer
+from serve_app.replica.embedding import EmbeddingReplicaService
+from serve_app.replica.generating import ReplicaService
 from serve_app.tenants.gate import Gate
 
 
@@ -85,11 +85,11 @@ def _service(model, engines, ledger, usage_log):
     if model.name not in engines:
         path = resolve(model.model, model.revision)
         if checkpoint_kind(path) == "embedding":
-            from model_runtime.models.embedding import EmbeddingModel
+            from model_runtime.pooling.embedding import EmbeddingModel
 
             embedder = EmbeddingModel(path)
             return EmbeddingReplicaService(embedder, model.name, "local", ledger, usage_log=usage_log)
-        from model_runtime.startup import start_engine
+        from model_runtime.startup.build import start_engine
 
         engines[model.name] = start_engine(model.runtime_options())
     return ReplicaService(

@@ -16,12 +16,12 @@ from benchmarks.gpu_check.checks import Row, passed_if
 from benchmarks.gpu_check.client import random_prompt, release_memory
 from model_runtime.context import ContextPolicy
 from model_runtime.models.loading import Checkpoint
-from model_runtime.sizing import GPU_SLOTS, GPU_STEP_TOKENS, SPARE_OUTPUTS
+from model_runtime.startup.sizing import GPU_SLOTS, GPU_STEP_TOKENS, SPARE_OUTPUTS
 from slotwise_kernels.backend import Decoder, DecoderOptions, Step
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu.decoder import GpuDecoder
 from slotwise_kernels.gpu.language import INTERPRETED
-from slotwise_kernels.spec import WeightFormat
+from slotwise_kernels.layers.spec import WeightFormat
 from tests.decoders import NO_SHIFT, Feed
 
 Logits = NDArray[np.float32]

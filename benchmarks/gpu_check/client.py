@@ -21,7 +21,7 @@ from model_runtime.models.loading import Checkpoint
 from model_runtime.options import RuntimeOptions
 from model_runtime.request import Delta, Finish, GenerationRequest, TokenLogprobs
 from model_runtime.settings import Grammar, Settings
-from model_runtime.startup import assemble_core
+from model_runtime.startup.build import assemble_core
 
 TEMPERATURE, TOP_P = 0.8, 0.95
 PENALTIES = {"repeat_penalty": 1.1, "frequency_penalty": 0.3, "presence_penalty": 0.3}

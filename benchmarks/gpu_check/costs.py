@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from benchmarks.gpu_check.timing import cublas_flops, memory_bytes_per_s
-from slotwise_kernels.spec import DecoderSpec, WeightFormat
+from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
 _WEIGHT_BYTES = {"bf16": 2.0, "int8": 8.25 / 8}
 _KV_BYTES = 2

@@ -10,9 +10,9 @@ import torch
 
 from benchmarks.gpu_check.checks import Check, Options, Row, error_row, passed_if
 from benchmarks.gpu_check.models import LLAMA, MIXTURE, QWEN, SHAPES, TINY_MIXTURE, random_checkpoint
-from model_runtime.sampling.agreement import disagreement
-from model_runtime.sampling.backends import sample_function
-from model_runtime.sampling.probes import probes
+from model_runtime.sampling.self_check.agreement import disagreement
+from model_runtime.sampling.self_check.backends import sample_function
+from model_runtime.sampling.self_check.probes import probes
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
 from slotwise_kernels.gpu.device import find_device
@@ -21,7 +21,7 @@ from slotwise_kernels.gpu.layout import GpuStep
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.self_check import PAST_BLOCKS, Rehearsal
 from slotwise_kernels.gpu.tiles import Tiles
-from slotwise_kernels.torch_model import TorchModel
+from slotwise_kernels.layers.model import TorchModel
 
 # bfloat16 rounds a value by up to 2**-8 of it. The interpreter truncates, which doubles that.
 _TOLERANCE = {"bf16": 3e-2 if INTERPRETED else 1e-2, "fp32": 1e-4}

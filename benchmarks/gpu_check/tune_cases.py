@@ -19,8 +19,8 @@ from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.step import StepPacker
 from slotwise_kernels.gpu.tiles import DEFAULTS, AttentionTile, ProductTile, Tiles
-from slotwise_kernels.spec import DecoderSpec
-from slotwise_kernels.torch_ops import Matrix, Mixture, Rotary
+from slotwise_kernels.layers.ops import Matrix, Mixture, Rotary
+from slotwise_kernels.layers.spec import DecoderSpec
 
 Tile = tuple[int, ...]
 Launch = Callable[[], Tensor]

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slotwise_kernels.batch import Chunk
+from slotwise_kernels.layers.spec import Adapter, WeightFormat
 from slotwise_kernels.sampling import Draw, Drawn
-from slotwise_kernels.spec import Adapter, WeightFormat
 
 Progress = Callable[[str, int, int], None]
 """Told (activity, done, total) during a slow start, for instance ("packing", 12, 30)."""

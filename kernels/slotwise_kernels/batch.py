@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise_kernels.spec import AttentionKind
+from slotwise_kernels.layers.spec import AttentionKind
 
 BLOCK_TOKENS = 16
 MAX_REGIONS = 4

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from model_runtime.engine.sequence import Job
 from model_runtime.options import AdapterError
 from slotwise_kernels.backend import BackendError, Decoder
-from slotwise_kernels.spec import Adapter
+from slotwise_kernels.layers.spec import Adapter
 
 logger = logging.getLogger(__name__)
 

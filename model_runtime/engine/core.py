@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from model_runtime.engine.adapters import AdapterStore
-from model_runtime.engine.block_pool import BlockPool
-from model_runtime.engine.block_table import window_blocks
 from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.jobs import Jobs
+from model_runtime.engine.kv.block_pool import BlockPool
+from model_runtime.engine.kv.block_table import window_blocks
 from model_runtime.engine.pacing import Pacer
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.recorder import Recorder
 from model_runtime.engine.runner import build_chunks, build_draws
 from model_runtime.engine.scheduler import Scheduler, StepLimits
 from model_runtime.engine.slots import Slots
-from model_runtime.engine.speculation import Speculator
-from model_runtime.sampling.guard import SamplerGuard
+from model_runtime.engine.speculation.speculator import Speculator
+from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import Decoder, Step
 

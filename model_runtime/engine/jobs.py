@@ -5,9 +5,9 @@ import itertools
 import logging
 
 from model_runtime.engine.adapters import AdapterStore
-from model_runtime.engine.block_pool import BlockPool
-from model_runtime.engine.block_table import BlockTable, cache_root
 from model_runtime.engine.fairness import FairQueue
+from model_runtime.engine.kv.block_pool import BlockPool
+from model_runtime.engine.kv.block_table import BlockTable, cache_root
 from model_runtime.engine.output import Output
 from model_runtime.engine.sequence import Ending, Job, Sequence, sampler_failure
 from model_runtime.engine.slots import Slots

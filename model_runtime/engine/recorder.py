@@ -6,7 +6,7 @@ from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, FairQueue
 from model_runtime.engine.jobs import Jobs
 from model_runtime.engine.plan import Prefill, StepPlan
 from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
-from model_runtime.engine.speculation import Speculator
+from model_runtime.engine.speculation.speculator import Speculator
 from model_runtime.request import TokenLogprobs
 from slotwise_kernels.sampling import Drawn
 

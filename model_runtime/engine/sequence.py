@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from model_runtime.engine.block_table import BlockTable
+from model_runtime.engine.kv.block_table import BlockTable
 from model_runtime.engine.output import Output
 from model_runtime.engine.waiting import WaitingRoom
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
@@ -16,7 +16,7 @@ from slotwise_kernels.batch import Chunk
 
 if TYPE_CHECKING:
     from model_runtime.engine.fairness import Tenant
-    from model_runtime.engine.ngrams import NgramDrafter
+    from model_runtime.engine.speculation.ngrams import NgramDrafter
 
 logger = logging.getLogger(__name__)
 

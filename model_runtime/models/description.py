@@ -7,7 +7,7 @@ from typing import Any
 from model_runtime.models.families import Family, family_of
 from model_runtime.models.rotary import rotary_table
 from model_runtime.options import StartError
-from slotwise_kernels.spec import Activation, AttentionKind, DecoderSpec
+from slotwise_kernels.layers.spec import Activation, AttentionKind, DecoderSpec
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",

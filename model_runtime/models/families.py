@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from model_runtime.options import StartError
-from slotwise_kernels.spec import Experts
+from slotwise_kernels.layers.spec import Experts
 
 _OUTER = {"embed": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}
 _ATTENTION = {"attn_norm": "input_layernorm"} | {name: f"self_attn.{name}_proj" for name in "qkvo"}

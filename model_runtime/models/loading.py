@@ -9,7 +9,7 @@ from model_runtime.models.families import FAMILIES
 from model_runtime.models.files import fingerprint, read_json, refusing, safetensors_paths
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
-from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,9 @@ def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
 
 def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     # Imported here, so that a folder loads where the gguf library is not installed.
-    from model_runtime.models.gguf_config import gguf_settings
-    from model_runtime.models.gguf_file import read_gguf
-    from model_runtime.models.gguf_source import (
+    from model_runtime.models.gguf.config import gguf_settings
+    from model_runtime.models.gguf.file import read_gguf
+    from model_runtime.models.gguf.source import (
         GgufSource,
         gguf_family,
         nearest_format,

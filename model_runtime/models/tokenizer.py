@@ -69,8 +69,8 @@ def read_pretrained(folder: Path) -> Any:
 
 
 def _load_from_gguf(path: Path) -> ModelTokenizer:
-    from model_runtime.models.gguf_file import read_gguf
-    from model_runtime.models.gguf_tokenizer import gguf_tokenizer
+    from model_runtime.models.gguf.file import read_gguf
+    from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 
     file = read_gguf(path)
     declared = [file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eot", "eom")]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_runtime.models.families import Family
 from model_runtime.options import StartError
-from slotwise_kernels.spec import DecoderSpec
+from slotwise_kernels.layers.spec import DecoderSpec
 
 # Masks and tables that older checkpoints saved, and that follow from the config.
 _BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)$")

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Protocol, get_args
 
 from model_runtime.request import StopReason
-from serve_app.accounting import metrics
 from serve_app.accounting.buckets import Buckets, Quota, Verdict
-from serve_app.accounting.exposition import Exposition
-from serve_app.accounting.metrics import Counts, Labels, Metric
 from serve_app.accounting.reports import IngressState, Overview, ReplicaState, Reply, Report, SlotDemand
+from serve_app.observability import metrics
+from serve_app.observability.exposition import Exposition
+from serve_app.observability.metrics import Counts, Labels, Metric
 
 SILENCE_S = 6.0  # after which a source counts as gone
 _WARM_UP_S = 3.0

@@ -8,8 +8,8 @@ from collections import Counter
 from typing import Protocol
 
 from serve_app.accounting.link import LedgerDown, LedgerLink, in_background
-from serve_app.accounting.metrics import Counts
 from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Reply, Report, SlotDemand
+from serve_app.observability.metrics import Counts
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from model_runtime.status import SlotStatus
 from serve_app.accounting.buckets import Quota
-from serve_app.accounting.metrics import Counts
+from serve_app.observability.metrics import Counts
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

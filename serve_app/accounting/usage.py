@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import get_args
 
 from model_runtime.request import Delta, Finish, GenerationRequest, Share, StopReason
-from serve_app.accounting import metrics
 from serve_app.accounting.reporter import Reporter
-from serve_app.logs import USAGE_LOGGER
+from serve_app.observability import metrics
+from serve_app.observability.logs import USAGE_LOGGER
 
 logger = logging.getLogger(__name__)
 records = logging.getLogger(USAGE_LOGGER)

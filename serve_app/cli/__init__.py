@@ -9,10 +9,10 @@ from pathlib import Path
 
 from model_runtime.options import StartError
 from serve_app.cli.parser import parse_arguments
-from serve_app.config_sources import ConfigError, load_config
+from serve_app.config.sources import ConfigError, load_config
+from serve_app.config.yaml_files import FileError, read_document
 from serve_app.tenants.file import check_tenant_name, load_tenants
 from serve_app.tenants.keys import hash_key, new_key
-from serve_app.yaml_files import FileError, read_document
 
 WRONG_USAGE, FAILED, INTERRUPTED = 2, 1, 130
 
@@ -38,7 +38,7 @@ def _serve(arguments: argparse.Namespace) -> int:
 
 
 def _chat(arguments: argparse.Namespace) -> int:
-    from serve_app.chat_client import run_chat
+    from serve_app.cli.chat_client import run_chat
 
     url = arguments.url or os.environ.get("SLOTWISE_URL") or "http://127.0.0.1:8000"
     api_key = arguments.api_key or os.environ.get("SLOTWISE_API_KEY")
@@ -87,7 +87,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _replay(arguments: argparse.Namespace) -> int:
-    from model_runtime.sampling.replay import replay_file
+    from model_runtime.sampling.self_check.replay import replay_file
 
     try:
         print(replay_file(arguments.file))

@@ -4,11 +4,11 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from model_runtime.models.adapter_files import check_local_adapters, is_local
+from model_runtime.models.adapters.files import check_local_adapters, is_local
 from model_runtime.models.checkpoint import checkpoint_kind
 from model_runtime.options import StartError
-from serve_app.config import ModelConfig
-from serve_app.config_sources import ConfigError
+from serve_app.config.server import ModelConfig
+from serve_app.config.sources import ConfigError
 
 
 def check_kind(model: ModelConfig, path: Path) -> None:

@@ -10,8 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from serve_app.config_sources import ConfigError, Given, suggestion
-from serve_app.options import OPTIONS, Option
+from serve_app.config.options import OPTIONS, Option
+from serve_app.config.sources import ConfigError, Given, suggestion
 
 _GROUPS = {"server": "server", "model": "model", "setting": "defaults for requests"}
 

@@ -15,13 +15,13 @@ from model_runtime.options import StartError
 from serve_app.cli.checks import check_adapters, check_kind
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
-from serve_app.cluster.embedded import EmbeddedRay, private_folder
+from serve_app.cluster.embedded.node import EmbeddedRay, private_folder
 from serve_app.cluster.settings import Site, bind
-from serve_app.config import ModelConfig, Replicas, ServerConfig
-from serve_app.config_sources import ConfigError
-from serve_app.logs import configure_logging
+from serve_app.config.server import ModelConfig, Replicas, ServerConfig
+from serve_app.config.sources import ConfigError
+from serve_app.config.yaml_files import read_bytes
+from serve_app.observability.logs import configure_logging
 from serve_app.tenants.file import load_tenants
-from serve_app.yaml_files import read_bytes
 
 logger = logging.getLogger(__name__)
 

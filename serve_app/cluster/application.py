@@ -14,8 +14,8 @@ from serve_app.cluster.ingress import Ingress, LedgerReplica, ListeningIngress
 from serve_app.cluster.model_replica import ModelReplica
 from serve_app.cluster.router import PrefixRouter
 from serve_app.cluster.settings import INGRESS, LEDGER, REPLICA_ENVIRONMENT, Site
-from serve_app.config import ModelConfig, Replicas, ServerConfig
-from serve_app.config_sources import listening_on, load_mapping
+from serve_app.config.server import ModelConfig, Replicas, ServerConfig
+from serve_app.config.sources import listening_on, load_mapping
 from serve_app.tenants.keys import as_hash
 
 logger = logging.getLogger(__name__)

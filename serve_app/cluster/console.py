@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from serve_app.logs import configure_logging
+from serve_app.observability.logs import configure_logging
 
 logger = logging.getLogger(__name__)
 

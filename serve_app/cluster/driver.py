@@ -19,8 +19,8 @@ from ray.serve.context import _get_global_client
 from model_runtime.options import StartError
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
 from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, Site, start_failure
-from serve_app.config import ServerConfig
-from serve_app.config_sources import listening_on
+from serve_app.config.server import ServerConfig
+from serve_app.config.sources import listening_on
 
 logger = logging.getLogger(__name__)
 

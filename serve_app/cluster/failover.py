@@ -10,7 +10,7 @@ from typing import Protocol
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
 from serve_app.accounting.usage import Tally
-from serve_app.service import Unavailable
+from serve_app.replica.service import Unavailable
 
 MAX_LOSSES = 2  # a request that two replicas died with may be what kills them
 GAVE_UP = "Two replicas failed while running this request, so it is not tried again."

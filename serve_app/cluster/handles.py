@@ -29,8 +29,8 @@ from serve_app.cluster.failover import (
 )
 from serve_app.cluster.placement import prefix_keys
 from serve_app.cluster.wire import SILENCE_S, TurnedAway
-from serve_app.config import ModelConfig
-from serve_app.service import EmbeddingRequest, Embeddings, Unavailable
+from serve_app.config.server import ModelConfig
+from serve_app.replica.service import EmbeddingRequest, Embeddings, Unavailable
 
 _FIRST_BATCH_S = 10.0  # after which a stream with no replica yet starts, so that keep-alives can flow
 

@@ -13,11 +13,11 @@ from starlette.types import ASGIApp
 
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.link import in_background
-from serve_app.accounting.observer import Observer
 from serve_app.cluster.console import Console
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
 from serve_app.cluster.settings import Site, bind, start_errors_as_one_line
-from serve_app.config import ServerConfig
+from serve_app.config.server import ServerConfig
+from serve_app.observability.observer import Observer
 from serve_app.tenants.gate import Gate
 
 _STOP_GRACE_S = 3  # for open requests, after Ctrl-C
@@ -40,7 +40,7 @@ class Ingress:
         self, config: ServerConfig, site: Site, ledger: DeploymentHandle, models: list[DeploymentHandle]
     ) -> None:
         Console(site.console, verbose=config.verbose)
-        from serve_app.api.app import create_app  # here, since the driver only names this class
+        from serve_app.http.app import create_app  # here, since the driver only names this class
 
         with start_errors_as_one_line():
             gate = Gate(RemoteLedger(ledger), tenants_file=config.tenants, api_keys=config.api_keys)

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from model_runtime.host import allowed_cores
 from model_runtime.models.checkpoint import checkpoint_kind, resolve
 from model_runtime.options import StartError
 from model_runtime.request import GenerationRequest
+from model_runtime.startup.host import allowed_cores
 from serve_app.accounting.link import in_background
 from serve_app.accounting.usage import Tally
 from serve_app.cluster import scaling
@@ -25,8 +25,8 @@ from serve_app.cluster.console import READY, Console
 from serve_app.cluster.handles import RemoteLedger
 from serve_app.cluster.settings import Site, start_errors_as_one_line
 from serve_app.cluster.wire import TurnedAway, with_heartbeat
-from serve_app.config import ModelConfig, ServerConfig
-from serve_app.service import EmbeddingRequest
+from serve_app.config.server import ModelConfig, ServerConfig
+from serve_app.replica.service import EmbeddingRequest
 
 if TYPE_CHECKING:
     from model_runtime.engine.engine import Engine
@@ -71,8 +71,8 @@ class ModelReplica:
         if kind == "embedding":
             import torch
 
-            from model_runtime.models.embedding import EmbeddingModel
-            from serve_app.embedding_replica import EmbeddingReplicaService
+            from model_runtime.pooling.embedding import EmbeddingModel
+            from serve_app.replica.embedding import EmbeddingReplicaService
 
             on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
             if model.kernels == "gpu" and not on_gpu:
@@ -82,8 +82,8 @@ class ModelReplica:
             logger.info("%s: replica %s is ready, for embeddings", model.name, self._id)
             return EmbeddingReplicaService(embedder, model.name, self._id, ledger, usage_log=config.usage_log)
 
-        from model_runtime.startup import start_engine
-        from serve_app.replica import ReplicaService
+        from model_runtime.startup.build import start_engine
+        from serve_app.replica.generating import ReplicaService
 
         self._engine = start_engine(replace(model.runtime_options(), threads=threads), progress)
         progress(READY, 1, 1)

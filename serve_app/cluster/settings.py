@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from model_runtime.options import StartError
-from serve_app.yaml_files import FileError
+from serve_app.config.yaml_files import FileError
 
 APPLICATION = "slotwise"
 INGRESS = "ingress"

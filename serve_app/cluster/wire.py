@@ -9,7 +9,7 @@ from contextlib import aclosing
 
 from model_runtime.errors import InvalidRequest, Overloaded
 from serve_app.cluster.failover import ReplicaLost
-from serve_app.service import Unavailable
+from serve_app.replica.service import Unavailable
 
 HEARTBEAT_S = 5.0
 SILENCE_S = 30.0  # after which a replica counts as lost; a node that vanishes closes no connection

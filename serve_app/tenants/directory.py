@@ -6,9 +6,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from serve_app.config.yaml_files import FileError, read_bytes
 from serve_app.tenants.file import DEFAULT_TENANT, Key, Tenant, parse_tenants
 from serve_app.tenants.keys import as_hash, hash_key
-from serve_app.yaml_files import FileError, read_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from serve_app.config.yaml_files import Document, FileError, parse_document, read_bytes
 from serve_app.tenants.keys import HASH_PREFIX, hash_key
-from serve_app.yaml_files import Document, FileError, parse_document, read_bytes
 
 DEFAULT_TENANT = "default"
 

@@ -12,8 +12,8 @@ from model_runtime.request import Share
 from serve_app.accounting.buckets import Buckets, Quota, Verdict
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.link import LedgerDown, LedgerLink
-from serve_app.accounting.metrics import Rejection
 from serve_app.accounting.usage import MeteredShare
+from serve_app.observability.metrics import Rejection
 from serve_app.tenants.directory import POLL_S, Directory
 from serve_app.tenants.file import DEFAULT_TENANT, Tenant
 

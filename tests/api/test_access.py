@@ -10,8 +10,8 @@ import struct
 import httpx
 import pytest
 
-from serve_app.api import catalog
-from serve_app.config import ModelConfig
+from serve_app.config.server import ModelConfig
+from serve_app.generation import catalog
 from serve_app.tenants.keys import hash_key
 from tests.api.conftest import model_config, serving
 from tests.api.support import ROUTES, ScriptedEngine, answer_of, ask, error_of, openai_schema, post

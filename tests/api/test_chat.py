@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, SentencePieceBPETokenizer, Tokenizer
 
-from serve_app.api import tokenizing
-from serve_app.api.tokenizing import ControlTokens, encode_slices
+from serve_app.generation import tokenizing
+from serve_app.generation.tokenizing import ControlTokens, encode_slices
 from tests.api.conftest import model_config, serving
 from tests.api.support import (
     CHAT,

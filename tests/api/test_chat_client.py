@@ -5,7 +5,7 @@ import io
 import pytest
 
 from model_runtime.request import Finish
-from serve_app.chat_client import run_chat
+from serve_app.cli.chat_client import run_chat
 from tests.servers import free_port
 
 

@@ -19,9 +19,9 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from model_runtime.settings import DECLARATIONS
-from serve_app.api.draft import INERT_FIELDS
-from serve_app.api.table import OPERATIONS
-from serve_app.fields import SPELLINGS
+from serve_app.config.fields import SPELLINGS
+from serve_app.generation.draft import INERT_FIELDS
+from serve_app.http.table import OPERATIONS
 from tests.api.conftest import model_config, serving
 from tests.api.support import CHAT, CLOCK, MARKERS, WEATHER, answer_of, ask, events_of, user
 from tests.api.test_chat import call_and_result

@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from serve_app.api.body import MAX_BODY_BYTES, MAX_CONTAINERS
-from serve_app.api.chat.template import ChatTemplate
-from serve_app.api.encoding import encode_json, encode_large
+from serve_app.generation.chat.template import ChatTemplate
+from serve_app.http.body import MAX_BODY_BYTES, MAX_CONTAINERS
+from serve_app.http.encoding import encode_json, encode_large
 from tests.api.support import answer_of, error_of, post, user
 from tests.local_server import eventually
 

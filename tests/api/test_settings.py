@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from model_runtime.settings import DECLARATIONS, Grammar, Settings
-from serve_app.fields import MAX_STRINGS, TYPES, parse_settings
+from serve_app.config.fields import MAX_STRINGS, TYPES, parse_settings
 from tests.api.conftest import model_config, serving
 from tests.api.support import ROUTES, WAYS, ScriptedEngine, answer_of, ask, error_of, post
 

@@ -9,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_runtime.request import Delta, Finish, InvalidRequest, Overloaded
-from serve_app.api import exchange, generation
-from serve_app.api.chat.reply import ReplyParser, ReplyShape
-from serve_app.api.chat.tools import BARE, LISTED, TAGGED
-from serve_app.service import Unavailable
+from serve_app.generation import generation
+from serve_app.generation.chat.reply import ReplyParser, ReplyShape
+from serve_app.generation.chat.tools import BARE, LISTED, TAGGED
+from serve_app.http import exchange
+from serve_app.replica.service import Unavailable
 from tests.api.support import (
     CHAT,
     CLOCK,

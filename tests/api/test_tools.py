@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from serve_app.api.body import Fields
-from serve_app.api.chat.grammar import reply_grammar
-from serve_app.api.chat.reply import ReplyShape
-from serve_app.api.chat.tools import BARE, LISTED, TAGGED, native_format, read_tools, with_short_ids
+from serve_app.generation.chat.grammar import reply_grammar
+from serve_app.generation.chat.reply import ReplyShape
+from serve_app.generation.chat.tools import BARE, LISTED, TAGGED, native_format, read_tools, with_short_ids
+from serve_app.http.body import Fields
 from tests.api.support import (
     CLOCK,
     MARKER_IDS,

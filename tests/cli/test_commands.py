@@ -14,7 +14,7 @@ from serve_app.cli import main
 from serve_app.cli.parser import parse_arguments
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster.console import READY
-from serve_app.config_sources import load_config
+from serve_app.config.sources import load_config
 from serve_app.tenants.file import load_tenants
 from serve_app.tenants.keys import hash_key
 from tests.resources import ROOT
@@ -103,7 +103,7 @@ def test_serve_and_a_replica_refuse_adapters_on_an_embedding_model(run, monkeypa
     assert status == 2 and "takes no adapters" in err
     # In a process of its own, since Ray fixes its settings at import.
     program = (
-        "import sys; from unittest.mock import Mock; from serve_app.config import ModelConfig;"
+        "import sys; from unittest.mock import Mock; from serve_app.config.server import ModelConfig;"
         "from serve_app.cluster.model_replica import ModelReplica;"
         "replica = Mock(_model=ModelConfig(model=sys.argv[1], adapters={'a': 'owner/lora'}));"
         "ModelReplica._load(replica, config=Mock(), site=Mock(), ledger=Mock(), console=Mock())"

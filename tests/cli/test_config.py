@@ -11,10 +11,10 @@ import yaml
 from model_runtime.options import RuntimeOptions
 from model_runtime.settings import Grammar, Settings
 from serve_app.cli.parser import parse_arguments
-from serve_app.config import AdapterConfig, ModelConfig, Replicas, ServerConfig
-from serve_app.config_sources import ConfigError, listening_on, load_config, load_mapping
-from serve_app.options import KEYS, OPTIONS, as_key
-from serve_app.yaml_files import FileError
+from serve_app.config.options import KEYS, OPTIONS, as_key
+from serve_app.config.server import AdapterConfig, ModelConfig, Replicas, ServerConfig
+from serve_app.config.sources import ConfigError, listening_on, load_config, load_mapping
+from serve_app.config.yaml_files import FileError
 from tests.resources import ROOT
 
 # For options whose type does not suggest a value: as text, as YAML's data, and as it should arrive.

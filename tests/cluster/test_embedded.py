@@ -15,7 +15,7 @@ import openai
 import psutil
 import pytest
 
-from model_runtime.host import allowed_cores
+from model_runtime.startup.host import allowed_cores
 from tests.cluster.levers import Stream
 from tests.resources import ROOT, SMOL
 from tests.servers import SLOTWISE, Server, is_alive, wait_until
@@ -224,6 +224,6 @@ def test_it_serves_from_a_wheel_outside_the_checkout(tiny, tmp_path):
         Stream(server.client).finished()
         assert "<html" in server.client.get("/").text
     # Byte code beside the sources shows which copy the driver, the ingress and the replica imported.
-    for module in ("serve_app/cli/serve", "serve_app/api/app", "slotwise_kernels/reference/decoder"):
+    for module in ("serve_app/cli/serve", "serve_app/http/app", "slotwise_kernels/reference/decoder"):
         path = installed / module
         assert list((path.parent / "__pycache__").glob(f"{path.name}.*.pyc")), module

@@ -10,7 +10,7 @@ from model_runtime.request import Delta, Finish, Resume, TokenLogprobs
 from model_runtime.settings import Settings
 from serve_app.cluster import failover, wire
 from serve_app.cluster.failover import GAVE_UP, ReplicaLost, with_failover
-from serve_app.service import Unavailable
+from serve_app.replica.service import Unavailable
 from tests.cluster.requests import make_request
 
 END = Finish(reason="eos")

@@ -9,7 +9,7 @@ from ray.serve.request_router import RequestRouter
 from model_runtime.request import Delta, Finish
 from serve_app.cluster import handles
 from serve_app.cluster.router import PrefixRouter
-from serve_app.config import ModelConfig
+from serve_app.config.server import ModelConfig
 from tests.cluster.requests import make_request
 
 SILENCE_S = 0.2

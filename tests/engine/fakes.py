@@ -14,7 +14,7 @@ import torch
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.scheduler import StepLimits
-from model_runtime.sampling.guard import SamplerGuard
+from model_runtime.sampling.self_check.guard import SamplerGuard
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.reference.sampler import sample_row
 from slotwise_kernels.sampling import Drawn

@@ -6,7 +6,7 @@ from collections import Counter
 import torch
 
 from model_runtime.options import AdapterError
-from slotwise_kernels.spec import Adapter
+from slotwise_kernels.layers.spec import Adapter
 from tests.engine.fakes import expected, fake_rig, noise
 
 ADAPTER_BYTES = 2 * 4 * 16

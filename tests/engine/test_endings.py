@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from model_runtime.engine.block_table import window_blocks
+from model_runtime.engine.kv.block_table import window_blocks
 from model_runtime.engine.loop_guard import CHECK_INTERVAL, ends_in_cycle
 from model_runtime.request import InvalidRequest
 from slotwise_kernels.sampling import Drawn

@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
-from model_runtime import host
 from model_runtime.options import RuntimeOptions, StartError
-from model_runtime.sizing import choose_pool
-from model_runtime.startup import start_engine
+from model_runtime.startup import host
+from model_runtime.startup.build import start_engine
+from model_runtime.startup.sizing import choose_pool
 from tests.tiny_models import write_tiny_model
 
 MB = 2**20

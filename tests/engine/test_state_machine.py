@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from model_runtime.engine.block_table import window_blocks
+from model_runtime.engine.kv.block_table import window_blocks
 from tests.engine.fakes import expected, fake_rig, noise, stammer
 from tests.engine.rig import make_request
 

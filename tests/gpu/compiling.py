@@ -16,8 +16,8 @@ from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import decoder as gpu
 from slotwise_kernels.gpu.device import HostDevice
 from slotwise_kernels.gpu.tiles import tuned_tiles
+from slotwise_kernels.layers.spec import Adapter, Experts
 from slotwise_kernels.sampling import Draw
-from slotwise_kernels.spec import Adapter, Experts
 from tests.gpu.helpers import RandomWeights, small_spec
 from tests.gpu.loop_variables import refuse_lost_assignments
 

@@ -9,8 +9,8 @@ from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
 from slotwise_kernels.gpu.layout import LIST_HEADER, MERGE_WORDS, StepLayout
 from slotwise_kernels.gpu.step import StepPacker
 from slotwise_kernels.gpu.tiles import Tiles
-from slotwise_kernels.spec import AttentionKind, DecoderSpec
-from slotwise_kernels.torch_ops import Norm
+from slotwise_kernels.layers.ops import Norm
+from slotwise_kernels.layers.spec import AttentionKind, DecoderSpec
 
 # The interpreter truncates to bfloat16 where a GPU rounds, which doubles that error.
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 3e-2}

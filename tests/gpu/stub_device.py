@@ -19,13 +19,13 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from triton.runtime.jit import KernelInterface
 
-from model_runtime import sizing
 from model_runtime.engine.adapters import AdapterStore
-from model_runtime.engine.block_table import window_blocks
 from model_runtime.engine.core import EngineConfig, EngineCore
+from model_runtime.engine.kv.block_table import window_blocks
 from model_runtime.models.tokenizer import ModelTokenizer
 from model_runtime.options import RuntimeOptions
-from model_runtime.sampling.guard import SamplerGuard
+from model_runtime.sampling.self_check.guard import SamplerGuard
+from model_runtime.startup import sizing
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.gpu.decoder import GpuDecoder

@@ -7,9 +7,9 @@ import torch
 
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.layers.ops import Rotary
+from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.reference import ops as reference
-from slotwise_kernels.step_tensors import step_tensors
-from slotwise_kernels.torch_ops import Rotary
 from tests.gpu.helpers import (
     assert_close,
     attention_kind,

@@ -9,9 +9,9 @@ from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.decoder import GpuDecoder
+from slotwise_kernels.layers.spec import Adapter, Experts
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from slotwise_kernels.sampling import Draw
-from slotwise_kernels.spec import Adapter, Experts
 from tests.decoders import NUM_BLOCKS, Feed, logprob_error, mean_kl, open_decoder, random_tokens, run_together
 from tests.gpu.helpers import RandomWeights, small_spec
 from tests.tiny_models import write_tiny_model

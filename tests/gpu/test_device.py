@@ -19,7 +19,7 @@ from slotwise_kernels.gpu import device as devices
 from slotwise_kernels.gpu.decoder import GpuDecoder
 from slotwise_kernels.gpu.device import CudaDevice, HostDevice
 from slotwise_kernels.gpu.limits import count_weights
-from slotwise_kernels.spec import Adapter, Experts
+from slotwise_kernels.layers.spec import Adapter, Experts
 from tests.gpu.helpers import RandomWeights, small_spec
 
 GIB = 2**30

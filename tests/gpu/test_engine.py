@@ -10,7 +10,7 @@ from model_runtime.errors import EngineStopped
 from model_runtime.options import RuntimeOptions
 from model_runtime.request import GenerationRequest
 from model_runtime.settings import Settings
-from model_runtime.startup import start_engine
+from model_runtime.startup.build import start_engine
 from slotwise_kernels.gpu.decoder import GpuDecoder
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from tests.decoders import random_tokens
@@ -76,7 +76,7 @@ def test_the_engine_gives_the_references_tokens_then_fails_cleanly_on_a_cuda_err
     monkeypatch.setattr(GpuDecoder, "launch", watched)
     # The reference would ask psutil, which a bare GPU machine lacks.
     monkeypatch.setattr(ReferenceDecoder, "free_bytes", lambda decoder: 2**30)
-    monkeypatch.setattr("model_runtime.host.available_bytes", lambda: 2**30)
+    monkeypatch.setattr("model_runtime.startup.host.available_bytes", lambda: 2**30)
     engine = start("gpu")
     actual, expected = generate(engine, requests), generate(start("reference"), requests)
     assert [tokens for tokens, _ in actual] == [tokens for tokens, _ in expected]

@@ -10,10 +10,10 @@ from slotwise_kernels.gpu.lora import upload_adapter
 from slotwise_kernels.gpu.matmul import INT8_GROUP, activation_type
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.tiles import ProductTile, Tiles
+from slotwise_kernels.layers.ops import Matrix, Mixture
+from slotwise_kernels.layers.spec import Adapter, Experts
+from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.reference import ops as reference
-from slotwise_kernels.spec import Adapter, Experts
-from slotwise_kernels.step_tensors import step_tensors
-from slotwise_kernels.torch_ops import Matrix, Mixture
 from tests.gpu.helpers import assert_close, gpu_step, moved, random_norm, small_spec
 
 ops = GpuOps()

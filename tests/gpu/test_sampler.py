@@ -9,8 +9,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from model_runtime.sampling.backends import sample_function
-from model_runtime.sampling.guard import SamplerGuard
+from model_runtime.sampling.self_check.backends import sample_function
+from model_runtime.sampling.self_check.guard import SamplerGuard
 from slotwise_kernels.gpu import sampler as gpu
 from slotwise_kernels.gpu import sampler_cuts, sampler_kernel
 from slotwise_kernels.gpu.language import INTERPRETED, kernel

@@ -10,7 +10,7 @@ from slotwise_kernels.gpu.checked_ops import relative_error
 from slotwise_kernels.gpu.layout import StepLayout
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.self_check import Rehearsal
-from slotwise_kernels.spec import Experts
+from slotwise_kernels.layers.spec import Experts
 from tests.gpu.helpers import RandomWeights, small_spec
 
 

@@ -13,7 +13,7 @@ from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.layout import StepLayout
 from slotwise_kernels.gpu.step import StepPacker, bucket_sizes
 from slotwise_kernels.gpu.tiles import Tiles
-from slotwise_kernels.step_tensors import step_tensors
+from slotwise_kernels.layers.step_tensors import step_tensors
 from tests.gpu.helpers import (
     attention_kind,
     chunk_at,

@@ -11,10 +11,10 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from model_runtime.errors import InvalidRequest
-from model_runtime.models import embedding
 from model_runtime.models.checkpoint import checkpoint_kind, resolve
-from model_runtime.models.embedding import EmbeddingModel
 from model_runtime.options import StartError
+from model_runtime.pooling import embedding
+from model_runtime.pooling.embedding import EmbeddingModel
 from tests.resources import real_text
 from tests.tiny_models import edit_json, randomize
 

@@ -4,8 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from model_runtime.models import gguf_file
 from model_runtime.models.checkpoint import resolve
+from model_runtime.models.gguf import file as gguf_file
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.options import StartError

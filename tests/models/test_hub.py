@@ -9,9 +9,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from model_runtime.models.adapters import read_adapter
+from model_runtime.models.adapters.lora import read_adapter
 from model_runtime.models.checkpoint import resolve
-from model_runtime.models.gguf_tokenizer import gguf_tokenizer
+from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.options import StartError

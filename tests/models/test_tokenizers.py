@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from model_runtime.models.checkpoint import resolve
-from model_runtime.models.gguf_tokenizer import gguf_tokenizer
+from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.options import StartError
 from tests.resources import SMOL, real_text

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from serve_app.config_sources import load_config
+from serve_app.config.sources import load_config
 from serve_app.tenants.file import load_tenants
 from serve_app.tenants.keys import hash_key
 from tests.ops.programs import program, run

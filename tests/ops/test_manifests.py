@@ -8,7 +8,7 @@ import pytest
 import yaml
 from packaging.version import Version
 
-from serve_app.config_sources import load_config
+from serve_app.config.sources import load_config
 from tests.local_server import eventually
 from tests.ops.manifests import COMPONENTS, OVERLAYS, Manifests, container, environment, render, write_overlay
 from tests.ops.prometheus import prometheus

@@ -10,7 +10,7 @@ import httpx
 import pytest
 import yaml
 
-from serve_app.config import ModelConfig, ServerConfig
+from serve_app.config.server import ModelConfig, ServerConfig
 from tests.local_server import eventually, local_server
 from tests.ops.programs import run
 from tests.ops.prometheus import DASHBOARDS, RULES, prometheus

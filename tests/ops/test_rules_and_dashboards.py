@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from deploy.monitoring.files import generated_files
-from serve_app.accounting.metrics import METRICS
+from serve_app.observability.metrics import METRICS
 from tests.ops.manifests import COMPONENTS, render
 from tests.ops.programs import run
 from tests.ops.prometheus import DASHBOARDS, RULES

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from serve_app.config import ModelConfig, ServerConfig
+from serve_app.config.server import ModelConfig, ServerConfig
 from tests.local_server import local_server
 from tests.ops.programs import program
 

@@ -11,8 +11,8 @@ import torch
 
 from model_runtime.context import ContextPolicy
 from model_runtime.request import GenerationRequest
-from model_runtime.sampling.agreement import disagreement
 from model_runtime.sampling.chain import parse_samplers
+from model_runtime.sampling.self_check.agreement import disagreement
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.settings import NEUTRAL_ORDER, Settings
 from slotwise_kernels.reference.sampler import model_candidates, run_chain

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from model_runtime.sampling.backends import sample_function
+from model_runtime.sampling.self_check.backends import sample_function
 from slotwise_kernels.cpu.sampler import CpuSampler
 from slotwise_kernels.philox import philox
 from slotwise_kernels.sampling import Draw

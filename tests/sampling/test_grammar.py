@@ -14,8 +14,8 @@ from model_runtime.models.checkpoint import resolve
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.request import InvalidRequest, Resume
 from model_runtime.sampling import grammar as grammars
-from model_runtime.sampling.backends import sample_function
 from model_runtime.sampling.grammar import validate_grammar
+from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.settings import Grammar
 from model_runtime.text.vocabulary import Vocabulary

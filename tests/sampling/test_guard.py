@@ -13,11 +13,11 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from model_runtime.sampling.agreement import disagreement
-from model_runtime.sampling.backends import sample_function
-from model_runtime.sampling.dumps import MAX_DUMPS, BadDump, Fault, load_fault, save_fault
-from model_runtime.sampling.guard import SamplerGuard
-from model_runtime.sampling.probes import probes
+from model_runtime.sampling.self_check.agreement import disagreement
+from model_runtime.sampling.self_check.backends import sample_function
+from model_runtime.sampling.self_check.dumps import MAX_DUMPS, BadDump, Fault, load_fault, save_fault
+from model_runtime.sampling.self_check.guard import SamplerGuard
+from model_runtime.sampling.self_check.probes import probes
 from slotwise_kernels.philox import uniform
 from slotwise_kernels.reference.sampler import sample_row
 from slotwise_kernels.sampling import NOT_FINITE, Chain, Draw, Drawn, Kind, Stage
@@ -108,7 +108,7 @@ def test_a_recheck_judges_the_draw_as_it_was_though_the_engine_reuses_it(fused, 
         assert reused.wait(60)
         judged.append(draw)
 
-    monkeypatch.setattr("model_runtime.sampling.guard.disagreement", judge_late)
+    monkeypatch.setattr("model_runtime.sampling.self_check.guard.disagreement", judge_late)
     guard.launch(decoder(fused, LOGITS[:1]), [], draws).result()
     draws[0].position += 1
     reused.set()

@@ -8,7 +8,7 @@ import pytest
 
 from model_runtime.sampling.chain import parse_samplers
 from serve_app.cli.parser import parse_arguments
-from serve_app.config_sources import load_config
+from serve_app.config.sources import load_config
 from tests.local_server import local_server
 from tests.sampling.support import EVERY_STAGE_ON, ORDERS
 from tests.tiny_models import VOCAB_SIZE, write_tiny_model

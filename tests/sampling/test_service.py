@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from model_runtime.options import RuntimeOptions
-from model_runtime.sampling.dumps import Fault, save_fault
-from model_runtime.startup import start_engine
+from model_runtime.sampling.self_check.dumps import Fault, save_fault
+from model_runtime.startup.build import start_engine
 from slotwise_kernels.cpu.sampler import CpuSampler
 from slotwise_kernels.sampling import Drawn
 from tests.sampling.support import first_draw, request

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from model_runtime.sampling.backends import sample_function
-from model_runtime.sampling.guard import SamplerGuard
+from model_runtime.sampling.self_check.backends import sample_function
+from model_runtime.sampling.self_check.guard import SamplerGuard
 from slotwise_kernels.cpu import sampler as cpu
 from slotwise_kernels.cpu import sampler_stages
 from slotwise_kernels.cpu.jit import helper

@@ -9,7 +9,7 @@ from model_runtime.engine.engine import Engine
 from model_runtime.request import Resume
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.usage import Tally
-from serve_app.replica import ReplicaService
+from serve_app.replica.generating import ReplicaService
 from tests.engine.fakes import fake_core, noise
 from tests.engine.rig import make_request
 from tests.tenancy.parts import asynchronous, records

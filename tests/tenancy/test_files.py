@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from serve_app.config.yaml_files import FileError, parse_document
 from serve_app.tenants.file import load_tenants, parse_tenants
 from serve_app.tenants.keys import hash_key, new_key
-from serve_app.yaml_files import FileError, parse_document
 from tests.resources import ROOT
 
 ONE, TWO = hash_key("one"), hash_key("two")

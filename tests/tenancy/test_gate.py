@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from serve_app.accounting.buckets import Buckets, Quota
 from serve_app.accounting.ledger import Ledger
-from serve_app.accounting.observer import Observer
 from serve_app.accounting.reports import Increments, Report
+from serve_app.config.yaml_files import FileError
+from serve_app.observability.observer import Observer
 from serve_app.tenants.gate import Denied, Gate
 from serve_app.tenants.keys import hash_key
-from serve_app.yaml_files import FileError
 from tests.tenancy.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
 
 

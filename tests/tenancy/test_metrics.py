@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 
 from model_runtime.status import SlotStatus
-from serve_app.accounting import exposition, metrics
 from serve_app.accounting.ledger import SILENCE_S, Ledger
-from serve_app.accounting.observer import Health, Observer
 from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Report
-from serve_app.logs import RepeatFilter
-from serve_app.service import Unavailable
+from serve_app.observability import exposition, metrics
+from serve_app.observability.logs import RepeatFilter
+from serve_app.observability.observer import Health, Observer
+from serve_app.replica.service import Unavailable
 from serve_app.tenants.gate import Gate
 from tests.resources import ROOT
 from tests.tenancy.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
@@ -224,7 +224,7 @@ def test_repeated_warnings_are_limited_and_counted():
 def test_a_configured_process_writes_bare_records_and_limits_everyones_warnings():
     script = """if True:
         import logging
-        from serve_app.logs import USAGE_LOGGER, configure_logging
+        from serve_app.observability.logs import USAGE_LOGGER, configure_logging
         configure_logging()
         configure_logging("warning")
         for n in range(100):

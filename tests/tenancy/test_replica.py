@@ -11,11 +11,11 @@ from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota
 from serve_app.accounting.ledger import SILENCE_S, Ledger
-from serve_app.accounting.observer import Observer
 from serve_app.accounting.usage import MeteredShare, Tally
-from serve_app.embedding_replica import EmbeddingReplicaService
-from serve_app.replica import ReplicaService
-from serve_app.service import EmbeddingRequest, Unavailable
+from serve_app.observability.observer import Observer
+from serve_app.replica.embedding import EmbeddingReplicaService
+from serve_app.replica.generating import ReplicaService
+from serve_app.replica.service import EmbeddingRequest, Unavailable
 from serve_app.tenants.gate import Gate
 from tests.tenancy.parts import (
     Clock,
@@ -316,7 +316,7 @@ async def test_serving_goes_on_without_the_ledger_which_then_gets_each_count_onc
 
 @asynchronous
 async def test_a_slot_quota_holds_across_replicas_and_starves_none(rig, monkeypatch):
-    monkeypatch.setattr("serve_app.replica._LEASE_POLL_S", 0.01)
+    monkeypatch.setattr("serve_app.replica.generating._LEASE_POLL_S", 0.01)
     (one, first), (two, second) = await rig.replica("a"), await rig.replica("b")
     share, readers = Share("acme", max_slots=3), []
     for index, service in enumerate([first] * 3 + [second] * 2 + [first] * 5):

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import soak
 from benchmarks.tenant_load import Findings, write_tenants
-from serve_app.config import ModelConfig, ServerConfig
+from serve_app.config.server import ModelConfig, ServerConfig
 from tests.local_server import eventually, local_server
 from tests.resources import ROOT
 from tests.servers import require_loopback_only

@@ -10,7 +10,7 @@ from slotwise_kernels.cpu.formats import FORMAT_CODES, GROUP, PANEL
 from slotwise_kernels.cpu.packing import interleaved, pack_panels, padded
 from slotwise_kernels.cpu.program import Site
 from slotwise_kernels.cpu.records import LORA, address_of
-from slotwise_kernels.spec import Adapter, WeightFormat
+from slotwise_kernels.layers.spec import Adapter, WeightFormat
 
 
 class PackedAdapter:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from slotwise_kernels.batch import BLOCK_TOKENS, REGION_END, REGION_NEAR, REGION_START, Chunk, lay_out_plainly
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.rotary import ROTATIONS_PER_ROW
-from slotwise_kernels.spec import AttentionKind
+from slotwise_kernels.layers.spec import AttentionKind
 
 _TASKS_PER_THREAD = 4  # a tile larger than a thread's share divided by this is split by segment
 

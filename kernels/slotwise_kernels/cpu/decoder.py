@@ -23,8 +23,8 @@ from slotwise_kernels.cpu.sampler import CpuSampler
 from slotwise_kernels.cpu.simd import LANES
 from slotwise_kernels.cpu.step import StepThreads, compiled_step
 from slotwise_kernels.cpu.weight_cache import load_packed, prefer_huge_pages
+from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.sampling import Draw, Drawn
-from slotwise_kernels.spec import Adapter, DecoderSpec, Weights
 
 _SMALLEST_CACHED_BYTES = 16 << 20  # less is packed in a moment
 

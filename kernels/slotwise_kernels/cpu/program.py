@@ -18,7 +18,7 @@ from slotwise_kernels.cpu.formats import (
 )
 from slotwise_kernels.cpu.packing import float_format, head_format
 from slotwise_kernels.cpu.weight_cache import PackedWeights
-from slotwise_kernels.spec import DecoderSpec, WeightFormat
+from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
 _ACTIVATIONS = {"silu": r.SILU, "gelu": r.GELU, "gelu_tanh": r.GELU_TANH}
 

@@ -38,7 +38,7 @@ from slotwise_kernels.gpu.layout import (
     GpuStep,
 )
 from slotwise_kernels.gpu.rotary import cos_sin, turns_per_position
-from slotwise_kernels.torch_ops import Rotary
+from slotwise_kernels.layers.ops import Rotary
 
 _BLOCK_BITS = tl.constexpr(BLOCK_TOKENS.value.bit_length() - 1)
 _NO_POSITION = tl.constexpr(2**31 - 1)

@@ -10,10 +10,10 @@ from slotwise_kernels.batch import REGION_END, REGION_START, Chunk
 from slotwise_kernels.gpu.layout import GpuStep
 from slotwise_kernels.gpu.matmul import widen
 from slotwise_kernels.gpu.ops import GpuOps
+from slotwise_kernels.layers.ops import Matrix, Mixture, Norm, Rotary
+from slotwise_kernels.layers.spec import Activation, Adapter, DecoderSpec
+from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.reference import ops as reference
-from slotwise_kernels.spec import Activation, Adapter, DecoderSpec
-from slotwise_kernels.step_tensors import step_tensors
-from slotwise_kernels.torch_ops import Matrix, Mixture, Norm, Rotary
 
 Report = Callable[[str, float], None]
 """Told a kernel's name, and its `relative_error`."""

@@ -22,9 +22,9 @@ from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.sampler import GpuSampler, variants
 from slotwise_kernels.gpu.self_check import Rehearsal, check_graphs, refuse_mismatch
 from slotwise_kernels.gpu.tiles import Tiles
+from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.sampling import Draw, Drawn
-from slotwise_kernels.spec import Adapter, DecoderSpec, Weights
-from slotwise_kernels.torch_model import TorchModel
 
 _MARGIN_BYTES = 2**30  # for what PyTorch does not count: the CUDA context, kernel code and graphs
 

@@ -8,8 +8,8 @@ from slotwise_kernels.gpu.language import await_inputs, ceil_div, early_launch, 
 from slotwise_kernels.gpu.matmul import Assignment, product
 from slotwise_kernels.gpu.pointwise import activate
 from slotwise_kernels.gpu.tiles import Tiles
-from slotwise_kernels.spec import Activation
-from slotwise_kernels.torch_ops import Mixture
+from slotwise_kernels.layers.ops import Mixture
+from slotwise_kernels.layers.spec import Activation
 
 MAX_EXPERTS = 256
 

@@ -15,7 +15,7 @@ from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.language import ceil_div, kernel
 from slotwise_kernels.gpu.step import StepShape
 from slotwise_kernels.gpu.tiles import AttentionTile, Tiles
-from slotwise_kernels.spec import DecoderSpec
+from slotwise_kernels.layers.spec import DecoderSpec
 
 BLOCK_TOKENS, MAX_REGIONS, REGION_FIELDS = map(tl.constexpr, (batch.BLOCK_TOKENS, batch.MAX_REGIONS, 4))
 REGION_START, REGION_END, REGION_QUERY_POSITION, REGION_NEAR = map(

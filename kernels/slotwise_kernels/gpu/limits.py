@@ -6,7 +6,7 @@ from slotwise_kernels.gpu.experts import MAX_EXPERTS
 from slotwise_kernels.gpu.language import HEAD_DIMS
 from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.pointwise import MAX_HIDDEN_SIZE
-from slotwise_kernels.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
 
 _WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP}
 

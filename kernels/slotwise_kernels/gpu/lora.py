@@ -16,7 +16,7 @@ from slotwise_kernels.backend import BackendError
 from slotwise_kernels.gpu.language import ceil_div, dot, kernel
 from slotwise_kernels.gpu.layout import GpuStep
 from slotwise_kernels.gpu.step import ADAPTER_TILE_TOKENS
-from slotwise_kernels.spec import Adapter
+from slotwise_kernels.layers.spec import Adapter
 
 MAX_RANK = 256
 _MATRICES = ("q", "k", "v", "o", "gate", "up", "down")  # those of one product are neighbours

@@ -23,8 +23,8 @@ from slotwise_kernels.gpu.language import (
     prefetch,
 )
 from slotwise_kernels.gpu.tiles import Tiles
-from slotwise_kernels.spec import WeightFormat
-from slotwise_kernels.torch_ops import Matrix
+from slotwise_kernels.layers.ops import Matrix
+from slotwise_kernels.layers.spec import WeightFormat
 
 INT8_GROUP = 128  # inputs that share a scale: one step of the kernel's loop
 _PACK_VALUES = 2**24  # at a time, so that the float32 copies stay small

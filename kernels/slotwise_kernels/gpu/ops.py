@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from slotwise_kernels.gpu import attention, experts, lora, matmul, pointwise, rotary
 from slotwise_kernels.gpu.tiles import Tiles
-from slotwise_kernels.spec import Activation
-from slotwise_kernels.torch_ops import Matrix, Mixture
+from slotwise_kernels.layers.ops import Matrix, Mixture
+from slotwise_kernels.layers.spec import Activation
 
 
 @dataclass(frozen=True)

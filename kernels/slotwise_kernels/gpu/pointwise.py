@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from slotwise_kernels.gpu.language import absent, await_inputs, ceil_div, early_launch, kernel
-from slotwise_kernels.spec import Activation
-from slotwise_kernels.torch_ops import Norm
+from slotwise_kernels.layers.ops import Norm
+from slotwise_kernels.layers.spec import Activation
 
 # A row stays in registers: widest row -> (rows in a program, warps).
 _NORM_TILES = {1024: (4, 4), 4096: (1, 8), 8192: (1, 16)}

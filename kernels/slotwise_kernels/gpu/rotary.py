@@ -14,7 +14,7 @@ from slotwise_kernels.gpu.layout import (
     REGION_START,
     GpuStep,
 )
-from slotwise_kernels.torch_ops import Norm, Rotary
+from slotwise_kernels.layers.ops import Norm, Rotary
 
 _TILE_VALUES = 1024
 

@@ -13,7 +13,7 @@ from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.device import Device, Forward
 from slotwise_kernels.gpu.layout import GpuStep, StepLayout
 from slotwise_kernels.gpu.step import StepPacker, StepShape, bucket_sizes
-from slotwise_kernels.torch_model import TorchModel
+from slotwise_kernels.layers.model import TorchModel
 
 
 class Runner:

@@ -17,8 +17,8 @@ from slotwise_kernels.gpu.lora import upload_adapter
 from slotwise_kernels.gpu.matmul import activation_type
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
-from slotwise_kernels.spec import Adapter, DecoderSpec
-from slotwise_kernels.torch_model import TorchModel
+from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.layers.spec import Adapter, DecoderSpec
 
 # Of `relative_error`: several times what rounding causes, and far below what a wrong kernel does.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}

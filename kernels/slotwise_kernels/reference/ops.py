@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from slotwise_kernels.batch import BLOCK_TOKENS, REGION_QUERY_POSITION
+from slotwise_kernels.layers.ops import Matrix, Mixture, Norm, Rotary
+from slotwise_kernels.layers.spec import Activation, WeightFormat
+from slotwise_kernels.layers.step_tensors import StepTensors
 from slotwise_kernels.reference.rounding import round_to_format
-from slotwise_kernels.spec import Activation, WeightFormat
-from slotwise_kernels.step_tensors import StepTensors
-from slotwise_kernels.torch_ops import Matrix, Mixture, Norm, Rotary
 
 
 def pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from slotwise_kernels.cpu.formats import GROUP, INT4_GROUP
 from slotwise_kernels.cpu.packing import mixed, padded, quantize_int4, quantize_int8
-from slotwise_kernels.spec import WeightFormat
+from slotwise_kernels.layers.spec import WeightFormat
 
 
 def round_to_format(weight: Tensor, weight_format: WeightFormat) -> Tensor:

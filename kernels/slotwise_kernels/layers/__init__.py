@@ -1,0 +1,1 @@
+"""The model, described once, and its layers in PyTorch."""

@@ -1,0 +1,92 @@
+"""The kernels that `TorchModel` is built from. `reference.ops` defines what each computes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from slotwise_kernels.layers.spec import Activation, Experts, WeightFormat
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A matrix as one backend's `pack` stores it; only that backend looks inside."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # of integer weights
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor  # float32, as is the bias
+    bias: Tensor | None
+    eps: float
+    centered: bool  # LayerNorm, as against RMSNorm
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """An `AttentionKind`'s rotation, on the device."""
+
+    kind: int  # its index in the spec, and so in `StepTensors`
+    frequencies: Tensor  # float64 [pairs]
+    amplitude: float
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """One layer's experts. Each tensor of `gate_up` and `down` has a first axis over them."""
+
+    router: Matrix
+    gate_up: Matrix
+    down: Matrix
+    experts: Experts
+
+
+class Tokens(Protocol):
+    """All that the layers read of a step. The rest is for the backend's own kernels."""
+
+    @property
+    def token_ids(self) -> Tensor: ...
+
+
+StepT = TypeVar("StepT", bound=Tokens, contravariant=True)
+
+
+class Ops(Protocol[StepT]):
+    """A module satisfies this. Activations may be views whose rows lie apart; their last axis is dense."""
+
+    def pack(
+        self, weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device
+    ) -> Matrix: ...
+
+    def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def logits(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
+
+    def add_normalize(self, residual: Tensor, branch: Tensor, norm: Norm) -> tuple[Tensor, Tensor]: ...
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        step: StepT,
+        rotary: Rotary,
+        q_norm: Norm | None,
+        k_norm: Norm | None,
+    ) -> Tensor: ...
+
+    def attend(self, queries: Tensor, cache: Tensor, step: StepT, rotary: Rotary, scale: float) -> Tensor: ...
+
+    def mix(self, x: Tensor, mixture: Mixture, activation: Activation) -> Tensor: ...
+
+    def add_adapters(self, y: Tensor, x: Tensor, columns: Mapping[str, slice], step: StepT) -> None: ...

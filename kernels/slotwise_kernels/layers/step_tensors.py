@@ -1,0 +1,60 @@
+"""A step's chunks as tensors: what the PyTorch layers and the attention kernels read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from slotwise_kernels.batch import Chunk, cache_slots, lay_out, output_rows
+from slotwise_kernels.layers.spec import Adapter, AttentionKind
+
+
+@dataclass(frozen=True, slots=True)
+class StepTensors:
+    """All int64. A padding token has slot -1 and empty regions; a padding chunk has no tokens."""
+
+    token_ids: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: see `batch.cache_slots`
+    key_positions: Tensor  # [kinds, tokens]: see `batch.Layout`
+    regions: Tensor  # [kinds, tokens, MAX_REGIONS, 4]
+    output_rows: Tensor  # [outputs]
+    first_rows: Tensor  # [chunks + 1]: chunk c has tokens first_rows[c] to first_rows[c + 1]
+    tables: Tensor  # [chunks, most blocks]: see `batch.Chunk`, as for the next three
+    kept_blocks: Tensor  # [chunks]
+    gap_blocks: Tensor  # [chunks]
+    groups: Tensor  # [chunks]
+    adapter_rows: tuple[tuple[Adapter, Tensor], ...] = ()  # each adapter in use, with its tokens
+
+
+def step_tensors(
+    chunks: Sequence[Chunk],
+    kinds: Sequence[AttentionKind],
+    device: torch.device | str = "cpu",
+    adapters: Mapping[str, Adapter] | None = None,
+) -> StepTensors:
+    def tensor(values: object) -> Tensor:
+        return torch.from_numpy(np.asarray(values, np.int64)).to(device)
+
+    layouts = [lay_out(chunks, kind) for kind in kinds]
+    first_rows = np.cumsum([0, *(len(chunk.token_ids) for chunk in chunks)])
+    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
+    adapter_rows: dict[str, list[int]] = {}
+    for index, chunk in enumerate(chunks):
+        tables[index, : len(chunk.blocks)] = chunk.blocks
+        if chunk.adapter is not None:
+            adapter_rows.setdefault(chunk.adapter, []).extend(range(*first_rows[index : index + 2]))
+    return StepTensors(
+        token_ids=tensor([token for chunk in chunks for token in chunk.token_ids]),
+        slots=tensor(cache_slots(chunks)),
+        key_positions=tensor([layout.key_positions for layout in layouts]),
+        regions=tensor([layout.regions for layout in layouts]),
+        output_rows=tensor(output_rows(chunks)),
+        first_rows=tensor(first_rows),
+        tables=tensor(tables),
+        kept_blocks=tensor([chunk.kept_blocks for chunk in chunks]),
+        gap_blocks=tensor([chunk.gap_blocks for chunk in chunks]),
+        groups=tensor([chunk.group for chunk in chunks]),
+        adapter_rows=tuple(((adapters or {})[name], tensor(rows)) for name, rows in adapter_rows.items()),
+    )

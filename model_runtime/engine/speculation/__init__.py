@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing tokens for the model to verify."""

@@ -1,0 +1,139 @@
+"""From options to a running engine. Only the chosen backend is imported."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+import torch
+
+from model_runtime.engine.adapters import AdapterStore
+from model_runtime.engine.core import EngineConfig, EngineCore
+from model_runtime.engine.engine import Engine
+from model_runtime.models.adapters.files import check_local_adapters
+from model_runtime.models.adapters.lora import read_adapter
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.loading import Checkpoint, open_checkpoint
+from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer, read_chat_template
+from model_runtime.options import RuntimeOptions, StartError
+from model_runtime.sampling.self_check.backends import sample_function
+from model_runtime.sampling.self_check.guard import SamplerGuard
+from model_runtime.startup import host, sizing
+from model_runtime.text.vocabulary import Vocabulary
+from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions, Progress, no_progress
+from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.layers.spec import Adapter, DecoderSpec, WeightFormat, Weights
+
+
+def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> Engine:
+    """Raises StartError if the model cannot be served as configured."""
+    return Engine(build_core(options, progress))
+
+
+def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> EngineCore:
+    """An engine without its thread. The caller closes its decoder."""
+    _choose_kernels(options.kernels)  # a refusal should not wait for a download
+    check_local_adapters(options.adapters, options.model)
+    chat_template = read_chat_template(options.chat_template)
+    path = resolve(options.model, options.revision, progress)
+    checkpoint = open_checkpoint(path, options.ctx_size)
+    return assemble_core(options, checkpoint, load_tokenizer(path, chat_template), progress)
+
+
+def assemble_core(
+    options: RuntimeOptions,
+    checkpoint: Checkpoint,
+    tokenizer: ModelTokenizer,
+    progress: Progress = no_progress,
+) -> EngineCore:
+    """Like `build_core`, for a model that is already open."""
+    kernels = _choose_kernels(options.kernels)
+    on_gpu = kernels == "gpu" and torch.cuda.is_available()
+    spec = checkpoint.spec
+    window = sizing.wanted_window(options, spec.trained_tokens)
+    slots, limits = sizing.choose_slots(options, on_gpu)
+    vocabulary = Vocabulary(tokenizer)
+    decoder_options = DecoderOptions(
+        options.weights or _default_format(kernels, checkpoint.default_format),
+        max_step_tokens=limits.tokens,
+        max_step_outputs=limits.outputs,
+        threads=options.threads or host.allowed_cores(),
+        deterministic=options.deterministic,
+        cuda_graphs=options.cuda_graphs,
+        gpu_fraction=options.gpu_fraction,
+        host_bytes=host.available_bytes() if kernels == "cpu" else None,
+    )
+    adapter_bytes = options.adapter_memory_mb * 2**20
+
+    with contextlib.ExitStack() as on_failure:
+        try:
+            decoder = _decoder_class(kernels)(spec, checkpoint.weights, decoder_options, progress)
+            on_failure.callback(decoder.close)
+            free = (
+                decoder.free_bytes()
+                if kernels == "gpu"
+                else min(decoder.free_bytes(), host.available_bytes())
+            )
+            free = max(free - (adapter_bytes if options.adapters else 0), 0)
+            window, blocks = sizing.choose_pool(options, window, slots, decoder.block_bytes, free, on_gpu)
+            decoder.allocate(blocks)
+        except BackendError as error:
+            raise StartError(str(error)) from error
+        except MemoryError as error:
+            raise StartError(f"Too little memory to load {options.model}") from error
+        if kernels == "cpu":  # PyTorch's idle threads would spin on the kernels' cores after each recheck
+            torch.set_num_threads(1)
+        guard = SamplerGuard(options.dump_dir, options.reference_sampler)
+        if kernels != "reference":
+            guard.check_at_start(sample_function(kernels, spec.vocab_size), spec.vocab_size)
+        on_failure.pop_all()
+
+    def read(name: str) -> Adapter:
+        return read_adapter(options.adapters[name], spec, base=options.model)
+
+    threads = "" if kernels == "gpu" else f" on {decoder_options.threads} threads"
+    config = EngineConfig(
+        window=window,
+        trained_tokens=spec.trained_tokens,
+        num_slots=slots,
+        num_blocks=blocks,
+        limits=limits,
+        doubling_context=sizing.doubling_context(spec),
+        speculation=options.speculation,
+        description=(
+            f"{kernels} kernels{threads}, {decoder_options.weights} weights "
+            f"({decoder.weight_bytes / 2**20:,.0f} MB), {slots} slots, a window of {window:,} tokens, "
+            f"a KV pool of {blocks * BLOCK_TOKENS:,} tokens ({blocks * decoder.block_bytes / 2**20:,.0f} MB)"
+        ),
+    )
+    adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)
+    return EngineCore(config, decoder, guard, vocabulary, adapters)
+
+
+def _choose_kernels(asked: str) -> str:
+    if asked == "auto":
+        return "gpu" if torch.cuda.is_available() else "cpu"
+    if asked == "gpu" and not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartError("--kernels gpu needs an NVIDIA GPU and a CUDA build of PyTorch, and finds no GPU")
+    return asked
+
+
+def _default_format(kernels: str, nearest_to_file: WeightFormat | None) -> WeightFormat:
+    if kernels != "gpu":
+        return nearest_to_file or "int8"
+    return "int8" if nearest_to_file == "int4" else nearest_to_file or "bf16"
+
+
+def _decoder_class(kernels: str) -> Callable[[DecoderSpec, Weights, DecoderOptions, Progress], Decoder]:
+    if kernels == "reference":
+        from slotwise_kernels.reference.decoder import ReferenceDecoder
+
+        return ReferenceDecoder
+    if kernels == "cpu":
+        from slotwise_kernels.cpu.decoder import CpuDecoder
+
+        return CpuDecoder
+    try:
+        from slotwise_kernels.gpu.decoder import GpuDecoder
+    except ImportError as error:
+        raise StartError(f"The GPU kernels need Triton, which cannot be imported: {error}") from error
+    return GpuDecoder

@@ -1,0 +1,77 @@
+"""Chooses a replica's window, pool and step from its options, its model and its memory."""
+
+import logging
+
+from model_runtime.context import MIN_WINDOW, reach
+from model_runtime.engine.kv.block_table import blocks_for, window_blocks
+from model_runtime.engine.scheduler import StepLimits
+from model_runtime.options import RuntimeOptions, StartError
+from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.layers.spec import DecoderSpec
+
+logger = logging.getLogger(__name__)
+
+CPU_SLOTS, GPU_SLOTS = 16, 256
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
+SPARE_OUTPUTS = 64  # rows of logits for drafts and for scoring prompts
+# Of the free memory. On a CPU the rest is for the other processes, and for the weights' pages.
+CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.95
+FEWEST_WINDOWS = 4  # so that a server with one slot still has a cache
+SMALLEST_LOWERED_WINDOW = 256
+
+
+def choose_slots(options: RuntimeOptions, on_gpu: bool) -> tuple[int, StepLimits]:
+    slots = options.slots or (GPU_SLOTS if on_gpu else CPU_SLOTS)
+    tokens = options.step_tokens or max(GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS, 2 * slots)
+    if tokens < slots:
+        raise StartError(f"--step-tokens {tokens} is too few to give each of {slots} slots a token")
+    return slots, StepLimits(tokens=tokens, outputs=min(tokens, slots + SPARE_OUTPUTS))
+
+
+def wanted_window(options: RuntimeOptions, trained_tokens: int) -> int:
+    """Checks all that needs no weights, so that a wrong flag is refused at once."""
+    window = options.ctx_size or trained_tokens
+    if window < MIN_WINDOW:
+        raise StartError(f"--ctx-size must be at least {MIN_WINDOW}, not {window}")
+    if window > (longest := reach(trained_tokens, options.grp_attn_n, options.grp_attn_w)):
+        raise StartError(
+            f"--ctx-size {window} is beyond the model's reach of {longest} tokens; "
+            "lower it, or raise --grp-attn-n (Self-Extend)"
+        )
+    if options.kv_tokens is not None and options.kv_tokens < (needed := window + 2 * BLOCK_TOKENS):
+        raise StartError(
+            f"--kv-tokens {options.kv_tokens} is less than one window of {window} tokens and two blocks; "
+            f"raise it to {needed}, or lower --ctx-size"
+        )
+    return window
+
+
+def choose_pool(
+    options: RuntimeOptions, window: int, slots: int, block_bytes: int, free_bytes: int, on_gpu: bool
+) -> tuple[int, int]:
+    """The window, lowered to fit if it was left to us, and the number of blocks."""
+    most = free_bytes // block_bytes
+    if options.kv_tokens is not None:
+        blocks, flag = blocks_for(options.kv_tokens), "--kv-tokens"
+    else:
+        blocks, flag = int(most * (GPU_POOL_SHARE if on_gpu else CPU_POOL_SHARE)), "--ctx-size"
+        if not on_gpu:  # there, a cached block takes memory that others could use
+            blocks = min(blocks, max(slots, FEWEST_WINDOWS) * window_blocks(window))
+        if not options.ctx_size and window_blocks(window) > blocks:
+            window = min(window, max((blocks - 2) * BLOCK_TOKENS, SMALLEST_LOWERED_WINDOW))
+            logger.warning("The window is lowered to %d tokens, to fit the free memory", window)
+        blocks = max(blocks, window_blocks(window))
+    if blocks > most:
+        raise StartError(
+            f"Too little memory: a KV pool of {blocks * BLOCK_TOKENS} tokens needs "
+            f"{blocks * block_bytes / 2**20:,.0f} MB, but {free_bytes / 2**20:,.0f} MB are free; lower {flag}"
+        )
+    return window, blocks
+
+
+def doubling_context(spec: DecoderSpec) -> float:
+    """About where attention costs a token as much as the matrices do, whose arithmetic is twice as fast."""
+    experts, width = spec.experts, spec.num_heads * spec.head_dim
+    inner = experts.active * experts.intermediate_size if experts else spec.intermediate_size
+    matrices = spec.hidden_size * (2 * width + 2 * spec.num_kv_heads * spec.head_dim + 3 * inner)
+    return matrices / 2 / (2 * width)

@@ -1,1 +1,0 @@
-"""The HTTP API: three dialects over one request and one event stream."""

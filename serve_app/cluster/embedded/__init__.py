@@ -1,0 +1,1 @@
+"""The private Ray that `slotwise serve` starts."""

@@ -1,0 +1,1 @@
+"""Options, declared once, and how flags, variables and files set them."""

@@ -1,0 +1,1 @@
+"""The APIs that clients speak. Each only translates to and from `generation`."""

@@ -1,0 +1,136 @@
+"""A chat request's messages, tools and template options, and the prompt that they make."""
+
+import json
+import operator
+from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
+
+from model_runtime.context import ANCHOR_TOKENS
+from model_runtime.request import InvalidRequest
+from model_runtime.settings import Grammar
+from serve_app.config.fields import show
+from serve_app.generation.chat.messages import Message, leading_system, read_messages
+from serve_app.generation.chat.reply import END_THINK, THINK, Thinking
+from serve_app.generation.chat.template import ChatTemplate, Rendering
+from serve_app.generation.chat.tools import TAGGED, CallFormat, ToolUse, read_tools
+from serve_app.generation.draft import Draft, Prompt
+from serve_app.generation.tokenizing import collect
+from serve_app.generation.truncation import truncate_chat
+from serve_app.http.body import Fields
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    template: ChatTemplate
+    messages: list[Message]
+    tools: ToolUse
+    call_format: CallFormat
+    rendering: Rendering
+    may_think: bool  # false if the request's grammar has to hold from the first token
+
+    def render(self, messages: list[Message]) -> str:
+        rendered = self.template.render(messages, self.rendering)
+        if not self.may_think and _opens_thought(rendered):
+            return f"{rendered}\n{END_THINK}\n\n"
+        return rendered
+
+    def to_prompt(self, draft: Draft) -> tuple[Prompt, Thinking]:
+        n_ctx, messages = draft.n_ctx, self.messages
+        rendered = self.render(messages)
+        tokens, truncated = collect(self.template.encode(rendered), n_ctx), 0
+        if (tokens is None or len(tokens) > n_ctx) and draft.settings.truncation == "auto":
+            full_length = len(tokens) if tokens else sum(map(len, self.template.encode(rendered)))
+            messages = truncate_chat(
+                messages,
+                n_ctx,
+                count=lambda message: draft.text.codec.count(_all_text(message)),
+                measure=lambda kept: len(self._try_encode(kept, n_ctx)) or None,
+            )
+            rendered = self.render(messages)
+            tokens = collect(self.template.encode(rendered), n_ctx)
+            truncated = full_length - len(tokens or ())
+        if tokens is None or len(tokens) > n_ctx:
+            raise draft.too_long("messages", len(tokens) if tokens else None)
+        if not tokens:
+            raise InvalidRequest("The chat template makes an empty prompt of these messages.", "messages")
+
+        keep = len(tokens) if len(tokens) <= n_ctx // 2 else self._system_prompt_length(tokens, n_ctx)
+        return Prompt(tokens, default_keep=keep, truncated_tokens=truncated), self._thinking(rendered)
+
+    def _try_encode(self, messages: list[Message], most: int) -> list[int]:
+        """Nothing if the prompt is far too long, or the template refuses this part of the conversation."""
+        rendering = replace(self.rendering, continue_final=False)
+        try:
+            return collect(self.template.encode(self.template.render(messages, rendering)), most) or []
+        except InvalidRequest:
+            return []
+
+    def _system_prompt_length(self, tokens: list[int], n_ctx: int) -> int:
+        """What the prompt shares with one that has other turns: tools and a template's preamble too."""
+        system = self.messages[: leading_system(self.messages)]
+        other = self._try_encode([*system, {"role": "user", "content": ""}], n_ctx)
+        return max(ANCHOR_TOKENS, sum(takewhile(bool, map(operator.eq, tokens, other))))
+
+    def _thinking(self, rendered: str) -> Thinking:
+        if not (self.template.thinks and self.may_think):
+            return "never"
+        if _opens_thought(rendered):
+            return "begun"
+        return "never" if self.rendering.continue_final or rendered.rstrip().endswith(END_THINK) else "may"
+
+
+def read_conversation(body: Fields, template: ChatTemplate, grammar: Grammar | None) -> Conversation:
+    messages, tools = read_messages(body), read_tools(body)
+    last = messages[-1]
+    can_continue = last["role"] == "assistant" and "tool_calls" not in last
+    generation_prompt = body.take("add_generation_prompt", bool)
+    continue_final = body.take("continue_final_message", bool, can_continue and not generation_prompt)
+    if continue_final and (generation_prompt or not can_continue):
+        raise InvalidRequest(
+            "`continue_final_message` needs a last message of the assistant's without tool calls, "
+            "and no `add_generation_prompt`.",
+            "continue_final_message",
+        )
+
+    bare_calls = not (grammar and tools.allowed)  # a bare call could not be told from an answer in JSON
+    if tools.offered:
+        template = template.for_tools(bare_calls=bare_calls)
+    native = template.call_format
+    if native and native.bare and not bare_calls:
+        native = None
+    rendering = Rendering(
+        tools=[tool.definition for tool in tools.offered if native or tools.allowed],
+        native_tools=native is not None,
+        variables=_template_variables(body, template),
+        continue_final=continue_final,
+        generation_prompt=not continue_final and generation_prompt is not False,
+    )
+    may_think = grammar is None or grammar.kind == "json_schema"
+    return Conversation(template, messages, tools, native or TAGGED, rendering, may_think)
+
+
+def _template_variables(body: Fields, template: ChatTemplate) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if template.reads("reasoning_effort") and (effort := body.take("reasoning_effort", str)):
+        variables["reasoning_effort"] = effort
+    elif template.reads("enable_thinking") and (effort := body.take("reasoning_effort", str)):
+        variables["enable_thinking"] = effort != "none"
+
+    for name, value in body.take("chat_template_kwargs", dict, {}).items():
+        if template.is_reserved(name):
+            raise InvalidRequest(f"`chat_template_kwargs` may not set {show(name)}.", "chat_template_kwargs")
+        if template.reads(name):
+            variables[name] = value
+        else:
+            body.ignored.append(f"chat_template_kwargs.{name}")
+    return variables
+
+
+def _opens_thought(rendered: str) -> bool:
+    return rendered.rstrip().endswith(THINK)
+
+
+def _all_text(message: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+    return "".join([message["content"], *calls])

@@ -1,0 +1,167 @@
+"""Text to tokens and back, in bounded memory. All of it runs off the event loop."""
+
+import json
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from model_runtime.request import InvalidRequest
+from model_runtime.text.vocabulary import Vocabulary
+from serve_app.config.fields import show
+
+# A tokenizer needs over a hundred times its input in memory, so long text goes through it in slices,
+# cut where no token can span the cut.
+_SLICE_CHARACTERS = 64 * 1024
+_LONGEST_SLICE = 8 * _SLICE_CHARACTERS
+_CUTS = (re.compile(r"(?<=[^\W_])(?= \w)"), re.compile(r"(?<=\n)(?=\w)"))
+
+
+def _without_word_cache(backend: Any) -> Any:
+    """Each thread would fill a cache of its own, of about 5 MB, and keep it for good."""
+    if resize := getattr(backend.model, "_resize_cache", None):
+        resize(0)
+    return backend
+
+
+class Codec:
+    """Encodes plain prompts, in which control tokens are real."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.backend = _without_word_cache(vocabulary.pretrained.backend_tokenizer)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    def encode(self, text: str, *, add_special: bool = False) -> list[int]:
+        return [token for piece in encode_slices(self.backend, text, add_special) for token in piece]
+
+    def count(self, text: str) -> int:
+        return sum(map(len, encode_slices(self.backend, text)))
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.vocabulary.token_bytes.__getitem__, tokens)).decode(errors="replace")
+
+    def check_ids(self, tokens: Iterable[Any], param: str) -> None:
+        size = self.vocabulary.size
+        for token in tokens:
+            if type(token) is not int or not 0 <= token < size:
+                message = f"`{param}` holds {show(token)}, but token ids go from 0 to {size - 1}."
+                raise InvalidRequest(message, param)
+
+
+class ControlTokens:
+    """Keeps control tokens that a sender typed apart from those that a chat template writes.
+
+    `escape` swaps typed ones for placeholders before templating. `encode` then gives exactly the tokens that
+    the text would have if they had never been control tokens, and leaves the template's own real.
+    """
+
+    def __init__(self, backend: Any, texts: Sequence[str]) -> None:
+        self._backend = backend
+        self._texts = [*texts, ""]
+        self._numbers = {text: number for number, text in enumerate(self._texts)}
+        self._pattern = re.compile(_trie_pattern(texts) or "(?!)")
+        self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
+        self._last_characters = {beginning[-1] for beginning in self._beginnings}
+        self._longest = max(map(len, self._texts))
+        # Digits survive a template's filters. The second secret never passes through a template.
+        self._typed = str(10**24 + secrets.randbelow(10**24))
+        self._real = f"<{secrets.token_hex(16)}:"
+        self._placeholder = re.compile(self._typed + r"(\d+)_")
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON value, with every string and key made harmless."""
+        if isinstance(value, str):
+            return self._escape_text(value)
+        if isinstance(value, dict):
+            return {self._escape_text(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item) for item in value]
+        return value
+
+    def restore(self, text: str) -> str:
+        return self._placeholder.sub(lambda match: self._texts[int(match[1])], text)
+
+    def encode(self, escaped: str) -> Iterator[list[int]]:
+        if self._typed not in escaped:
+            yield from encode_slices(self._backend, escaped)
+            return
+        twin, original_ids = self._twin
+        renamed = self._pattern.sub(lambda match: self._secret_name(match[0]), escaped)
+        for piece in encode_slices(twin, self.restore(renamed)):
+            yield [original_ids.get(token, token) for token in piece]
+
+    def encode_as_text(self, text: str) -> list[int]:
+        return [token for piece in self.encode(self._escape_text(text)) for token in piece]
+
+    def _escape_text(self, text: str) -> str:
+        text = self._pattern.sub(lambda match: f"{self._typed}{self._numbers[match[0]]}_", text)
+        # A template may join two strings, and with them two halves of a control token.
+        stripped = text.rstrip()
+        if stripped[-1:] in self._last_characters and any(
+            stripped[-length:] in self._beginnings for length in range(1, self._longest)
+        ):
+            return f"{stripped}{self._typed}{self._numbers['']}_{text[len(stripped) :]}"
+        return text
+
+    def _secret_name(self, text: str) -> str:
+        return f"{self._real}{self._numbers[text]}>"
+
+    @cached_property
+    def _twin(self) -> tuple[Any, dict[int, int]]:
+        """The same tokenizer with its control tokens under secret names, and our id for each of its own."""
+        description = json.loads(self._backend.to_str())
+        for added in description["added_tokens"]:
+            if added["content"] in self._numbers:
+                added["content"] = self._secret_name(added["content"])
+        twin = _without_word_cache(type(self._backend).from_str(json.dumps(description)))
+        return twin, {
+            twin.token_to_id(added["content"]): added["id"] for added in description["added_tokens"]
+        }
+
+
+def encode_slices(backend: Any, text: str, add_special: bool = False) -> Iterator[list[int]]:
+    def encode(piece: str, special: bool = False) -> list[int]:
+        # Unlike `encode`, the batch call lets go of the GIL.
+        return list(backend.encode_batch_fast([piece], add_special_tokens=special)[0].ids)
+
+    end = _cut(text, 0)
+    yield encode(text[:end], add_special)
+    while end < len(text):
+        start, end = end, _cut(text, end)
+        # SentencePiece puts a space before a text, so a slice is encoded after the character before it.
+        context, tokens = encode(text[start - 1]), encode(text[start - 1 : end])
+        yield tokens[len(context) :] if tokens[: len(context)] == context else encode(text[start:end])
+
+
+def collect(pieces: Iterator[list[int]], most: int) -> list[int] | None:
+    """The tokens, or None if it is plain before the end that there are more than `most`."""
+    tokens: list[int] = []
+    for piece in pieces:
+        if len(tokens) > most:
+            return None
+        tokens += piece
+    return tokens
+
+
+def _cut(text: str, start: int) -> int:
+    if len(text) - start <= _SLICE_CHARACTERS:
+        return len(text)
+    for pattern in _CUTS:
+        if match := pattern.search(text, start + _SLICE_CHARACTERS, start + _LONGEST_SLICE):
+            return match.start()
+    return min(len(text), start + _LONGEST_SLICE)
+
+
+def _trie_pattern(texts: Iterable[str]) -> str:
+    """Matches the longest of `texts`, at a cost that does not grow with their number."""
+    endings: dict[str, list[str]] = {}
+    for text in texts:
+        endings.setdefault(text[:1], []).append(text[1:])
+    may_end = endings.pop("", None) is not None
+    branches = [re.escape(first) + _trie_pattern(rest) for first, rest in endings.items()]
+    if not branches or (len(branches) == 1 and not may_end):
+        return "".join(branches)
+    return f"(?:{'|'.join(branches)}){'?' if may_end else ''}"

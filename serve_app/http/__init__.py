@@ -1,0 +1,1 @@
+"""The ASGI app: routing, request bodies, errors and server-sent events."""

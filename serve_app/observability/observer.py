@@ -1,0 +1,146 @@
+"""The ingress's side of accounting: it reads the whole service's state, and counts what only it can see."""
+
+import contextlib
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from model_runtime.request import GenerationRequest, StopReason
+from serve_app.accounting.buckets import Quota
+from serve_app.accounting.link import LedgerDown
+from serve_app.accounting.reporter import Reporter
+from serve_app.accounting.reports import IngressState, ReplicaState, Reply, SlotDemand
+from serve_app.accounting.usage import Tally, UsageLog
+from serve_app.observability import metrics
+from serve_app.observability.exposition import CONTENT_TYPE
+from serve_app.observability.metrics import Rejection
+from serve_app.replica.service import Unavailable
+from serve_app.tenants.directory import Roster
+from serve_app.tenants.gate import Caller, Gate
+
+__all__ = ["CONTENT_TYPE", "Health", "Observer"]
+
+logger = logging.getLogger(__name__)
+
+_SCRAPE_S = 20.0  # a large scrape on a starved machine is slow, and most wanted then
+_NO_LEDGER = "Statistics are unavailable while the ledger restarts."
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    ready: bool  # some model can answer
+    slots_idle: int
+    slots_processing: int
+
+
+class Observer:
+    """`models` gives each model's other names. With `scales_to_zero`, having no replica is healthy."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        models: Mapping[str, Sequence[str]],
+        *,
+        scales_to_zero: bool = False,
+        usage_log: str | Path | None = None,
+    ) -> None:
+        self._link, self._directory = gate.link, gate.directory
+        self._models, self._scales_to_zero = models, scales_to_zero
+        self._reporter = Reporter(gate.link, self)
+        self._usage = UsageLog(usage_log, self._reporter)
+        self._replicas: tuple[ReplicaState, ...] = ()  # as last known
+        self._ledger_id = ""
+        self._described: Roster | None = None
+        self._acknowledged: Roster | None = None
+
+    def start(self) -> None:
+        """Begin reporting, on the running event loop."""
+        self._reporter.start()
+
+    async def close(self) -> None:
+        await self._reporter.close()
+
+    def rejected(self, model: str | None, tenant: str | None, reason: Rejection) -> None:
+        self.start()
+        model = model if model and model in self._models else ""
+        self._reporter.counts.add(metrics.REJECTED, (model, tenant or "", reason))
+        self._reporter.hurry()
+        logger.warning(
+            f"Refused a request ({reason}): tenant %s, model %s", tenant or "unknown", model or "none"
+        )
+
+    def failover(self, model: str) -> None:
+        self.start()
+        self._reporter.counts.add(metrics.FAILOVERS, (model,))
+        self._reporter.hurry()
+
+    def abandoned(self, model: str, request: GenerationRequest, tally: Tally, reason: StopReason) -> None:
+        """Record a request that ended after losing its replica, and before another took it."""
+        self.start()
+        self._usage.settle(tally.usage(request, model, cut_short=reason), tally.output_tokens)
+
+    async def metrics(self) -> bytes:
+        self.start()
+        await self._reporter.flush()
+        try:
+            return await self._link.patiently(lambda ledger: ledger.metrics(), _SCRAPE_S)
+        except LedgerDown:
+            raise Unavailable(_NO_LEDGER) from None
+
+    async def health(self) -> Health:
+        """While the ledger is down, or too new to know, what was last known stands."""
+        with contextlib.suppress(LedgerDown):
+            await self._refresh()
+        working = [state for state in self._replicas if not state.failed]
+        busy = sum(state.busy_slots for state in working)
+        idle = sum(state.num_slots for state in working) - busy
+        return Health(bool(working) or self._scales_to_zero, idle, busy)
+
+    async def replicas(self, caller: Caller) -> list[ReplicaState]:
+        """The replicas of the caller's models. Only an admin sees what other tenants do there."""
+        try:
+            await self._refresh()
+        except LedgerDown:
+            raise Unavailable(_NO_LEDGER) from None
+        if caller.admin:
+            return list(self._replicas)
+        own = caller.tenant
+        return [
+            replace(
+                state,
+                slots=tuple(slot for slot in state.slots if slot.tenant == own),
+                waiting={own: state.waiting[own]} if own in state.waiting else {},
+                output_tokens={own: state.output_tokens.get(own, 0)},
+            )
+            for state in self._replicas
+            if caller.may_use(state.model, *self._models.get(state.model, ()))
+        ]
+
+    async def _refresh(self) -> None:
+        self.start()
+        overview = await self._link.promptly(lambda ledger: ledger.overview())
+        if overview.complete or overview.replicas:
+            self._replicas = overview.replicas
+
+    def describe(self) -> tuple[IngressState, dict[str, SlotDemand]]:
+        roster = self._described = self._directory.roster
+        if roster is self._acknowledged:
+            return IngressState(self._directory.file_ok, None), {}
+        tenants_by_model = {
+            model: tuple(name for name, tenant in roster.tenants.items() if tenant.may_use(model, *aliases))
+            for model, aliases in self._models.items()
+        }
+        # Unlimited ones too: the ledger keeps a tenant's charges for as long as it does not know the quota.
+        quotas = {
+            name: Quota(tenant.requests_per_minute, tenant.tokens_per_minute)
+            for name, tenant in roster.tenants.items()
+        }
+        return IngressState(self._directory.file_ok, tenants_by_model, quotas), {}
+
+    def hear(self, reply: Reply) -> None:
+        restarted = self._ledger_id not in ("", reply.ledger_id)
+        self._ledger_id = reply.ledger_id
+        self._acknowledged = None if restarted else self._described
+        if restarted:
+            self._reporter.hurry(0)

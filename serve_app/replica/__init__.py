@@ -1,0 +1,1 @@
+"""An engine or a pooling model as a service."""
