@@ -17,7 +17,8 @@ import uvicorn
 import uvloop
 from starlette.applications import Starlette
 
-from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.kind import checkpoint_kind
 from serve_app.accounting.ledger import Ledger
 from serve_app.config.server import ServerConfig
 from serve_app.http.app import create_app

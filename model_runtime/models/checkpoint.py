@@ -4,11 +4,11 @@ import glob
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from model_runtime.models import hub
 from model_runtime.models.families import family_of
 from model_runtime.models.files import read_json, safetensors_paths
+from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.options import StartError
 from slotwise_kernels.backend import Progress, no_progress
 
@@ -32,10 +32,6 @@ def resolve(model: str, revision: str | None = None, progress: Progress = no_pro
     if lack := _lack(path):
         raise StartError(f"{model} {lack}")
     return path.absolute()
-
-
-def checkpoint_kind(path: Path) -> Literal["decoder", "embedding"]:
-    return "embedding" if (path / "modules.json").exists() else "decoder"
 
 
 def is_gguf(path: Path) -> bool:
@@ -87,7 +83,7 @@ def _check_config(folder: Path, model: str) -> None:
         raise StartError(
             f"{model} has no config.json; for GGUF, name the file: {model.rstrip('/')}/FILE.gguf"
         )
-    if checkpoint_kind(folder) == "decoder":
+    if checkpoint_kind(folder) is ModelKind.GENERATING:
         family_of(read_json(folder / "config.json"))
 
 

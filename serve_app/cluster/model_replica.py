@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.kind import checkpoint_kind
 from model_runtime.options import StartError
 from model_runtime.request import GenerationRequest
 from model_runtime.startup.host import allowed_cores

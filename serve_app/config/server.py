@@ -5,12 +5,14 @@ Flags, keys of the config file and SLOTWISE_* variables all derive from these fi
 
 import ipaddress
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.options import RuntimeOptions, StartError
 from slotwise_kernels.layers.spec import WeightFormat
 
@@ -168,9 +170,22 @@ class ModelConfig(_Section):
         """The cap of a request that names none."""
         return self.max_output_tokens if self.n_predict < 0 else min(self.n_predict, self.max_output_tokens)
 
-    def check_kind(self, kind: Literal["decoder", "embedding"]) -> None:
+    @property
+    def kind(self) -> ModelKind | None:
+        """The kind of a local model, read from its files. None for a Hub id or an unreadable path.
+
+        The Hub's cache is not asked, since it may lack the file that tells. To know the kind of any model,
+        download it: `checkpoint_kind(resolve(...))`.
+        """
+        path = Path(self.model)
+        with suppress(OSError):
+            if (path / "config.json").exists() or (path.suffix.lower() == ".gguf" and not path.is_dir()):
+                return checkpoint_kind(path)
+        return None
+
+    def check_kind(self, kind: ModelKind) -> None:
         """Raises StartError for what this kind of model would ignore, and so answer wrongly."""
-        if kind == "embedding" and self.adapters:
+        if kind is ModelKind.EMBEDDING and self.adapters:
             raise StartError(
                 f"{self.name} is an embedding model, which takes no adapters: "
                 f"remove {', '.join(self.adapters)}, or merge the weights into a model of their own"

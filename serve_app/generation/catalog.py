@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from model_runtime.models.checkpoint import checkpoint_kind, is_gguf, resolve
+from model_runtime.models.checkpoint import is_gguf, resolve
+from model_runtime.models.kind import checkpoint_kind
 from model_runtime.request import InvalidRequest
 from model_runtime.text.vocabulary import Vocabulary
 from serve_app.config.fields import show

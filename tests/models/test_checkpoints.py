@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.kind import checkpoint_kind
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
 from model_runtime.options import StartError

@@ -11,7 +11,8 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from model_runtime.errors import InvalidRequest
-from model_runtime.models.checkpoint import checkpoint_kind, resolve
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.kind import checkpoint_kind
 from model_runtime.options import StartError
 from model_runtime.pooling import embedding
 from model_runtime.pooling.embedding import EmbeddingModel
