@@ -1,0 +1,1 @@
+"""The rows of the tables in docs/, made from the declarations. `scripts.update_docs` writes them."""
