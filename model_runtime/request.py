@@ -73,6 +73,7 @@ class Finish:
     stop_text: str | None = None
     error: str | None = None
     replica_failed: bool = False  # the error is the engine's, so another replica may resume this choice
+    no_token_left: bool = False  # the error is the sender's: the settings together ban every token
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0  # resumed ones included

@@ -8,7 +8,7 @@ from model_runtime.engine.plan import Prefill, StepPlan
 from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
 from model_runtime.engine.speculation.speculator import Speculator
 from model_runtime.request import TokenLogprobs
-from slotwise_kernels.sampling import Drawn
+from slotwise_kernels.sampling import NO_TOKEN_LEFT, Drawn
 
 
 class Recorder:
@@ -90,7 +90,8 @@ class Recorder:
             output.ended = output.limit_reason
             return True
         if drawn.error is not None:
-            self._fail(sequence, drawn.error)
+            ending = Ending("error", drawn.error, no_token_left=drawn.error == NO_TOKEN_LEFT)
+            self._jobs.end_sequence(sequence, ending)
             return False
         shifts = output.shifts
         output.accept(drawn)

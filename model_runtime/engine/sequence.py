@@ -27,6 +27,7 @@ class Ending(NamedTuple):
     reason: StopReason
     error: str | None = None
     replica_failed: bool = False
+    no_token_left: bool = False
 
 
 def sampler_failure(error: Exception) -> str:

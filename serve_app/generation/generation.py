@@ -16,7 +16,6 @@ from serve_app.http.encoding import encode_events, encode_json, encode_large
 from serve_app.http.errors import ApiError
 from serve_app.http.exchange import Exchange
 from serve_app.replica.service import ModelService, Unavailable
-from slotwise_kernels.sampling import NO_TOKEN_LEFT
 
 Json = dict[str, Any]
 Batches = AsyncGenerator[list[Delta], None]
@@ -56,8 +55,7 @@ class Writer(ABC):
             self.finishes[delta.choice] = delta.finish
             if delta.finish.reason == "error":
                 message = delta.finish.error or "Generation failed."
-                # Settings that together leave no token are the sender's doing.
-                status = 400 if NO_TOKEN_LEFT in message else 500
+                status = 400 if delta.finish.no_token_left else 500
                 report = self.report(delta.choice)
                 raise ApiError(status, message, code="generation_failed", rejection=None, extra=report)
 
