@@ -1,4 +1,4 @@
-"""The whole app in one process: real routes, engine, gate and ledger on uvicorn, without Ray.
+"""The whole app in one process: real routes, engine, access control and ledger on uvicorn, without Ray.
 
 with local_server(ServerConfig(models=[ModelConfig(model=str(folder))])) as server:
     httpx.post(f"{server.url}/v1/completions", json={"prompt": "Hello", "max_tokens": 4})
@@ -22,10 +22,10 @@ from model_runtime.models.kind import checkpoint_kind
 from serve_app.accounting.ledger import Ledger
 from serve_app.config.server import ServerConfig
 from serve_app.http.app import create_app
-from serve_app.observability.observer import Observer
-from serve_app.replica.embedding import EmbeddingReplicaService
-from serve_app.replica.generating import ReplicaService
-from serve_app.tenants.gate import Gate
+from serve_app.http.monitor import IngressMonitor
+from serve_app.replica.embedding import EmbeddingReplica
+from serve_app.replica.generating import GeneratingReplica
+from serve_app.tenants.access import AccessControl
 
 
 @dataclass
@@ -58,17 +58,21 @@ def local_server(config, *, engines=None, ledger=None):
     ledger, engines = ledger or Ledger(), dict(engines or {})
     with contextlib.ExitStack() as stack:
         usage_log = config.usage_log or Path(stack.enter_context(TemporaryDirectory())) / "usage.jsonl"
-        gate = Gate(ledger, tenants_file=config.tenants, api_keys=config.api_keys, poll_s=0.05)
-        stack.callback(gate.close)
-        observer = Observer(gate, {model.name: model.names for model in config.models}, usage_log=usage_log)
+        access_control = AccessControl(
+            ledger, tenants_file=config.tenants, api_keys=config.api_keys, poll_s=0.05
+        )
+        stack.callback(access_control.close)
+        monitor = IngressMonitor(
+            access_control, {model.name: model.names for model in config.models}, usage_log=usage_log
+        )
         services = {model.name: _service(model, engines, ledger, usage_log) for model in config.models}
-        app = create_app(config, services, gate, observer)
+        app = create_app(config, services, access_control, monitor)
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
         options = uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=5)
         server = uvicorn.Server(options)
-        parts = [*services.values(), observer]
+        parts = [*services.values(), monitor]
         thread = threading.Thread(target=uvloop.run, args=(_serve(server, listener, parts),), daemon=True)
         thread.start()
         try:
@@ -89,11 +93,11 @@ def _service(model, engines, ledger, usage_log):
             from model_runtime.pooling.embedding import EmbeddingModel
 
             embedder = EmbeddingModel(path)
-            return EmbeddingReplicaService(embedder, model.name, "local", ledger, usage_log=usage_log)
+            return EmbeddingReplica(embedder, model.name, "local", ledger, usage_log=usage_log)
         from model_runtime.startup.build import start_engine
 
         engines[model.name] = start_engine(model.runtime_options())
-    return ReplicaService(
+    return GeneratingReplica(
         engines[model.name],
         model.name,
         "local",

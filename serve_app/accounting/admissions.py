@@ -3,40 +3,41 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from serve_app.accounting.buckets import Quota, Verdict
-from serve_app.accounting.link import LedgerDown, LedgerLink, in_background
+from serve_app.accounting.background import in_background
+from serve_app.accounting.buckets import Quota, RateDecision
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 
 Admission = tuple[str, Quota]  # a tenant, and its quota
 
 
-class Admissions:
+class AdmissionBatcher:
     """A call costs each end a millisecond, however little it carries. A lone admission leaves at once."""
 
-    def __init__(self, send: Callable[[list[Admission]], Awaitable[list[Verdict]]]) -> None:
+    def __init__(self, send: Callable[[list[Admission]], Awaitable[list[RateDecision]]]) -> None:
         self._send = send
-        self._waiting: dict[asyncio.Future[Verdict | None], Admission] = {}
+        self._waiting: dict[asyncio.Future[RateDecision | None], Admission] = {}
         self._sender: asyncio.Task[None] | None = None
 
-    async def admit(self, tenant: str, quota: Quota) -> Verdict:
+    async def admit(self, tenant: str, quota: Quota) -> RateDecision:
         """Raises LedgerDown."""
-        answer: asyncio.Future[Verdict | None] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[RateDecision | None] = asyncio.get_running_loop().create_future()
         self._waiting[answer] = (tenant, quota)
         if self._sender is None or self._sender.done():
             self._sender = in_background(self._send_all())
         try:
-            verdict = await answer
+            decision = await answer
         finally:
             self._waiting.pop(answer, None)  # a request that has gone takes nothing from its quota
-        if verdict is None:
+        if decision is None:
             raise LedgerDown
-        return verdict
+        return decision
 
     async def _send_all(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting, {}
             call = asyncio.ensure_future(self._send(list(batch.values())))
             # Nobody waits longer than this, and a call that hangs must not hold up those after it.
-            await asyncio.wait([call], timeout=LedgerLink.prompt_s)
+            await asyncio.wait([call], timeout=LedgerCircuitBreaker.max_wait_s)
             answered = not call.cancel() and not call.cancelled() and call.exception() is None
             for index, answer in enumerate(batch):
                 if not answer.done():

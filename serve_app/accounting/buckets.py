@@ -13,7 +13,7 @@ class Quota:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class RateDecision:
     """Whether a request may start, and how much of each limit is then spent."""
 
     exceeded: Literal["requests", "tokens"] | None
@@ -52,7 +52,7 @@ class Buckets:
             self._knows_quota = True
             self._drain(now)
 
-    def admit(self, quota: Quota, now: float, *, take: bool = True) -> Verdict:
+    def admit(self, quota: Quota, now: float, *, take: bool = True) -> RateDecision:
         self.set_quota(quota, now)
         for_requests_s = self._requests.seconds_until_one_is_left()
         for_tokens_s = self._tokens.seconds_until_one_is_left()
@@ -61,15 +61,17 @@ class Buckets:
             exceeded = "requests" if for_requests_s >= for_tokens_s else "tokens"
         elif take:
             self._requests.spent += 1
-        return Verdict(exceeded, max(for_requests_s, for_tokens_s), self._requests.spent, self._tokens.spent)
+        return RateDecision(
+            exceeded, max(for_requests_s, for_tokens_s), self._requests.spent, self._tokens.spent
+        )
 
     def charge(self, tokens: int, now: float) -> None:
         self._drain(now)
         self._tokens.spent += tokens
 
-    def follow(self, verdict: Verdict, now: float) -> None:
-        """Become a copy of the buckets that gave `verdict`."""
-        self._requests.spent, self._tokens.spent = verdict.spent_requests, verdict.spent_tokens
+    def follow(self, decision: RateDecision, now: float) -> None:
+        """Become a copy of the buckets that gave `decision`."""
+        self._requests.spent, self._tokens.spent = decision.spent_requests, decision.spent_tokens
         self._updated = now
 
     def _drain(self, now: float) -> None:

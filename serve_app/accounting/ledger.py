@@ -11,8 +11,15 @@ from dataclasses import dataclass, field
 from typing import Protocol, get_args
 
 from model_runtime.request import StopReason
-from serve_app.accounting.buckets import Buckets, Quota, Verdict
-from serve_app.accounting.reports import IngressState, Overview, ReplicaState, Reply, Report, SlotDemand
+from serve_app.accounting.buckets import Buckets, Quota, RateDecision
+from serve_app.accounting.reports import (
+    IngressState,
+    ReplicaOverview,
+    ReplicaState,
+    Report,
+    ReportReply,
+    SlotDemand,
+)
 from serve_app.observability import metrics
 from serve_app.observability.exposition import Exposition
 from serve_app.observability.metrics import Counts, Labels, Metric
@@ -27,11 +34,11 @@ _TENANT_REJECTIONS = ("invalid", "request_quota", "token_quota", "tenant_queue",
 class LedgerClient(Protocol):
     """The ledger, near or far. Any exception means that it is down."""
 
-    async def admit(self, tenant: str, quota: Quota) -> Verdict: ...
+    async def admit(self, tenant: str, quota: Quota) -> RateDecision: ...
 
-    async def report(self, report: Report) -> Reply: ...
+    async def report(self, report: Report) -> ReportReply: ...
 
-    async def overview(self) -> Overview: ...
+    async def overview(self) -> ReplicaOverview: ...
 
     async def metrics(self) -> bytes: ...
 
@@ -59,13 +66,13 @@ class Ledger:
         self._counts = Counts()
         self._exposition = Exposition()
 
-    async def admit(self, tenant: str, quota: Quota) -> Verdict:
+    async def admit(self, tenant: str, quota: Quota) -> RateDecision:
         return self._buckets[tenant].admit(quota, self._clock())
 
-    async def admit_all(self, admissions: list[tuple[str, Quota]]) -> list[Verdict]:
+    async def admit_all(self, admissions: list[tuple[str, Quota]]) -> list[RateDecision]:
         return [await self.admit(tenant, quota) for tenant, quota in admissions]
 
-    async def report(self, report: Report) -> Reply:
+    async def report(self, report: Report) -> ReportReply:
         now = self._clock()
         if report.source not in self._sources:
             self._sources = {
@@ -85,10 +92,10 @@ class Ledger:
                 self._start_series(report.state.tenants_by_model)
                 for tenant, quota in report.state.quotas.items():
                     self._buckets[tenant].set_quota(quota, now)
-        return Reply(self._id, source.slots)
+        return ReportReply(self._id, source.slots)
 
-    async def overview(self) -> Overview:
-        return Overview(self._replicas(), self._clock() - self._started >= _WARM_UP_S)
+    async def overview(self) -> ReplicaOverview:
+        return ReplicaOverview(self._replicas(), self._clock() - self._started >= _WARM_UP_S)
 
     async def metrics(self) -> bytes:
         return await self._exposition.render(self._counts.series | self._gauges().series)

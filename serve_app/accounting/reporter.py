@@ -7,8 +7,16 @@ import secrets
 from collections import Counter
 from typing import Protocol
 
-from serve_app.accounting.link import LedgerDown, LedgerLink, in_background
-from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Reply, Report, SlotDemand
+from serve_app.accounting.background import in_background
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
+from serve_app.accounting.reports import (
+    Increments,
+    IngressState,
+    ReplicaState,
+    Report,
+    ReportReply,
+    SlotDemand,
+)
 from serve_app.observability.metrics import Counts
 
 logger = logging.getLogger(__name__)
@@ -17,19 +25,19 @@ IDLE_S = 1.0  # between reports when nothing happens
 SOON_S = 0.25  # the least time between reports that nobody waits for
 
 
-class Subject(Protocol):
+class ReportSource(Protocol):
     """What a Reporter reports on."""
 
-    def describe(self) -> tuple[ReplicaState | IngressState, dict[str, SlotDemand]]: ...
+    def current_state(self) -> tuple[ReplicaState | IngressState, dict[str, SlotDemand]]: ...
 
-    def hear(self, reply: Reply) -> None: ...
+    def on_reply(self, reply: ReportReply) -> None: ...
 
 
 class Reporter:
     """One report is under way at a time. What the ledger has not acknowledged waits here, summed up."""
 
-    def __init__(self, link: LedgerLink, subject: Subject) -> None:
-        self._link, self._subject = link, subject
+    def __init__(self, breaker: LedgerCircuitBreaker, subject: ReportSource) -> None:
+        self._breaker, self._subject = breaker, subject
         self._source = secrets.token_hex(8)
         self._number = 0
         self._gathering = Increments(1)
@@ -53,16 +61,18 @@ class Reporter:
     def overdue(self) -> bool:
         """The ledger is down, or has left a report unanswered for longer than a request should wait."""
         silent_s = asyncio.get_running_loop().time() - self._last_sent
-        return not self._link.up or (self._unacknowledged is not None and silent_s >= self._link.prompt_s)
+        return not self._breaker.up or (
+            self._unacknowledged is not None and silent_s >= self._breaker.max_wait_s
+        )
 
     def start(self) -> None:
         if self._task is None:
             self._task = in_background(self._run())
 
-    def hurry(self, gap_s: float = SOON_S) -> None:
+    def report_soon(self, gap_s: float = SOON_S) -> None:
         """Report once `gap_s` have passed since the last report, unless one is planned sooner."""
         loop = asyncio.get_running_loop()
-        when = self._last_sent + (gap_s if self._link.up else max(gap_s, SOON_S))
+        when = self._last_sent + (gap_s if self._breaker.up else max(gap_s, SOON_S))
         if self._timer is None or when < self._planned:
             if self._timer:
                 self._timer.cancel()
@@ -70,13 +80,13 @@ class Reporter:
 
     async def flush(self) -> None:
         """Wait, briefly at most, until the ledger has all that was gathered so far."""
-        if self._link.up:
-            self.hurry(0)
+        if self._breaker.up:
+            self.report_soon(0)
             try:
-                async with asyncio.timeout(self._link.prompt_s):
+                async with asyncio.timeout(self._breaker.max_wait_s):
                     await self._next_delivery.wait()
             except TimeoutError:
-                self._link.mark_down("TimeoutError")
+                self._breaker.mark_down("TimeoutError")
 
     async def close(self) -> None:
         """Send the last counts, and take this source's gauges away."""
@@ -85,7 +95,7 @@ class Reporter:
         self._task.cancel()
         await asyncio.wait([self._task])
         with contextlib.suppress(LedgerDown, TimeoutError):
-            async with asyncio.timeout(2 * self._link.prompt_s):
+            async with asyncio.timeout(2 * self._breaker.max_wait_s):
                 await self._send(leaving=True)
 
     async def _run(self) -> None:
@@ -99,11 +109,11 @@ class Reporter:
             try:
                 await self._send(leaving=False)
             except LedgerDown:
-                self.hurry()
+                self.report_soon()
             except Exception:
                 logger.exception("A report to the ledger failed")
             delivery.set()
-            self.hurry(IDLE_S)
+            self.report_soon(IDLE_S)
             await self._due.wait()
 
     async def _send(self, *, leaving: bool) -> None:
@@ -112,11 +122,11 @@ class Reporter:
         await self._exchange(leaving)
 
     async def _exchange(self, leaving: bool) -> None:
-        state, demands = self._subject.describe()
+        state, demands = self._subject.current_state()
         if self._unacknowledged is None:
             self._unacknowledged, self._gathering = self._gathering, Increments(self._gathering.number + 1)
         self._number += 1
         report = Report(self._source, self._number, self._unacknowledged, None if leaving else state, demands)
-        reply = await self._link.patiently(lambda ledger: ledger.report(report))
+        reply = await self._breaker.call(lambda ledger: ledger.report(report))
         self._unacknowledged = None
-        self._subject.hear(reply)
+        self._subject.on_reply(reply)

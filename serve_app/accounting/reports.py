@@ -59,12 +59,12 @@ class Report:
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class ReportReply:
     ledger_id: str  # changes with each restart
     slots: dict[str, int]  # how many the source may hold in all, for each tenant in its demands
 
 
 @dataclass(frozen=True, slots=True)
-class Overview:
+class ReplicaOverview:
     replicas: tuple[ReplicaState, ...]
     complete: bool  # false so soon after a restart that some replicas may not have reported yet

@@ -66,7 +66,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Tally:
+class UsageCounter:
     """What a request has produced so far. After a failover the ingress hands its own to the next replica."""
 
     failovers: int = 0
@@ -84,8 +84,8 @@ class Tally:
                 self.finishes[delta.choice] = delta.finish
                 self.tokens[delta.choice] = max(self.tokens[delta.choice], delta.finish.output_tokens)
 
-    def copy(self) -> "Tally":
-        return Tally(self.failovers, dict(self.tokens), dict(self.finishes), self.cached_tokens)
+    def copy(self) -> "UsageCounter":
+        return UsageCounter(self.failovers, dict(self.tokens), dict(self.finishes), self.cached_tokens)
 
     @property
     def output_tokens(self) -> int:
@@ -132,7 +132,7 @@ class UsageLog:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
         self._append(b"")
 
-    def settle(self, usage: Usage, charged_tokens: int = 0) -> None:
+    def record(self, usage: Usage, charged_tokens: int = 0) -> None:
         """Record a request that has ended, count it, and charge what was not yet charged."""
         line = usage.to_json()
         records.info(line)
@@ -143,7 +143,7 @@ class UsageLog:
         labels = (usage.model, usage.tenant)
         self._reporter.counts.add(metrics.REQUESTS, (*labels, usage.stop_reason))
         self._reporter.charges[usage.tenant] += usage.prompt_tokens + usage.output_tokens - charged_tokens
-        self._reporter.hurry()
+        self._reporter.report_soon()
 
     def _append(self, line: bytes) -> None:
         """One appending write, so processes can share the file; opened anew, so it can be rotated."""

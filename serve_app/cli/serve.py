@@ -16,7 +16,7 @@ from serve_app.cli.checks import check_adapters, check_kind
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
 from serve_app.cluster.embedded.node import EmbeddedRay, private_folder
-from serve_app.cluster.settings import Site, bind
+from serve_app.cluster.settings import DeployTarget, bind
 from serve_app.config.server import ModelConfig, Replicas, ServerConfig
 from serve_app.config.sources import ConfigError
 from serve_app.config.yaml_files import read_bytes
@@ -106,7 +106,7 @@ def _run(config: ServerConfig, folder: Path, terminal: Terminal) -> None:
     from serve_app.cluster.application import cluster_has_gpus
 
     terminal.progress("Ray", console.READY, 1, 1)
-    started = driver.deploy_embedded(config, Site(cluster_has_gpus(), folder / "console"), ray.check)
+    started = driver.deploy_embedded(config, DeployTarget(cluster_has_gpus(), folder / "console"), ray.check)
     terminal.end_progress()
     print(f"Serving {', '.join(started)} at {_url(config)}", flush=True)
     try:

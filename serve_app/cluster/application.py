@@ -13,7 +13,7 @@ from serve_app.cluster import scaling
 from serve_app.cluster.ingress import Ingress, LedgerReplica, ListeningIngress
 from serve_app.cluster.model_replica import ModelReplica
 from serve_app.cluster.router import PrefixRouter
-from serve_app.cluster.settings import INGRESS, LEDGER, REPLICA_ENVIRONMENT, Site
+from serve_app.cluster.settings import INGRESS, LEDGER, REPLICA_ENVIRONMENT, DeployTarget
 from serve_app.config.server import ModelConfig, Replicas, ServerConfig
 from serve_app.config.sources import listening_on, load_mapping
 from serve_app.tenants.keys import as_hash
@@ -35,7 +35,7 @@ def build(args: dict[str, Any]) -> Any:
         logger.warning(notice)
     # The cluster decides where its proxy listens, so assume the widest.
     return compose(
-        listening_on(loaded.config, "0.0.0.0", loaded.config.port), Site(has_gpus=cluster_has_gpus())
+        listening_on(loaded.config, "0.0.0.0", loaded.config.port), DeployTarget(has_gpus=cluster_has_gpus())
     )
 
 
@@ -43,21 +43,23 @@ def cluster_has_gpus() -> bool:
     return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))
 
 
-def compose(config: ServerConfig, site: Site) -> Any:
+def compose(config: ServerConfig, target: DeployTarget) -> Any:
     # Ray keeps a deployment's arguments in its store, so keys go there as hashes.
     config = config.model_copy(update={"api_keys": tuple(map(as_hash, config.api_keys))})
-    ledger = serve.deployment(LedgerReplica, name=LEDGER, **_common(config, site)).bind(site, config.verbose)
-    models = [_model(config, model, site).bind(config, model, site, ledger) for model in config.models]
+    ledger = serve.deployment(LedgerReplica, name=LEDGER, **_common(config, target)).bind(
+        target, config.verbose
+    )
+    models = [_model(config, model, target).bind(config, model, target, ledger) for model in config.models]
 
     longest = max(config.models, key=lambda model: model.request_timeout)
-    options = _common(config, site) | {
+    options = _common(config, target) | {
         "graceful_shutdown_timeout_s": longest.request_timeout + _DRAIN_MARGIN_S
     }
     options |= _scale(
         config.ingress_replicas, longest, target_ongoing_requests=config.ingress_target_requests
     )
-    ingress = ListeningIngress if site.embedded else serve.ingress()(Ingress)
-    return serve.deployment(ingress, name=INGRESS, **options).bind(config, site, ledger, models)
+    ingress = ListeningIngress if target.embedded else serve.ingress()(Ingress)
+    return serve.deployment(ingress, name=INGRESS, **options).bind(config, target, ledger, models)
 
 
 def deployment_name(model: ModelConfig) -> str:
@@ -66,15 +68,15 @@ def deployment_name(model: ModelConfig) -> str:
     return f"model-{plain}" if plain == model.name else f"model-{plain}-{zlib.crc32(model.name.encode()):08x}"
 
 
-def uses_gpu(model: ModelConfig, site: Site) -> bool:
-    if site.embedded:  # no GPU can arrive later, so `gpu` without one is left for the runtime to explain
-        return site.has_gpus and model.kernels in ("auto", "gpu")
-    return model.kernels == "gpu" or (model.kernels == "auto" and site.has_gpus)
+def uses_gpu(model: ModelConfig, target: DeployTarget) -> bool:
+    if target.embedded:  # no GPU can arrive later, so `gpu` without one is left for the runtime to explain
+        return target.has_gpus and model.kernels in ("auto", "gpu")
+    return model.kernels == "gpu" or (model.kernels == "auto" and target.has_gpus)
 
 
-def _common(config: ServerConfig, site: Site, **resources: float) -> dict[str, Any]:
+def _common(config: ServerConfig, target: DeployTarget, **resources: float) -> dict[str, Any]:
     actor: dict[str, Any] = {"num_cpus": 0, **resources}
-    if not site.embedded:  # embedded Ray has them already, and starts faster without a runtime environment
+    if not target.embedded:  # embedded Ray has them already, and starts faster without a runtime environment
         actor["runtime_env"] = {"env_vars": REPLICA_ENVIRONMENT}
     return {
         "ray_actor_options": actor,
@@ -82,17 +84,17 @@ def _common(config: ServerConfig, site: Site, **resources: float) -> dict[str, A
         "health_check_period_s": _HEALTH_PERIOD_S,
         "graceful_shutdown_wait_loop_s": 0.5,
         # Embedded, somebody waits for the answer, and a second try would give the same one.
-        "max_constructor_retry_count": 1 if site.embedded else 3,
+        "max_constructor_retry_count": 1 if target.embedded else 3,
         "logging_config": {"enable_access_log": False, "log_level": "INFO" if config.verbose else "WARNING"},
     }
 
 
-def _model(config: ServerConfig, model: ModelConfig, site: Site) -> Any:
-    resources: dict[str, float] = {} if site.embedded else {"num_cpus": model.threads or 1}
-    if uses_gpu(model, site):
+def _model(config: ServerConfig, model: ModelConfig, target: DeployTarget) -> Any:
+    resources: dict[str, float] = {} if target.embedded else {"num_cpus": model.threads or 1}
+    if uses_gpu(model, target):
         resources["num_gpus"] = model.gpu_fraction
-    options = _common(config, site, **resources)
-    if not site.embedded and not uses_gpu(model, site) and model.threads is None:
+    options = _common(config, target, **resources)
+    if not target.embedded and not uses_gpu(model, target) and model.threads is None:
         options["max_replicas_per_node"] = 1  # it takes every core there
     options |= _scale(
         model.replicas, model, policy=AutoscalingPolicy(policy_function=scaling.replicas_for_demand)

@@ -18,7 +18,7 @@ from ray.serve.context import _get_global_client
 
 from model_runtime.options import StartError
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
-from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, Site, start_failure
+from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, DeployTarget, start_failure
 from serve_app.config.server import ServerConfig
 from serve_app.config.sources import listening_on
 
@@ -28,11 +28,11 @@ _POLL_S = 0.2
 _STOP_TIMEOUT_S = 6
 
 
-def deploy_embedded(config: ServerConfig, site: Site, check: Callable[[], None]) -> list[str]:
+def deploy_embedded(config: ServerConfig, target: DeployTarget, check: Callable[[], None]) -> list[str]:
     """Returns the models that started. Raises StartError if none did. `check` is called while waiting."""
-    _check_gpus(config, site)
+    _check_gpus(config, target)
     serve.start(proxy_location="Disabled", logging_config=_serve_logging(config))
-    return _deploy(config, site, check)
+    return _deploy(config, target, check)
 
 
 def stop_embedded() -> None:
@@ -64,7 +64,7 @@ def deploy_to_cluster(config: ServerConfig) -> tuple[ServerConfig, list[str]]:
     else:
         http_options = {"host": config.host, "port": config.port}
         serve.start("EveryNode", http_options=http_options, logging_config=_serve_logging(config))
-    return config, _deploy(config, Site(has_gpus=cluster_has_gpus()), check=lambda: None)
+    return config, _deploy(config, DeployTarget(has_gpus=cluster_has_gpus()), check=lambda: None)
 
 
 def _serve_logging(config: ServerConfig) -> dict[str, object]:
@@ -72,11 +72,11 @@ def _serve_logging(config: ServerConfig) -> dict[str, object]:
     return {"log_level": "INFO" if config.verbose else "WARNING", "enable_access_log": False}
 
 
-def _check_gpus(config: ServerConfig, site: Site) -> None:
+def _check_gpus(config: ServerConfig, target: DeployTarget) -> None:
     """Ray would wait for ever for a GPU that this machine lacks."""
     gpus = ray.cluster_resources().get("GPU", 0)
     wanted = sum(
-        max(1, model.replicas.min) * model.gpu_fraction for model in config.models if uses_gpu(model, site)
+        max(1, model.replicas.min) * model.gpu_fraction for model in config.models if uses_gpu(model, target)
     )
     if round(wanted, 4) > gpus:
         raise StartError(
@@ -85,15 +85,15 @@ def _check_gpus(config: ServerConfig, site: Site) -> None:
         )
 
 
-def _deploy(config: ServerConfig, site: Site, check: Callable[[], None]) -> list[str]:
+def _deploy(config: ServerConfig, target: DeployTarget, check: Callable[[], None]) -> list[str]:
     with warnings.catch_warnings():
         warnings.simplefilter(
             "ignore", DeprecationWarning
         )  # `metrics_interval_s`, which has no successor yet
-        target = RunTarget(compose(config, site), name=APPLICATION, route_prefix="/")
-        serve.run_many([target], wait_for_applications_running=False)
+        run_target = RunTarget(compose(config, target), name=APPLICATION, route_prefix="/")
+        serve.run_many([run_target], wait_for_applications_running=False)
     names = {deployment_name(model): model.name for model in config.models}
-    failures = _wait_for_start(names, site, check)
+    failures = _wait_for_start(names, target, check)
     if len(failures) == len(names):
         raise StartError("; ".join(failures.values()))
     for failure in failures.values():
@@ -101,7 +101,9 @@ def _deploy(config: ServerConfig, site: Site, check: Callable[[], None]) -> list
     return [model for name, model in names.items() if name not in failures]
 
 
-def _wait_for_start(models: dict[str, str], site: Site, check: Callable[[], None]) -> dict[str, str]:
+def _wait_for_start(
+    models: dict[str, str], target: DeployTarget, check: Callable[[], None]
+) -> dict[str, str]:
     """Why each model that failed did so, by deployment. If the ingress or the ledger does: StartError."""
     warn_once = functools.cache(logger.warning)
     while True:
@@ -122,7 +124,7 @@ def _wait_for_start(models: dict[str, str], site: Site, check: Callable[[], None
                 failures[name] = f"{models[name]}: {start_failure(deployment.message)}"
             elif deployment.status == "UPDATING":
                 starting = True
-                if "to be scheduled" in deployment.message and not site.embedded:
+                if "to be scheduled" in deployment.message and not target.embedded:
                     warn_once("%s waits for a node with the resources that it asks for", name)
                 elif "failed to start" in deployment.message and deployment.replica_states.get("RUNNING"):
                     warn_once("A replica of %s failed to start: %s", name, start_failure(deployment.message))

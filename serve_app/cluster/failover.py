@@ -9,7 +9,7 @@ from typing import Protocol
 
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
-from serve_app.accounting.usage import Tally
+from serve_app.accounting.usage import UsageCounter
 from serve_app.replica.service import Unavailable
 
 MAX_LOSSES = 2  # a request that two replicas died with may be what kills them
@@ -21,16 +21,18 @@ class ReplicaLost(RuntimeError):
     """The replica died or stalled while it held the request."""
 
 
-Attempt = Callable[[GenerationRequest, Tally | None], AsyncGenerator[list[Delta] | None, None]]
+Attempt = Callable[[GenerationRequest, UsageCounter | None], AsyncGenerator[list[Delta] | None, None]]
 """Runs a request on one replica, given what earlier ones produced. None says only that a replica holds it."""
 
 
-class Witness(Protocol):
-    """What failover tells the `Observer`."""
+class FailoverRecorder(Protocol):
+    """What failover tells the `IngressMonitor`."""
 
-    def failover(self, model: str) -> None: ...
+    def record_failover(self, model: str) -> None: ...
 
-    def abandoned(self, model: str, request: GenerationRequest, tally: Tally, reason: StopReason) -> None: ...
+    def record_abandoned(
+        self, model: str, request: GenerationRequest, counter: UsageCounter, reason: StopReason
+    ) -> None: ...
 
 
 @dataclass(slots=True)
@@ -47,10 +49,10 @@ class _Progress:
         self._request = request
         self._prompt_scored = False
         self.open = {index: _Choice() for index in range(request.settings.n)}
-        self.tally = Tally()
+        self.counter = UsageCounter()
 
     def record(self, batch: list[Delta]) -> None:
-        self.tally.add(batch)
+        self.counter.add(batch)
         for delta in batch:
             choice = self.open[delta.choice]
             choice.tokens += delta.tokens
@@ -62,7 +64,7 @@ class _Progress:
                 del self.open[delta.choice]
 
     def remainder(self) -> GenerationRequest:
-        if not self.tally.output_tokens and not self.tally.finishes and not self._prompt_scored:
+        if not self.counter.output_tokens and not self.counter.finishes and not self._prompt_scored:
             return self._request
         resume = tuple(
             Resume(index, tuple(choice.tokens), choice.mirostat_mu, choice.characters)
@@ -76,7 +78,7 @@ class _Progress:
             reason=reason,
             error=error,
             prompt_tokens=len(self._request.prompt),
-            cached_tokens=self.tally.cached_tokens or 0,
+            cached_tokens=self.counter.cached_tokens or 0,
         )
         return [
             Delta(index, finish=replace(finish, output_tokens=len(choice.tokens)))
@@ -85,9 +87,9 @@ class _Progress:
 
 
 async def with_failover(
-    request: GenerationRequest, attempt: Attempt, model: str, witness: Witness
+    request: GenerationRequest, attempt: Attempt, model: str, recorder: FailoverRecorder
 ) -> AsyncGenerator[list[Delta], None]:
-    """The replica on which a request ends writes its usage record; if there is none, `witness` does."""
+    """The replica on which a request ends writes its usage record; if there is none, `recorder` does."""
     progress = _Progress(request)
     losses = 0
     held = answered = refused = False
@@ -97,7 +99,7 @@ async def with_failover(
         while True:
             try:
                 async with aclosing(
-                    attempt(progress.remainder(), progress.tally if losses else None)
+                    attempt(progress.remainder(), progress.counter if losses else None)
                 ) as news:
                     async for batch in news:
                         held |= batch != []  # an empty batch may only mean that no replica is up yet
@@ -114,8 +116,8 @@ async def with_failover(
                 if losses == MAX_LOSSES:
                     reason, error = "error", GAVE_UP
                     break
-                progress.tally.failovers += 1
-                witness.failover(model)
+                progress.counter.failovers += 1
+                recorder.record_failover(model)
             except (InvalidRequest, Overloaded, Unavailable) as refusal:
                 # Bad input keeps its status until the reader has been given another.
                 if refused := not losses or (isinstance(refusal, InvalidRequest) and not answered):
@@ -131,5 +133,5 @@ async def with_failover(
                 await asyncio.sleep(RETRY_DELAY_S)
     finally:
         if losses and not held and not refused:
-            witness.abandoned(model, request, progress.tally, reason)
+            recorder.record_abandoned(model, request, progress.counter, reason)
     yield progress.ending(reason, error)

@@ -14,21 +14,21 @@ from ray.serve.handle import DeploymentHandle
 
 from model_runtime.errors import Overloaded
 from model_runtime.request import Delta, GenerationRequest
-from serve_app.accounting.admissions import Admission, Admissions
-from serve_app.accounting.buckets import Quota, Verdict
-from serve_app.accounting.reports import Overview, Reply, Report
-from serve_app.accounting.usage import Tally
+from serve_app.accounting.admissions import Admission, AdmissionBatcher
+from serve_app.accounting.buckets import Quota, RateDecision
+from serve_app.accounting.reports import ReplicaOverview, Report, ReportReply
+from serve_app.accounting.usage import UsageCounter
 from serve_app.cluster.dispatch import Dispatch
 from serve_app.cluster.failover import (
     GAVE_UP,
     MAX_LOSSES,
     RETRY_DELAY_S,
+    FailoverRecorder,
     ReplicaLost,
-    Witness,
     with_failover,
 )
 from serve_app.cluster.placement import prefix_keys
-from serve_app.cluster.wire import SILENCE_S, TurnedAway
+from serve_app.cluster.wire import SILENCE_S, ReplicaUnhealthy
 from serve_app.config.server import ModelConfig
 from serve_app.replica.service import EmbeddingRequest, Embeddings, Unavailable
 
@@ -56,19 +56,19 @@ class RemoteLedger:
 
     def __init__(self, handle: DeploymentHandle) -> None:
         self._call = _method(handle, "call")
-        self._admissions = Admissions(self._admit_all)
+        self._admissions = AdmissionBatcher(self._admit_all)
 
-    async def admit(self, tenant: str, quota: Quota) -> Verdict:
+    async def admit(self, tenant: str, quota: Quota) -> RateDecision:
         return await self._admissions.admit(tenant, quota)
 
-    async def _admit_all(self, admissions: list[Admission]) -> list[Verdict]:
-        return cast(list[Verdict], await _send(self._call, "admit_all", admissions))
+    async def _admit_all(self, admissions: list[Admission]) -> list[RateDecision]:
+        return cast(list[RateDecision], await _send(self._call, "admit_all", admissions))
 
-    async def report(self, report: Report) -> Reply:
-        return cast(Reply, await _send(self._call, "report", report))
+    async def report(self, report: Report) -> ReportReply:
+        return cast(ReportReply, await _send(self._call, "report", report))
 
-    async def overview(self) -> Overview:
-        return cast(Overview, await _send(self._call, "overview"))
+    async def overview(self) -> ReplicaOverview:
+        return cast(ReplicaOverview, await _send(self._call, "overview"))
 
     async def metrics(self) -> bytes:
         return cast(bytes, await _send(self._call, "metrics"))
@@ -77,9 +77,9 @@ class RemoteLedger:
 class RemoteModel:
     """A `ModelService` and an `EmbeddingService`; the checkpoint decides which of them the routes use."""
 
-    def __init__(self, handle: DeploymentHandle, model: ModelConfig, witness: Witness) -> None:
+    def __init__(self, handle: DeploymentHandle, model: ModelConfig, recorder: FailoverRecorder) -> None:
         self._methods = {name: _method(handle, name, stream=True) for name in ("window", "generate", "embed")}
-        self._model, self._witness = model, witness
+        self._model, self._recorder = model, recorder
         self._window = 0
 
     async def window(self) -> int:
@@ -89,11 +89,11 @@ class RemoteModel:
     def generate(self, request: GenerationRequest, *, stream: bool) -> AsyncGenerator[list[Delta], None]:
         keys = prefix_keys(request) if self._model.replicas.max > 1 else ()
 
-        def attempt(remainder: GenerationRequest, earlier: Tally | None) -> AsyncGenerator[Any, None]:
+        def attempt(remainder: GenerationRequest, earlier: UsageCounter | None) -> AsyncGenerator[Any, None]:
             arguments = (remainder, stream, earlier)
             return self._call("generate", request.deadline, arguments, keys, prompt_start=stream)
 
-        return with_failover(request, attempt, self._model.name, self._witness)
+        return with_failover(request, attempt, self._model.name, self._recorder)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         return cast(Embeddings, await self._result("embed", request))
@@ -102,7 +102,7 @@ class RemoteModel:
         deadline = time.time() + self._model.request_timeout
         for losses in range(MAX_LOSSES):
             if losses:
-                self._witness.failover(self._model.name)
+                self._recorder.record_failover(self._model.name)
             try:
                 async with aclosing(self._call(method, deadline, arguments)) as messages:
                     (result,) = [message async for message in messages if message is not None]
@@ -141,7 +141,7 @@ class RemoteModel:
                         dispatch.distrust_replica()
                         raise ReplicaLost from None
                 return
-            except TurnedAway:
+            except ReplicaUnhealthy:
                 await asyncio.sleep(RETRY_DELAY_S)
             except DeploymentUnavailableError:
                 raise Unavailable(f"{self._model.name} could not start; the server's log says why.") from None

@@ -11,22 +11,22 @@ import uvicorn
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from serve_app.accounting.background import in_background
 from serve_app.accounting.ledger import Ledger
-from serve_app.accounting.link import in_background
 from serve_app.cluster.console import Console
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
-from serve_app.cluster.settings import Site, bind, start_errors_as_one_line
+from serve_app.cluster.settings import DeployTarget, bind, start_errors_as_one_line
 from serve_app.config.server import ServerConfig
-from serve_app.observability.observer import Observer
-from serve_app.tenants.gate import Gate
+from serve_app.http.monitor import IngressMonitor
+from serve_app.tenants.access import AccessControl
 
 _STOP_GRACE_S = 3  # for open requests, after Ctrl-C
 _KEEP_ALIVE_S = 90  # as Ray's proxy; longer than clients and load balancers keep an idle connection
 
 
 class LedgerReplica:
-    def __init__(self, site: Site, verbose: bool) -> None:
-        Console(site.console, verbose=verbose)
+    def __init__(self, target: DeployTarget, verbose: bool) -> None:
+        Console(target.console, verbose=verbose)
         self._ledger = Ledger()
 
     async def call(self, method: str, *arguments: object) -> Any:
@@ -37,32 +37,38 @@ class Ingress:
     """Answers what Ray's proxy or HAProxy passes on."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: ServerConfig, site: Site, ledger: DeploymentHandle, models: list[DeploymentHandle]
+        self,
+        config: ServerConfig,
+        target: DeployTarget,
+        ledger: DeploymentHandle,
+        models: list[DeploymentHandle],
     ) -> None:
-        Console(site.console, verbose=config.verbose)
+        Console(target.console, verbose=config.verbose)
         from serve_app.http.app import create_app  # here, since the driver only names this class
 
         with start_errors_as_one_line():
-            gate = Gate(RemoteLedger(ledger), tenants_file=config.tenants, api_keys=config.api_keys)
-            self._observer = Observer(
-                gate,
+            access_control = AccessControl(
+                RemoteLedger(ledger), tenants_file=config.tenants, api_keys=config.api_keys
+            )
+            self._monitor = IngressMonitor(
+                access_control,
                 {model.name: model.names for model in config.models},
                 scales_to_zero=any(model.replicas.min == 0 for model in config.models),
                 usage_log=config.usage_log,
             )
             services = {
-                model.name: RemoteModel(handle, model, self._observer)
+                model.name: RemoteModel(handle, model, self._monitor)
                 for model, handle in zip(config.models, models, strict=True)
             }
-            self._app = create_app(config, services, gate, self._observer)
-        self._observer.start()
+            self._app = create_app(config, services, access_control, self._monitor)
+        self._monitor.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     async def __del__(self) -> None:
         if hasattr(self, "_app"):
-            await self._observer.close()
+            await self._monitor.close()
 
 
 class _Server(uvicorn.Server):
@@ -79,9 +85,13 @@ class ListeningIngress(Ingress):
     """
 
     async def __init__(  # type: ignore[misc]
-        self, config: ServerConfig, site: Site, ledger: DeploymentHandle, models: list[DeploymentHandle]
+        self,
+        config: ServerConfig,
+        target: DeployTarget,
+        ledger: DeploymentHandle,
+        models: list[DeploymentHandle],
     ) -> None:
-        await super().__init__(config, site, ledger, models)
+        await super().__init__(config, target, ledger, models)
         with start_errors_as_one_line():
             listener: socket.socket = bind(config.host, config.port)
         logging.getLogger("uvicorn.error").handlers = logging.getLogger("serve_app").handlers

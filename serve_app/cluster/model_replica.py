@@ -19,13 +19,13 @@ from model_runtime.models.kind import checkpoint_kind
 from model_runtime.options import StartError
 from model_runtime.request import GenerationRequest
 from model_runtime.startup.host import allowed_cores
-from serve_app.accounting.link import in_background
-from serve_app.accounting.usage import Tally
+from serve_app.accounting.background import in_background
+from serve_app.accounting.usage import UsageCounter
 from serve_app.cluster import scaling
 from serve_app.cluster.console import READY, Console
 from serve_app.cluster.handles import RemoteLedger
-from serve_app.cluster.settings import Site, start_errors_as_one_line
-from serve_app.cluster.wire import TurnedAway, with_heartbeat
+from serve_app.cluster.settings import DeployTarget, start_errors_as_one_line
+from serve_app.cluster.wire import ReplicaUnhealthy, with_heartbeat
 from serve_app.config.server import ModelConfig, ServerConfig
 from serve_app.replica.service import EmbeddingRequest
 
@@ -42,38 +42,40 @@ class ModelReplica:
     """Each method takes `prefix_keys` because Ray shows its router only what the call itself carries."""
 
     async def __init__(  # type: ignore[misc]
-        self, config: ServerConfig, model: ModelConfig, site: Site, ledger: DeploymentHandle
+        self, config: ServerConfig, model: ModelConfig, target: DeployTarget, ledger: DeploymentHandle
     ) -> None:
         self._model = model
         self._id: str = serve.get_replica_context().replica_id.unique_id
         self._engine: Engine | None = None
         self._calls = 0
         self._last_used = time.monotonic()
-        console = Console(site.console, verbose=config.verbose)
+        console = Console(target.console, verbose=config.verbose)
         with start_errors_as_one_line():
             # Off the loop, on which Ray's controller asks how the start is going.
-            self._service = await asyncio.to_thread(self._load, config, site, RemoteLedger(ledger), console)
+            self._service = await asyncio.to_thread(self._load, config, target, RemoteLedger(ledger), console)
         # A full collection over all that the imports left would hold up a step.
         gc.collect()
         gc.freeze()
         self._service.start()
         self._watcher = in_background(self._watch())
 
-    def _load(self, config: ServerConfig, site: Site, ledger: RemoteLedger, console: Console) -> Any:
+    def _load(
+        self, config: ServerConfig, target: DeployTarget, ledger: RemoteLedger, console: Console
+    ) -> Any:
         """The imports are here so that the driver, which only names this class, never loads PyTorch."""
         model = self._model
         progress = partial(console.progress, model.name)
         path = resolve(model.model, model.revision, progress)
         progress("starting", 0, 0)
         cores = allowed_cores()  # a thread without a core of its own would hold up every step
-        threads = min(model.threads or max(1, cores // (model.replicas.max if site.embedded else 1)), cores)
+        threads = min(model.threads or max(1, cores // (model.replicas.max if target.embedded else 1)), cores)
         kind = checkpoint_kind(path)
         model.check_kind(kind)
         if kind == "embedding":
             import torch
 
             from model_runtime.pooling.embedding import EmbeddingModel
-            from serve_app.replica.embedding import EmbeddingReplicaService
+            from serve_app.replica.embedding import EmbeddingReplica
 
             on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
             if model.kernels == "gpu" and not on_gpu:
@@ -81,15 +83,15 @@ class ModelReplica:
             embedder = EmbeddingModel(path, threads, "cuda" if on_gpu else "cpu")
             progress(READY, 1, 1)
             logger.info("%s: replica %s is ready, for embeddings", model.name, self._id)
-            return EmbeddingReplicaService(embedder, model.name, self._id, ledger, usage_log=config.usage_log)
+            return EmbeddingReplica(embedder, model.name, self._id, ledger, usage_log=config.usage_log)
 
         from model_runtime.startup.build import start_engine
-        from serve_app.replica.generating import ReplicaService
+        from serve_app.replica.generating import GeneratingReplica
 
         self._engine = start_engine(replace(model.runtime_options(), threads=threads), progress)
         progress(READY, 1, 1)
         logger.info("%s: replica %s is ready: %s", model.name, self._id, self._engine.description)
-        return ReplicaService(
+        return GeneratingReplica(
             self._engine,
             model.name,
             self._id,
@@ -99,7 +101,7 @@ class ModelReplica:
         )
 
     async def generate(
-        self, request: GenerationRequest, stream: bool, earlier: Tally | None, prefix_keys: object
+        self, request: GenerationRequest, stream: bool, earlier: UsageCounter | None, prefix_keys: object
     ) -> AsyncGenerator[object, None]:
         batches = self._service.generate(request, stream=stream, earlier=earlier)
         # A new stream's first batch is prompt enough to show that this replica has taken it.
@@ -121,7 +123,7 @@ class ModelReplica:
         self, results: AsyncGenerator[object, None], *, greet: bool
     ) -> AsyncGenerator[object, None]:
         if self._fault():
-            yield TurnedAway()
+            yield ReplicaUnhealthy()
             return
         self._calls += 1
         try:

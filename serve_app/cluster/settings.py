@@ -27,7 +27,7 @@ REPLICA_ENVIRONMENT = {
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class DeployTarget:
     """Where the application runs."""
 
     has_gpus: bool

@@ -17,7 +17,7 @@ SILENCE_S = 30.0  # after which a replica counts as lost; a node that vanishes c
 _END = object()
 
 
-class TurnedAway(RuntimeError):
+class ReplicaUnhealthy(RuntimeError):
     """The call reached a replica that had already failed, which is no fault of the request."""
 
 

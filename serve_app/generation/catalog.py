@@ -21,7 +21,7 @@ from serve_app.generation.chat.template import ChatTemplate
 from serve_app.generation.tokenizing import Codec
 from serve_app.http.errors import ApiError
 from serve_app.replica.service import Unavailable
-from serve_app.tenants.gate import Caller
+from serve_app.tenants.access import Caller
 
 logger = logging.getLogger(__name__)
 

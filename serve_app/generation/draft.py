@@ -16,7 +16,7 @@ from model_runtime.settings import Grammar, Settings
 from serve_app.config.fields import SPELLINGS, parse_settings, show
 from serve_app.generation.catalog import ModelText, Target
 from serve_app.http.body import Fields
-from serve_app.tenants.gate import Caller
+from serve_app.tenants.access import Caller
 
 MAX_CHOICES = 256
 _MOST_REPORTED = 128  # names in `ignored`, and characters of each

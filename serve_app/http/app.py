@@ -16,11 +16,11 @@ from serve_app.generation.catalog import Catalog
 from serve_app.http.edge import LocalGuard, RequestIdHeader
 from serve_app.http.errors import ApiError
 from serve_app.http.exchange import Endpoint, Server
+from serve_app.http.monitor import IngressMonitor
 from serve_app.http.table import OPERATIONS
 from serve_app.observability import status_page
-from serve_app.observability.observer import Observer
 from serve_app.replica.service import EmbeddingService, ModelService
-from serve_app.tenants.gate import Gate
+from serve_app.tenants.access import AccessControl
 
 _EXPOSED_HEADERS = (
     "x-request-id",
@@ -36,11 +36,11 @@ _EXPOSED_HEADERS = (
 def create_app(
     config: ServerConfig,
     services: Mapping[str, ModelService | EmbeddingService],
-    gate: Gate,
-    observer: Observer,
+    access_control: AccessControl,
+    monitor: IngressMonitor,
 ) -> Starlette:
     """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
-    server = Server(config, Catalog(config.models, services), gate, observer)
+    server = Server(config, Catalog(config.models, services), access_control, monitor)
     routes = [
         Route(
             op.path, Endpoint(server, op.handle, op.access, op.id_prefix), methods=[op.method], name=op.path
@@ -50,7 +50,7 @@ def create_app(
 
     middleware = [Middleware(RequestIdHeader)]
     if LocalGuard.is_needed(config):
-        middleware.append(Middleware(LocalGuard, config, observer))
+        middleware.append(Middleware(LocalGuard, config, monitor))
     if config.cors_origins:
         middleware.append(
             Middleware(

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from serve_app.config.fields import show
 from serve_app.config.server import ServerConfig
 from serve_app.http.errors import ApiError
-from serve_app.observability.observer import Observer
+from serve_app.http.monitor import IngressMonitor
 
 REQUEST_ID = "slotwise.request_id"  # its key in the ASGI scope
 
@@ -40,8 +40,8 @@ class LocalGuard:
     A page's own requests carry its `Origin`; after DNS rebinding they carry its `Host`.
     """
 
-    def __init__(self, app: ASGIApp, config: ServerConfig, observer: Observer) -> None:
-        self._app, self._observer = app, observer
+    def __init__(self, app: ASGIApp, config: ServerConfig, monitor: IngressMonitor) -> None:
+        self._app, self._monitor = app, monitor
         self._hosts = {_hostname(host if "//" in host else f"//{host}") for host in config.allowed_hosts} - {
             ""
         }
@@ -53,7 +53,7 @@ class LocalGuard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (message := self._objection(Headers(scope=scope))):
-            self._observer.rejected(None, None, "forbidden")
+            self._monitor.record_rejection(None, None, "forbidden")
             await ApiError(403, message, code="foreign_origin").response()(scope, receive, send)
         else:
             await self._app(scope, receive, send)

@@ -8,7 +8,7 @@ from starlette.responses import JSONResponse
 from model_runtime.request import InvalidRequest, Overloaded
 from serve_app.observability.metrics import Rejection
 from serve_app.replica.service import Unavailable
-from serve_app.tenants.gate import Denied
+from serve_app.tenants.access import RequestDenied
 
 _TYPES = {403: "permission_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -50,7 +50,7 @@ def foreseen(error: Exception) -> ApiError | None:
             return error
         case InvalidRequest():
             return ApiError(400, error.message, param=error.param, code=error.code)
-        case Denied():
+        case RequestDenied():
             return ApiError(
                 error.status,
                 error.message,

@@ -18,8 +18,8 @@ from serve_app.http.body import Fields, parse_json, read_body
 from serve_app.http.edge import REQUEST_ID, new_request_id
 from serve_app.http.encoding import encode_events, encode_json
 from serve_app.http.errors import ApiError, foreseen
-from serve_app.observability.observer import Observer
-from serve_app.tenants.gate import Caller, Denied, Gate
+from serve_app.http.monitor import IngressMonitor
+from serve_app.tenants.access import AccessControl, Caller, RequestDenied
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Server:
 
     config: ServerConfig
     catalog: Catalog
-    gate: Gate
-    observer: Observer
+    access_control: AccessControl
+    monitor: IngressMonitor
     workers: Workers = field(default_factory=Workers)
 
 
@@ -72,7 +72,7 @@ class Exchange:
 
     async def admit(self) -> None:
         """Count this request against the tenant's rates."""
-        self.headers |= await self.server.gate.admit(self.caller)
+        self.headers |= await self.server.access_control.admit(self.caller)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         return await self.server.workers.run(self.caller.tenant, work)
@@ -129,8 +129,8 @@ class Exchange:
             await self.stream(encode_events([error.payload]), last=True)
         elif self._state == "unanswered":
             if error.rejection:
-                tenant = cause.tenant if isinstance(cause, Denied) else self.tenant
-                self.server.observer.rejected(self.model, tenant, error.rejection)
+                tenant = cause.tenant if isinstance(cause, RequestDenied) else self.tenant
+                self.server.monitor.record_rejection(self.model, tenant, error.rejection)
             self.headers |= error.headers
             await self.respond(encode_json(error.payload), error.status)
 
@@ -165,7 +165,7 @@ class Endpoint:
             await exchange.fail(error)
 
     def _authorize(self, exchange: Exchange) -> None:
-        caller = exchange.caller = self.server.gate.authenticate(exchange.request.headers)
+        caller = exchange.caller = self.server.access_control.authenticate(exchange.request.headers)
         exchange.tenant = caller.tenant
         if not caller.reads_metrics if self.access == "metrics" else caller.metrics_only:
             message = (

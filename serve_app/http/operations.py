@@ -7,7 +7,7 @@ from serve_app.generation.catalog import Target, no_such_model
 from serve_app.http.encoding import encode_json
 from serve_app.http.errors import ApiError
 from serve_app.http.exchange import Exchange
-from serve_app.observability.observer import CONTENT_TYPE
+from serve_app.observability.exposition import CONTENT_TYPE
 
 
 async def list_models(exchange: Exchange) -> None:
@@ -37,7 +37,7 @@ def _describe(exchange: Exchange, name: str, target: Target) -> dict[str, Any]:
 
 
 async def health(exchange: Exchange) -> None:
-    state = await exchange.server.observer.health()
+    state = await exchange.server.monitor.health()
     counts = {"slots_idle": state.slots_idle, "slots_processing": state.slots_processing}
     if not (state.ready and any(model.loaded for model in exchange.server.catalog.models)):
         extra = {"status": "loading model", **counts}
@@ -50,10 +50,10 @@ async def livez(exchange: Exchange) -> None:
 
 
 async def metrics(exchange: Exchange) -> None:
-    await exchange.respond(await exchange.server.observer.metrics(), media_type=CONTENT_TYPE)
+    await exchange.respond(await exchange.server.monitor.metrics(), media_type=CONTENT_TYPE)
 
 
 async def status(exchange: Exchange) -> None:
     """What the status page shows, cut to what the caller may see."""
-    replicas = await exchange.server.observer.replicas(exchange.caller)
+    replicas = await exchange.server.monitor.replicas(exchange.caller)
     await exchange.respond(encode_json({"replicas": [asdict(replica) for replica in replicas]}))

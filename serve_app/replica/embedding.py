@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, InvalidRequest, Overloaded, StopReason
+from serve_app.accounting.background import in_background
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.link import LedgerLink, in_background
 from serve_app.accounting.reporter import Reporter
-from serve_app.accounting.reports import ReplicaState, Reply, SlotDemand
+from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
 from serve_app.accounting.usage import MeteredShare, Usage, UsageLog
 from serve_app.observability import metrics
 from serve_app.replica.service import EmbeddingRequest, Embeddings
@@ -28,7 +29,7 @@ class Embedder(Protocol):
     ) -> tuple[NDArray[np.float32], int]: ...
 
 
-class EmbeddingReplicaService:
+class EmbeddingReplica:
     """Tenants take turns at the model, a few inputs at a time, so a large request holds up no other."""
 
     def __init__(
@@ -41,7 +42,7 @@ class EmbeddingReplicaService:
         usage_log: str | Path | None = None,
     ) -> None:
         self._embedder, self._model, self._replica = embedder, model, replica
-        self._reporter = Reporter(LedgerLink(ledger), self)
+        self._reporter = Reporter(LedgerCircuitBreaker(ledger), self)
         self._usage = UsageLog(usage_log, self._reporter)
         self._turn = asyncio.Lock()
         self._turn_began: float | None = None
@@ -96,7 +97,7 @@ class EmbeddingReplicaService:
         finally:
             self._open -= Counter([tenant])
             if reason:
-                self._settle(request, tokens, reason, time.monotonic() - arrived)
+                self._record_usage(request, tokens, reason, time.monotonic() - arrived)
         if isinstance(request.share, MeteredShare):
             await self._reporter.flush()
         return Embeddings(vectors, tokens)
@@ -113,9 +114,11 @@ class EmbeddingReplicaService:
             finally:
                 self._turn_began = None
 
-    def _settle(self, request: EmbeddingRequest, tokens: int, reason: StopReason, duration_s: float) -> None:
+    def _record_usage(
+        self, request: EmbeddingRequest, tokens: int, reason: StopReason, duration_s: float
+    ) -> None:
         self._reporter.counts.add(metrics.TOKENS, (self._model, request.share.tenant, "prompt"), tokens)
-        self._usage.settle(
+        self._usage.record(
             Usage(
                 request_id=request.request_id,
                 tenant=request.share.tenant,
@@ -128,12 +131,12 @@ class EmbeddingReplicaService:
             )
         )
 
-    def describe(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
+    def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         waiting = {tenant: requests - 1 for tenant, requests in self._open.items() if requests > 1}
         state = ReplicaState(
             model=self._model, replica=self._replica, waiting=waiting, step_age_s=self.step_age_s
         )
         return state, {}
 
-    def hear(self, reply: Reply) -> None:
+    def on_reply(self, reply: ReportReply) -> None:
         """Embedding takes no slots, so the ledger has nothing to say."""

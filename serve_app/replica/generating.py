@@ -12,12 +12,13 @@ from typing import Protocol
 
 from model_runtime.request import Delta, EngineStopped, Finish, GenerationRequest, Overloaded, StopReason
 from model_runtime.status import EngineStatus, TenantWork
+from serve_app.accounting.background import in_background
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
 from serve_app.accounting.leases import Lease, Leases
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.link import LedgerLink, in_background
 from serve_app.accounting.reporter import Reporter
-from serve_app.accounting.reports import ReplicaState, Reply, SlotDemand
-from serve_app.accounting.usage import MeteredShare, Tally, UsageLog
+from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
+from serve_app.accounting.usage import MeteredShare, UsageCounter, UsageLog
 from serve_app.observability import metrics
 from serve_app.replica.service import Unavailable
 from serve_app.replica.streams import Flusher, Outbox, coalesce
@@ -50,7 +51,7 @@ class _Job:
     request: GenerationRequest
     choices: list[int]
     outbox: Outbox
-    tally: Tally  # of what has left the outbox
+    counter: UsageCounter  # of what has left the outbox
     lease: Lease | None
     hung_up: asyncio.Future[None]
     arrived: float
@@ -58,7 +59,7 @@ class _Job:
     answered: bool = False  # a batch has gone out
 
 
-class ReplicaService:
+class GeneratingReplica:
     """A stream's output is charged as it is sent, and all else when the request ends.
 
     So the ingress has seen what a dead replica has charged, and the next replica does not charge it again.
@@ -76,8 +77,8 @@ class ReplicaService:
     ) -> None:
         self._engine, self._model, self._replica = engine, model, replica
         self._interval_s = stream_interval_ms / 1000
-        self._link = LedgerLink(ledger)
-        self._reporter = Reporter(self._link, self)
+        self._breaker = LedgerCircuitBreaker(ledger)
+        self._reporter = Reporter(self._breaker, self)
         self._usage = UsageLog(usage_log, self._reporter)
         self._leases = Leases()
         self._asked: dict[str, SlotDemand] = {}
@@ -102,15 +103,15 @@ class ReplicaService:
         return self._engine.window
 
     async def generate(
-        self, request: GenerationRequest, *, stream: bool, earlier: Tally | None = None
+        self, request: GenerationRequest, *, stream: bool, earlier: UsageCounter | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """As ModelService's. `earlier` is what the ingress received from replicas that have died."""
         self.start()
         choices = [resume.choice for resume in request.resume] or list(range(request.settings.n))
         lease = self._leases.request(request.share, len(choices))
         outbox = self._flusher.open(len(choices), stream=stream)
-        tally = earlier.copy() if earlier else Tally()
-        job = _Job(request, choices, outbox, tally, lease, asyncio.Future(), time.monotonic())
+        counter = earlier.copy() if earlier else UsageCounter()
+        job = _Job(request, choices, outbox, counter, lease, asyncio.Future(), time.monotonic())
         # A task of its own sees the request to its end, whatever becomes of this generator.
         life = in_background(self._see_through(job))
         life.add_done_callback(lambda _: outbox.due.set())
@@ -131,7 +132,7 @@ class ReplicaService:
         """The last batch is not made here: it follows the request's record."""
         deltas = job.outbox.take()
         finishes = [delta.finish for delta in deltas if delta.finish]
-        open_choices = sum(choice not in job.tally.finishes for choice in job.choices) if finishes else 1
+        open_choices = sum(choice not in job.counter.finishes for choice in job.choices) if finishes else 1
         if len(finishes) >= open_choices or any(map(self._is_failure, finishes)):
             job.outbox.deltas.extendleft(reversed(deltas))
             return None
@@ -139,7 +140,7 @@ class ReplicaService:
             return None
         if not job.answered:
             job.answered = True
-            self._reporter.hurry()
+            self._reporter.report_soon()
         if tokens := sum(len(delta.tokens) for delta in deltas):
             self._reporter.charges[job.request.share.tenant] += tokens
         return self._hand_over(job, deltas)
@@ -149,10 +150,10 @@ class ReplicaService:
         for index, delta in enumerate(batch):
             if finish := delta.finish:
                 finish = replace(finish, replica=self._replica, queue_s=finish.queue_s + job.lease_wait_s)
-                if job.request.resume and job.tally.cached_tokens is not None:  # as the record will say
-                    finish = replace(finish, cached_tokens=job.tally.cached_tokens)
+                if job.request.resume and job.counter.cached_tokens is not None:  # as the record will say
+                    finish = replace(finish, cached_tokens=job.counter.cached_tokens)
                 batch[index] = replace(delta, finish=finish)
-        job.tally.add(batch)
+        job.counter.add(batch)
         return batch
 
     def _is_failure(self, finish: Finish) -> bool:
@@ -170,9 +171,9 @@ class ReplicaService:
         deltas = job.outbox.take()
         if not job.hung_up.done() and any(self._is_failure(delta.finish) for delta in deltas if delta.finish):
             raise Unavailable(_STOPPED)  # the record is left to whoever takes the request over
-        charged_tokens = job.tally.output_tokens
+        charged_tokens = job.counter.output_tokens
         batch = self._hand_over(job, deltas)
-        self._settle(job, charged_tokens)
+        self._record_usage(job, charged_tokens)
         if isinstance(job.request.share, MeteredShare):
             await self._reporter.flush()
         return batch
@@ -234,7 +235,7 @@ class ReplicaService:
                 self._answer(job)
                 check_at = math.inf
             either = [lease.granted, job.hung_up]
-            timeout_s = min(left_s, self._link.prompt_s / 2, check_at - time.monotonic())
+            timeout_s = min(left_s, self._breaker.max_wait_s / 2, check_at - time.monotonic())
             await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
             if self._reporter.overdue:
                 self._leases.grant_alone()
@@ -246,7 +247,7 @@ class ReplicaService:
     def _ask_for_slots(self) -> None:
         if self._reporter.overdue:
             self._leases.grant_alone()
-        self._reporter.hurry(0)
+        self._reporter.report_soon(0)
 
     @staticmethod
     def _end_unstarted(job: _Job, reason: StopReason, error: str | None = None) -> None:
@@ -256,12 +257,12 @@ class ReplicaService:
             finish = replace(finish, output_tokens=resumed.get(choice, 0))
             job.outbox.deltas.append(Delta(choice, finish=finish))
 
-    def _settle(self, job: _Job, charged_tokens: int) -> None:
+    def _record_usage(self, job: _Job, charged_tokens: int) -> None:
         duration_s = time.monotonic() - job.arrived
-        usage = job.tally.usage(job.request, self._model, replica=self._replica, duration_s=duration_s)
-        self._usage.settle(usage, charged_tokens)
+        usage = job.counter.usage(job.request, self._model, replica=self._replica, duration_s=duration_s)
+        self._usage.record(usage, charged_tokens)
         counts, labels = self._reporter.counts, (usage.model, usage.tenant)
-        finishes = job.tally.finishes
+        finishes = job.counter.finishes
         counts.add(
             metrics.SHIFT_LOOPS, labels, any(each.reason == "shift_loop" for each in finishes.values())
         )
@@ -275,7 +276,7 @@ class ReplicaService:
         if first.output_tokens > 1:
             counts.observe(metrics.PER_TOKEN, labels, first.output_s / (first.output_tokens - 1))
 
-    def describe(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
+    def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         status = self._engine.status()
         self._count_work(status)
         self._asked = self._leases.demands()
@@ -294,13 +295,13 @@ class ReplicaService:
             failed=status.failure is not None,
         )
         if state.slots or state.waiting:
-            self._reporter.hurry()
+            self._reporter.report_soon()
         return state, self._asked
 
-    def hear(self, reply: Reply) -> None:
+    def on_reply(self, reply: ReportReply) -> None:
         self._leases.grant(reply.slots, self._asked)
         if self._leases.waiting():
-            self._reporter.hurry(_LEASE_POLL_S)
+            self._reporter.report_soon(_LEASE_POLL_S)
 
     def _count_work(self, status: EngineStatus) -> None:
         before, self._counted = self._counted, status

@@ -40,11 +40,11 @@ class Replicas:
                 raise item
             yield item
 
-    def failover(self, model):
+    def record_failover(self, model):
         self.failovers += 1
 
-    def abandoned(self, model, request, tally, reason):
-        self.abandoned_as.append((reason, tally.output_tokens))
+    def record_abandoned(self, model, request, counter, reason):
+        self.abandoned_as.append((reason, counter.output_tokens))
 
     async def read(self, request):
         return [delta async for batch in with_failover(request, self.attempt, "m", self) for delta in batch]

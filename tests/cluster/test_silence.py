@@ -52,7 +52,7 @@ class Handle:
             await asyncio.Future()
         yield result
 
-    def failover(self, model):
+    def record_failover(self, model):
         self.failovers += 1
 
     def ask(self, kind):

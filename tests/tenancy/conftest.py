@@ -2,18 +2,18 @@ import logging
 
 import pytest
 
-from serve_app.accounting.link import LedgerLink
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     """A slow machine must not pass for a ledger that is down."""
-    monkeypatch.setattr(LedgerLink, "prompt_s", 60)
+    monkeypatch.setattr(LedgerCircuitBreaker, "max_wait_s", 60)
 
 
 @pytest.fixture
 def impatient(patient, monkeypatch):
-    monkeypatch.setattr(LedgerLink, "prompt_s", 0.05)
+    monkeypatch.setattr(LedgerCircuitBreaker, "max_wait_s", 0.05)
 
 
 @pytest.fixture(autouse=True)

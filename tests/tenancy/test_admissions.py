@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from serve_app.accounting.admissions import Admissions
+from serve_app.accounting.admissions import AdmissionBatcher
 from serve_app.accounting.buckets import Quota
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 from serve_app.accounting.ledger import Ledger
-from serve_app.accounting.link import LedgerDown, LedgerLink
 from tests.tenancy.parts import asynchronous, until
 
 
@@ -14,7 +14,7 @@ class SlowLedger:
 
     def __init__(self):
         self.ledger, self.calls = Ledger(clock=lambda: 0.0), []
-        self.admissions = Admissions(self.send)
+        self.admissions = AdmissionBatcher(self.send)
 
     async def send(self, admissions):
         gate = asyncio.Future()
@@ -32,7 +32,7 @@ class SlowLedger:
 
 @asynchronous
 async def test_a_burst_shares_one_call_and_each_gets_its_own_verdict(monkeypatch):
-    monkeypatch.setattr(LedgerLink, "prompt_s", 600)
+    monkeypatch.setattr(LedgerCircuitBreaker, "max_wait_s", 600)
     far = SlowLedger()
     asked = [far.ask("a")]
     _, first = await far.call(0)
@@ -44,17 +44,17 @@ async def test_a_burst_shares_one_call_and_each_gets_its_own_verdict(monkeypatch
     tenants, second = await far.call(1)
     second.set_result(None)
     assert tenants == ["a", "b", "a"]
-    assert [verdict.exceeded for verdict in await asyncio.gather(*asked)] == [None, None, None, "requests"]
+    assert [decision.exceeded for decision in await asyncio.gather(*asked)] == [None, None, None, "requests"]
 
 
 @pytest.mark.parametrize("fault", ["fails", "is cancelled", "hangs"])
 @asynchronous
 async def test_a_bad_call_fails_only_its_own_admissions(monkeypatch, fault):
-    monkeypatch.setattr(LedgerLink, "prompt_s", 0.2 if fault == "hangs" else 600)
+    monkeypatch.setattr(LedgerCircuitBreaker, "max_wait_s", 0.2 if fault == "hangs" else 600)
     far = SlowLedger()
     unlucky = far.ask("a")
     _, first = await far.call(0)
-    monkeypatch.setattr(LedgerLink, "prompt_s", 600)
+    monkeypatch.setattr(LedgerCircuitBreaker, "max_wait_s", 600)
     later = far.ask("b")
     if fault == "fails":
         first.set_exception(ConnectionError())

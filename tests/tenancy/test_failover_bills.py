@@ -8,8 +8,8 @@ import pytest
 from model_runtime.engine.engine import Engine
 from model_runtime.request import Resume
 from serve_app.accounting.ledger import Ledger
-from serve_app.accounting.usage import Tally
-from serve_app.replica.generating import ReplicaService
+from serve_app.accounting.usage import UsageCounter
+from serve_app.replica.generating import GeneratingReplica
 from tests.engine.fakes import fake_core, noise
 from tests.engine.rig import make_request
 from tests.tenancy.parts import asynchronous, records
@@ -23,7 +23,7 @@ async def last_finish(service, request, **options):
 @asynchronous
 async def test_a_prompt_is_billed_as_the_first_replica_read_it(tmp_path, warm):
     services = {
-        name: ReplicaService(Engine(fake_core()), "chat", name, Ledger(), usage_log=tmp_path / name)
+        name: GeneratingReplica(Engine(fake_core()), "chat", name, Ledger(), usage_log=tmp_path / name)
         for name in ("first", "second")
     }
     request = make_request(noise(70, 1), 128, max_tokens=10**6)
@@ -37,7 +37,7 @@ async def test_a_prompt_is_billed_as_the_first_replica_read_it(tmp_path, warm):
         async with aclosing(services["first"].generate(request, stream=True)) as batches:
             while not (batch := await anext(batches)):
                 pass
-        received, (delta,) = Tally(failovers=1), batch
+        received, (delta,) = UsageCounter(failovers=1), batch
         received.add(batch)
         assert received.usage(request, "chat", cut_short="error").cached_tokens == cached
 

@@ -10,11 +10,11 @@ import pytest
 from model_runtime.status import SlotStatus
 from serve_app.accounting.ledger import SILENCE_S, Ledger
 from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Report
+from serve_app.http.monitor import Health, IngressMonitor
 from serve_app.observability import exposition, metrics
 from serve_app.observability.logs import RepeatFilter
-from serve_app.observability.observer import Health, Observer
 from serve_app.replica.service import Unavailable
-from serve_app.tenants.gate import Gate
+from serve_app.tenants.access import AccessControl
 from tests.resources import ROOT
 from tests.tenancy.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
 
@@ -44,29 +44,29 @@ def report(state=BUSY, number=1, source="a", requests=0):
 
 
 @pytest.fixture
-def gate(tmp_path):
+def control(tmp_path):
     (tmp_path / "t.yaml").write_text(
         tenants_text(acme={}, bob={}, ops={"admin": True}, elsewhere={"models": ["other"]})
     )
     clock = Clock()
-    gate = Gate(FlakyLedger(clock=clock), tenants_file=tmp_path / "t.yaml")
-    gate.clock, gate.ledger = clock, gate.link._ledger
-    yield gate
-    gate.close()
+    control = AccessControl(FlakyLedger(clock=clock), tenants_file=tmp_path / "t.yaml")
+    control.clock, control.ledger = clock, control.breaker._ledger
+    yield control
+    control.close()
 
 
 @asynchronous
-async def test_series_exist_at_zero_also_after_the_ledger_restarts(gate):
-    observer = Observer(gate, {"chat": ()})
+async def test_series_exist_at_zero_also_after_the_ledger_restarts(control):
+    monitor = IngressMonitor(control, {"chat": ()})
     for _ in range(2):
-        await observer.metrics()
-        text = await observer.metrics()
+        await monitor.metrics()
+        text = await monitor.metrics()
         for name in ("shift_loops_total", "context_shifts_total", "waiting_requests", "queue_seconds_count"):
             assert total(text, name, model="chat", tenant="acme") == 0
         assert total(text, "requests_total", tenant="bob", stop_reason="error") == 0
         assert total(text, "sampler_faults_total", model="chat") == total(text, "replicas", model="chat") == 0
         assert total(text, "shift_loops_total", tenant="elsewhere") is None
-        gate.ledger.ledger = Ledger()
+        control.ledger.ledger = Ledger()
 
 
 @pytest.mark.parametrize("leaves", ["politely", "silently"])
@@ -157,12 +157,12 @@ async def test_a_large_scrape_yields_often_and_rewrites_only_what_changed(monkey
 
 
 @asynchronous
-async def test_a_rejection_takes_no_label_from_the_request(gate):
-    observer = Observer(gate, {"chat": ()})
-    observer.rejected("chat", "acme", "token_quota")
-    observer.rejected("whatever was sent", None, "unauthorized")
-    observer.failover("chat")
-    text = await observer.metrics()
+async def test_a_rejection_takes_no_label_from_the_request(control):
+    monitor = IngressMonitor(control, {"chat": ()})
+    monitor.record_rejection("chat", "acme", "token_quota")
+    monitor.record_rejection("whatever was sent", None, "unauthorized")
+    monitor.record_failover("chat")
+    text = await monitor.metrics()
     assert total(text, "rejected_requests_total", model="chat", tenant="acme", reason="token_quota") == 1
     assert (
         total(text, "rejected_requests_total", reason="unauthorized") == total(text, "failovers_total") == 1
@@ -171,33 +171,33 @@ async def test_a_rejection_takes_no_label_from_the_request(gate):
 
 
 @asynchronous
-async def test_a_tenant_sees_only_its_own_slots(gate):
-    observer = Observer(gate, {"chat": ()})
-    await gate.ledger.report(report())
-    (seen,) = await observer.replicas(gate.authenticate(bearer("acme")))
+async def test_a_tenant_sees_only_its_own_slots(control):
+    monitor = IngressMonitor(control, {"chat": ()})
+    await control.ledger.report(report())
+    (seen,) = await monitor.replicas(control.authenticate(bearer("acme")))
     assert len(seen.slots) == 2 and "bob" not in repr(seen)
-    assert await observer.replicas(gate.authenticate(bearer("ops"))) == [BUSY]
-    assert await observer.replicas(gate.authenticate(bearer("elsewhere"))) == []
+    assert await monitor.replicas(control.authenticate(bearer("ops"))) == [BUSY]
+    assert await monitor.replicas(control.authenticate(bearer("elsewhere"))) == []
 
 
 @asynchronous
-async def test_health_follows_the_replicas_and_not_the_ledger(gate):
-    observer = Observer(gate, {"chat": ()})
-    assert await observer.health() == Health(False, 0, 0)
-    await gate.ledger.report(report())
-    assert await observer.health() == Health(True, 1, 3)
+async def test_health_follows_the_replicas_and_not_the_ledger(control):
+    monitor = IngressMonitor(control, {"chat": ()})
+    assert await monitor.health() == Health(False, 0, 0)
+    await control.ledger.report(report())
+    assert await monitor.health() == Health(True, 1, 3)
 
-    gate.ledger.state = "refusing"
-    assert (await observer.health()).ready
+    control.ledger.state = "refusing"
+    assert (await monitor.health()).ready
     with pytest.raises(Unavailable):
-        await observer.metrics()
-    gate.ledger.ledger, gate.ledger.state = Ledger(gate.clock), "up"
-    await until(lambda: gate.link.up)
-    assert (await observer.health()).ready  # the new ledger has not heard from the replica yet
+        await monitor.metrics()
+    control.ledger.ledger, control.ledger.state = Ledger(control.clock), "up"
+    await until(lambda: control.breaker.up)
+    assert (await monitor.health()).ready  # the new ledger has not heard from the replica yet
 
-    gate.clock.now += SILENCE_S
-    assert not (await observer.health()).ready
-    assert (await Observer(gate, {"chat": ()}, scales_to_zero=True).health()).ready
+    control.clock.now += SILENCE_S
+    assert not (await monitor.health()).ready
+    assert (await IngressMonitor(control, {"chat": ()}, scales_to_zero=True).health()).ready
 
 
 def test_the_manual_lists_exactly_the_metrics():

@@ -11,12 +11,12 @@ from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota
 from serve_app.accounting.ledger import SILENCE_S, Ledger
-from serve_app.accounting.usage import MeteredShare, Tally
-from serve_app.observability.observer import Observer
-from serve_app.replica.embedding import EmbeddingReplicaService
-from serve_app.replica.generating import ReplicaService
+from serve_app.accounting.usage import MeteredShare, UsageCounter
+from serve_app.http.monitor import IngressMonitor
+from serve_app.replica.embedding import EmbeddingReplica
+from serve_app.replica.generating import GeneratingReplica
 from serve_app.replica.service import EmbeddingRequest, Unavailable
-from serve_app.tenants.gate import Gate
+from serve_app.tenants.access import AccessControl
 from tests.tenancy.parts import (
     Clock,
     FlakyLedger,
@@ -43,7 +43,9 @@ class Rig:
     async def replica(self, name="a", **options):
         await self.ledger.ledger.admit("acme", QUOTA)
         engine = SteppedEngine()
-        return engine, ReplicaService(engine, "chat", name, self.ledger, usage_log=self.usage_log, **options)
+        return engine, GeneratingReplica(
+            engine, "chat", name, self.ledger, usage_log=self.usage_log, **options
+        )
 
     async def charged(self):
         return (await self.ledger.ledger.admit("acme", QUOTA)).spent_tokens
@@ -65,13 +67,13 @@ class Reader:
     """Reads a request as the ingress would."""
 
     def __init__(self, service, request, stream=True, **options):
-        self.batches, self.tally = [], Tally()
+        self.batches, self.counter = [], UsageCounter()
         self.task = asyncio.create_task(self._read(service.generate(request, stream=stream, **options)))
 
     async def _read(self, batches):
         async for batch in batches:
             self.batches.append(batch)
-            self.tally.add(batch)
+            self.counter.add(batch)
 
     @property
     def texts(self):
@@ -111,7 +113,7 @@ async def test_no_token_is_stranded_when_the_engine_pauses(rig, interval_ms):
     for count, pause_s in enumerate([0, 0, 0.03, 0, 0.005, 0.03], start=1):
         await asyncio.sleep(pause_s)
         await asyncio.to_thread(engine.step)
-        await until(lambda count=count: reader.tally.output_tokens == count)
+        await until(lambda count=count: reader.counter.output_tokens == count)
 
 
 @asynchronous
@@ -127,7 +129,7 @@ async def test_the_engine_does_not_wake_the_loop_for_each_token(rig, monkeypatch
         await asyncio.sleep(0.001)
     await asyncio.gather(*(reader.task for reader in readers))
     assert len(wakes) == 2  # for the first tokens, and for the ends
-    assert sum(reader.tally.output_tokens for reader in readers) == 800
+    assert sum(reader.counter.output_tokens for reader in readers) == 800
 
 
 @asynchronous
@@ -272,7 +274,7 @@ async def test_a_failover_is_charged_and_recorded_once(rig):
     dying.step(2)
     dying.end(dying.open[0], "eos")
     dying.step()
-    await until(lambda: reader.tally.output_tokens == 5)
+    await until(lambda: reader.counter.output_tokens == 5)
     dying.step()  # lost with the replica
     dying.close()
     with pytest.raises(Unavailable):
@@ -280,8 +282,8 @@ async def test_a_failover_is_charged_and_recorded_once(rig):
     await first.close()
     assert rig.records() == []
 
-    reader.tally.failovers += 1
-    await run(engine, second, replace(request, resume=(Resume(1, (1, 2, 3)),)), earlier=reader.tally)
+    reader.counter.failovers += 1
+    await run(engine, second, replace(request, resume=(Resume(1, (1, 2, 3)),)), earlier=reader.counter)
     (record,) = rig.records()
     assert (record["tokens"]["prompt"], record["tokens"]["output"], record["failovers"]) == (10, 2 + 9, 1)
     assert await rig.charged() == 10 + 2 + 9
@@ -290,9 +292,9 @@ async def test_a_failover_is_charged_and_recorded_once(rig):
 @asynchronous
 async def test_the_ingress_records_a_request_that_no_replica_finished(rig):
     await rig.replica()
-    observer = Observer(Gate(rig.ledger), {"chat": ()}, usage_log=rig.usage_log)
-    observer.abandoned("chat", make_request(), Tally(failovers=2, tokens={0: 4}), "error")
-    assert total(await observer.metrics(), "requests_total", stop_reason="error") == 1
+    monitor = IngressMonitor(AccessControl(rig.ledger), {"chat": ()}, usage_log=rig.usage_log)
+    monitor.record_abandoned("chat", make_request(), UsageCounter(failovers=2, tokens={0: 4}), "error")
+    assert total(await monitor.metrics(), "requests_total", stop_reason="error") == 1
     (record,) = rig.records()
     assert (record["tokens"]["output"], record["stop_reason"], record["replica"]) == (4, "error", None)
     assert await rig.charged() == 10  # the output was charged as it was sent
@@ -374,7 +376,7 @@ async def test_waiting_for_a_slot_quota_is_bounded_and_ends(rig, monkeypatch):
         for record in rig.records()
     }
     assert ends == {"gone": ("cancelled", 0), "late": ("timeout", 0)}
-    assert late.tally.finishes[0].queue_s > 0
+    assert late.counter.finishes[0].queue_s > 0
 
 
 @asynchronous
@@ -386,7 +388,7 @@ async def test_a_usage_log_can_be_rotated_and_its_failure_fails_no_request(rig, 
     assert [record["request_id"] for record in rig.records()] == ["new"]
     rig.usage_log.unlink()
     rig.usage_log.mkdir()
-    assert (await run(engine, service, make_request())).tally.output_tokens == 5
+    assert (await run(engine, service, make_request())).counter.output_tokens == 5
     assert "Usage records reach only the log" in caplog.text
 
 
@@ -404,7 +406,7 @@ class Embedder:
 @asynchronous
 async def test_embedding_tenants_take_turns_and_are_charged(tmp_path):
     ledger, embedder = Ledger(Clock()), Embedder()
-    service = EmbeddingReplicaService(embedder, "embed", "a", ledger, usage_log=tmp_path / "usage")
+    service = EmbeddingReplica(embedder, "embed", "a", ledger, usage_log=tmp_path / "usage")
 
     def embed(tenant, inputs):
         return service.embed(EmbeddingRequest(request_id=tenant, inputs=inputs, share=MeteredShare(tenant)))

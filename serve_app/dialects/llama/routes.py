@@ -190,7 +190,7 @@ async def props(exchange: Exchange) -> None:
     config, pretrained = target.model.config, text.codec.vocabulary.pretrained
     settings = settle(config.defaults, {}, text)
     n_ctx = min(await target.model.service.window(), settings.n_ctx or 2**31)
-    replicas = await exchange.server.observer.replicas(exchange.caller)
+    replicas = await exchange.server.monitor.replicas(exchange.caller)
     parameters = _described(settings) | {"n_predict": config.default_max_tokens, "cache_salt": ""}
     payload = {
         "default_generation_settings": {"n_ctx": n_ctx, "params": parameters},
@@ -209,7 +209,7 @@ async def props(exchange: Exchange) -> None:
 async def slots(exchange: Exchange) -> None:
     """The caller's running choices, then the idle slots. Those of other tenants are left out."""
     rows: list[Json] = []
-    for replica in await exchange.server.observer.replicas(exchange.caller):
+    for replica in await exchange.server.monitor.replicas(exchange.caller):
         where = {"model": replica.model, "replica": replica.replica}
         rows += [where | {"is_processing": True, **asdict(slot)} for slot in replica.slots]
         rows += [where | {"is_processing": False, "state": "idle"}] * (replica.num_slots - replica.busy_slots)

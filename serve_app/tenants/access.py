@@ -9,19 +9,19 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from model_runtime.request import Share
-from serve_app.accounting.buckets import Buckets, Quota, Verdict
+from serve_app.accounting.buckets import Buckets, Quota, RateDecision
+from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.link import LedgerDown, LedgerLink
 from serve_app.accounting.usage import MeteredShare
 from serve_app.observability.metrics import Rejection
-from serve_app.tenants.directory import POLL_S, Directory
 from serve_app.tenants.file import DEFAULT_TENANT, Tenant
+from serve_app.tenants.registry import POLL_S, TenantRegistry
 
 TENANT_HEADER = "slotwise-tenant"
 
 
 @dataclass(eq=False)
-class Denied(Exception):
+class RequestDenied(Exception):
     """A refusal, ready to become an HTTP response. `type` and `code` are as in OpenAI's errors."""
 
     status: int
@@ -67,7 +67,7 @@ class Caller:
         return self.limits.may_use(*names)
 
 
-class Gate:
+class AccessControl:
     """Raises FileError if the tenants file is broken from the start."""
 
     def __init__(
@@ -78,70 +78,76 @@ class Gate:
         api_keys: Sequence[str] = (),
         poll_s: float = POLL_S,
     ) -> None:
-        self.link = LedgerLink(ledger)
-        self.directory = Directory(tenants_file, api_keys, poll_s)
+        self.breaker = LedgerCircuitBreaker(ledger)
+        self.registry = TenantRegistry(tenants_file, api_keys, poll_s)
         # The ledger's buckets as last seen. They refuse a flood at no cost, and stand in while it is down.
         self._copies: defaultdict[str, Buckets] = defaultdict(Buckets)
 
     def authenticate(self, headers: Mapping[str, str]) -> Caller:
-        """`headers` are looked up by lower-case names. Raises Denied."""
-        roster = self.directory.roster
-        if not self.directory.needs_keys:
-            return Caller(DEFAULT_TENANT, None, roster.tenants[DEFAULT_TENANT], admin=True)
+        """`headers` are looked up by lower-case names. Raises RequestDenied."""
+        snapshot = self.registry.snapshot
+        if not self.registry.needs_keys:
+            return Caller(DEFAULT_TENANT, None, snapshot.tenants[DEFAULT_TENANT], admin=True)
         scheme, _, secret = headers.get("authorization", "").strip().partition(" ")
         if scheme.lower() != "bearer" or not secret:
             raise _unauthorized("No API key was given. Send it as `Authorization: Bearer KEY`.")
-        found = roster.find(secret.strip())
+        found = snapshot.find(secret.strip())
         if found is None:
             raise _unauthorized("The API key is not valid.")
         owner, key = found
         if key.expires and key.expires <= datetime.now(UTC):
             raise _unauthorized("The API key has expired.", owner)
-        tenant = roster.tenants[owner]
+        tenant = snapshot.tenants[owner]
         named = headers.get(TENANT_HEADER, owner).strip()
         if named == owner:
             return Caller(owner, key.name, tenant, tenant.admin)
-        if named not in tenant.acts_for or roster.tenants[named].metrics_only:
+        if named not in tenant.acts_for or snapshot.tenants[named].metrics_only:
             message = "This key may not act for the tenant in the Slotwise-Tenant header."
-            raise Denied(403, message, "permission_error", "tenant_not_allowed", "forbidden", {}, owner)
-        return Caller(named, f"{owner}/{key.name or ''}", roster.tenants[named])
+            raise RequestDenied(
+                403, message, "permission_error", "tenant_not_allowed", "forbidden", {}, owner
+            )
+        return Caller(named, f"{owner}/{key.name or ''}", snapshot.tenants[named])
 
     async def admit(self, caller: Caller) -> dict[str, str]:
-        """Count one request against the caller's rates, and give `x-ratelimit-*` headers. Raises Denied."""
+        """Count a request against its rate limits; return `x-ratelimit-*` headers. Raises RequestDenied."""
         quota = Quota(caller.limits.requests_per_minute, caller.limits.tokens_per_minute)
         if quota == Quota():
             return {}
-        verdict = await self._ask(caller.tenant, quota)
-        headers = _rate_headers("requests", quota.requests_per_minute, verdict.spent_requests)
-        headers |= _rate_headers("tokens", quota.tokens_per_minute, verdict.spent_tokens)
-        if verdict.exceeded is None:
+        decision = await self._ask(caller.tenant, quota)
+        headers = _rate_headers("requests", quota.requests_per_minute, decision.spent_requests)
+        headers |= _rate_headers("tokens", quota.tokens_per_minute, decision.spent_tokens)
+        if decision.exceeded is None:
             return headers
-        wait_s = math.ceil(verdict.retry_after_s)
+        wait_s = math.ceil(decision.retry_after_s)
         headers["Retry-After"] = str(wait_s)
-        limit = headers[f"x-ratelimit-limit-{verdict.exceeded}"]
-        message = f"The limit of {limit} {verdict.exceeded} a minute is used up. Try again in {wait_s} s."
-        reason: Rejection = "request_quota" if verdict.exceeded == "requests" else "token_quota"
-        raise Denied(429, message, verdict.exceeded, "rate_limit_exceeded", reason, headers, caller.tenant)
+        limit = headers[f"x-ratelimit-limit-{decision.exceeded}"]
+        message = f"The limit of {limit} {decision.exceeded} a minute is used up. Try again in {wait_s} s."
+        reason: Rejection = "request_quota" if decision.exceeded == "requests" else "token_quota"
+        raise RequestDenied(
+            429, message, decision.exceeded, "rate_limit_exceeded", reason, headers, caller.tenant
+        )
 
     def close(self) -> None:
-        self.directory.close()
+        self.registry.close()
 
-    async def _ask(self, tenant: str, quota: Quota) -> Verdict:
+    async def _ask(self, tenant: str, quota: Quota) -> RateDecision:
         copy = self._copies[tenant]
-        verdict = copy.admit(quota, time.monotonic(), take=False)
-        if verdict.exceeded:
-            return verdict
+        decision = copy.admit(quota, time.monotonic(), take=False)
+        if decision.exceeded:
+            return decision
         try:
-            verdict = await self.link.promptly(lambda ledger: ledger.admit(tenant, quota))
+            decision = await self.breaker.call_if_up(lambda ledger: ledger.admit(tenant, quota))
         except LedgerDown:
             return copy.admit(quota, time.monotonic())
-        copy.follow(verdict, time.monotonic())
-        return verdict
+        copy.follow(decision, time.monotonic())
+        return decision
 
 
-def _unauthorized(message: str, tenant: str | None = None) -> Denied:
+def _unauthorized(message: str, tenant: str | None = None) -> RequestDenied:
     headers = {"WWW-Authenticate": "Bearer"}
-    return Denied(401, message, "invalid_request_error", "invalid_api_key", "unauthorized", headers, tenant)
+    return RequestDenied(
+        401, message, "invalid_request_error", "invalid_api_key", "unauthorized", headers, tenant
+    )
 
 
 def _rate_headers(what: str, limit: int | None, spent: float) -> dict[str, str]:

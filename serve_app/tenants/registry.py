@@ -17,7 +17,7 @@ _SETTLE_S = 0.1
 _INDEX_CHARACTERS = 16  # "sha256:" and 9 digits
 
 
-class Roster:
+class TenantSnapshot:
     """One version of the tenants. Never changed, so any thread may read it."""
 
     def __init__(self, tenants: Mapping[str, Tenant]) -> None:
@@ -36,7 +36,7 @@ class Roster:
         return None
 
 
-class Directory:
+class TenantRegistry:
     """Joins the tenants file and `--api-key`. A broken file raises FileError at first; later it is ignored.
 
     A thread compares the file's content, not its times or inode, and so sees every way of replacing it,
@@ -49,22 +49,22 @@ class Directory:
         self._api_keys = tuple(Key(hash=as_hash(key)) for key in api_keys)
         self._closed = threading.Event()
         if path is None:
-            self.roster = Roster({DEFAULT_TENANT: Tenant(keys=self._api_keys, admin=True)})
+            self.snapshot = TenantSnapshot({DEFAULT_TENANT: Tenant(keys=self._api_keys, admin=True)})
             return
         content = read_bytes(path)
-        self.roster = self._parse(content, path)
+        self.snapshot = self._parse(content, path)
         arguments = (path, content, poll_s)
         threading.Thread(target=self._watch, args=arguments, name="tenants-file", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
-    def _parse(self, content: bytes, path: str | Path) -> Roster:
+    def _parse(self, content: bytes, path: str | Path) -> TenantSnapshot:
         tenants = dict(parse_tenants(content, str(path)).tenants)
         if self._api_keys:
             default = tenants.get(DEFAULT_TENANT, Tenant())
             tenants[DEFAULT_TENANT] = default.model_copy(update={"keys": default.keys + self._api_keys})
-        return Roster(tenants)
+        return TenantSnapshot(tenants)
 
     def _watch(self, path: str | Path, known: bytes | str, poll_s: float) -> None:
         while not self._closed.wait(poll_s):
@@ -78,12 +78,12 @@ class Directory:
             try:
                 if isinstance(content, str):
                     raise FileError(content)
-                self.roster = self._parse(content, path)
+                self.snapshot = self._parse(content, path)
             except FileError as error:
                 logger.error("Keeping the last good tenants: %s", str(error).replace("\n", "; "))
                 self.file_ok = False
             else:
-                logger.info("Read %d tenants from %s", len(self.roster.tenants), path)
+                logger.info("Read %d tenants from %s", len(self.snapshot.tenants), path)
                 self.file_ok = True
 
 

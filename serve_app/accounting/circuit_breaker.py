@@ -1,10 +1,9 @@
 """Calls to the ledger that never hold up a request for long."""
 
 import asyncio
-import contextvars
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from serve_app.accounting.ledger import LedgerClient
 
@@ -13,36 +12,26 @@ Result = TypeVar("Result")
 
 _PATIENT_S = 5.0
 
-_tasks: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
-
-
-def in_background(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-    """Start a task outside the current request's context, since Ray cancels a hung-up request's own calls."""
-    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
-
 
 class LedgerDown(Exception):
     pass
 
 
-class LedgerLink:
+class LedgerCircuitBreaker:
     """After one failed call, requests stop waiting for the ledger until a background report gets through."""
 
-    prompt_s = 0.5  # the longest that a request waits
+    max_wait_s = 0.5  # the longest that a request waits
 
     def __init__(self, ledger: LedgerClient) -> None:
         self._ledger = ledger
         self.up = True
 
-    async def promptly(self, call: Callable[[LedgerClient], Awaitable[Result]]) -> Result:
+    async def call_if_up(self, call: Callable[[LedgerClient], Awaitable[Result]]) -> Result:
         if not self.up:
             raise LedgerDown
-        return await self.patiently(call, self.prompt_s)
+        return await self.call(call, self.max_wait_s)
 
-    async def patiently(
+    async def call(
         self, call: Callable[[LedgerClient], Awaitable[Result]], timeout_s: float | None = None
     ) -> Result:
         try:

@@ -8,18 +8,15 @@ from pathlib import Path
 
 from model_runtime.request import GenerationRequest, StopReason
 from serve_app.accounting.buckets import Quota
-from serve_app.accounting.link import LedgerDown
+from serve_app.accounting.circuit_breaker import LedgerDown
 from serve_app.accounting.reporter import Reporter
-from serve_app.accounting.reports import IngressState, ReplicaState, Reply, SlotDemand
-from serve_app.accounting.usage import Tally, UsageLog
+from serve_app.accounting.reports import IngressState, ReplicaState, ReportReply, SlotDemand
+from serve_app.accounting.usage import UsageCounter, UsageLog
 from serve_app.observability import metrics
-from serve_app.observability.exposition import CONTENT_TYPE
 from serve_app.observability.metrics import Rejection
 from serve_app.replica.service import Unavailable
-from serve_app.tenants.directory import Roster
-from serve_app.tenants.gate import Caller, Gate
-
-__all__ = ["CONTENT_TYPE", "Health", "Observer"]
+from serve_app.tenants.access import AccessControl, Caller
+from serve_app.tenants.registry import TenantSnapshot
 
 logger = logging.getLogger(__name__)
 
@@ -34,25 +31,25 @@ class Health:
     slots_processing: int
 
 
-class Observer:
+class IngressMonitor:
     """`models` gives each model's other names. With `scales_to_zero`, having no replica is healthy."""
 
     def __init__(
         self,
-        gate: Gate,
+        access_control: AccessControl,
         models: Mapping[str, Sequence[str]],
         *,
         scales_to_zero: bool = False,
         usage_log: str | Path | None = None,
     ) -> None:
-        self._link, self._directory = gate.link, gate.directory
+        self._breaker, self._registry = access_control.breaker, access_control.registry
         self._models, self._scales_to_zero = models, scales_to_zero
-        self._reporter = Reporter(gate.link, self)
+        self._reporter = Reporter(access_control.breaker, self)
         self._usage = UsageLog(usage_log, self._reporter)
         self._replicas: tuple[ReplicaState, ...] = ()  # as last known
         self._ledger_id = ""
-        self._described: Roster | None = None
-        self._acknowledged: Roster | None = None
+        self._described: TenantSnapshot | None = None
+        self._acknowledged: TenantSnapshot | None = None
 
     def start(self) -> None:
         """Begin reporting, on the running event loop."""
@@ -61,30 +58,32 @@ class Observer:
     async def close(self) -> None:
         await self._reporter.close()
 
-    def rejected(self, model: str | None, tenant: str | None, reason: Rejection) -> None:
+    def record_rejection(self, model: str | None, tenant: str | None, reason: Rejection) -> None:
         self.start()
         model = model if model and model in self._models else ""
         self._reporter.counts.add(metrics.REJECTED, (model, tenant or "", reason))
-        self._reporter.hurry()
+        self._reporter.report_soon()
         logger.warning(
             f"Refused a request ({reason}): tenant %s, model %s", tenant or "unknown", model or "none"
         )
 
-    def failover(self, model: str) -> None:
+    def record_failover(self, model: str) -> None:
         self.start()
         self._reporter.counts.add(metrics.FAILOVERS, (model,))
-        self._reporter.hurry()
+        self._reporter.report_soon()
 
-    def abandoned(self, model: str, request: GenerationRequest, tally: Tally, reason: StopReason) -> None:
+    def record_abandoned(
+        self, model: str, request: GenerationRequest, counter: UsageCounter, reason: StopReason
+    ) -> None:
         """Record a request that ended after losing its replica, and before another took it."""
         self.start()
-        self._usage.settle(tally.usage(request, model, cut_short=reason), tally.output_tokens)
+        self._usage.record(counter.usage(request, model, cut_short=reason), counter.output_tokens)
 
     async def metrics(self) -> bytes:
         self.start()
         await self._reporter.flush()
         try:
-            return await self._link.patiently(lambda ledger: ledger.metrics(), _SCRAPE_S)
+            return await self._breaker.call(lambda ledger: ledger.metrics(), _SCRAPE_S)
         except LedgerDown:
             raise Unavailable(_NO_LEDGER) from None
 
@@ -119,28 +118,28 @@ class Observer:
 
     async def _refresh(self) -> None:
         self.start()
-        overview = await self._link.promptly(lambda ledger: ledger.overview())
+        overview = await self._breaker.call_if_up(lambda ledger: ledger.overview())
         if overview.complete or overview.replicas:
             self._replicas = overview.replicas
 
-    def describe(self) -> tuple[IngressState, dict[str, SlotDemand]]:
-        roster = self._described = self._directory.roster
-        if roster is self._acknowledged:
-            return IngressState(self._directory.file_ok, None), {}
+    def current_state(self) -> tuple[IngressState, dict[str, SlotDemand]]:
+        snapshot = self._described = self._registry.snapshot
+        if snapshot is self._acknowledged:
+            return IngressState(self._registry.file_ok, None), {}
         tenants_by_model = {
-            model: tuple(name for name, tenant in roster.tenants.items() if tenant.may_use(model, *aliases))
+            model: tuple(name for name, tenant in snapshot.tenants.items() if tenant.may_use(model, *aliases))
             for model, aliases in self._models.items()
         }
         # Unlimited ones too: the ledger keeps a tenant's charges for as long as it does not know the quota.
         quotas = {
             name: Quota(tenant.requests_per_minute, tenant.tokens_per_minute)
-            for name, tenant in roster.tenants.items()
+            for name, tenant in snapshot.tenants.items()
         }
-        return IngressState(self._directory.file_ok, tenants_by_model, quotas), {}
+        return IngressState(self._registry.file_ok, tenants_by_model, quotas), {}
 
-    def hear(self, reply: Reply) -> None:
+    def on_reply(self, reply: ReportReply) -> None:
         restarted = self._ledger_id not in ("", reply.ledger_id)
         self._ledger_id = reply.ledger_id
         self._acknowledged = None if restarted else self._described
         if restarted:
-            self._reporter.hurry(0)
+            self._reporter.report_soon(0)

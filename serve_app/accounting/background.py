@@ -1,0 +1,18 @@
+"""Tasks that outlive the request that starts them."""
+
+import asyncio
+import contextvars
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+_tasks: set[asyncio.Task[Any]] = set()  # the event loop holds tasks only weakly
+
+
+def in_background(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    """Start a task in an empty context, since Ray cancels the calls made in a disconnected request's."""
+    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
