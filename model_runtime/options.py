@@ -1,8 +1,10 @@
-"""How one replica runs its model."""
+"""The options that the runtime reads. To add one, add a field to `SharedOptions`."""
+# ruff: noqa: RUF009  (`option` returns a dataclass field, not a shared default)
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from slotwise_kernels.layers.spec import WeightFormat
 
@@ -19,27 +21,77 @@ class AdapterError(StartError):
         self.reason = reason
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RuntimeOptions:
-    """None leaves the choice to the runtime."""
+def option(default: Any, help: str, flags: str = "", **details: Any) -> Any:
+    """Declare a dataclass field as an option: a flag, a variable, a config key and a row in the docs.
 
-    model: str  # a Hub id, a folder, a .gguf file, or owner/repository/file.gguf
-    revision: str | None = None
-    kernels: Literal["auto", "cpu", "gpu", "reference"] = "auto"
-    weights: WeightFormat | None = None
-    ctx_size: int | None = None
-    grp_attn_n: int = 1  # with grp_attn_w, bounds ctx_size
+    `help` is Markdown. `flags` lists the spellings, the usual one first; by default it is --the-field-name.
+    `details` are limits, under pydantic's names (`ge`, `gt`, `le`, `min_length`), and any of:
+      unset="..."  says what happens by default, where the default value does not show it
+      auto=True    reads -1, 0 and "auto" as None, as llama-server does
+      repr=False   keeps a secret out of logs and errors
+    """
+    value: Any = {"default_factory": default.copy} if isinstance(default, dict) else {"default": default}
+    return field(**value, repr=details.pop("repr", True), metadata={"help": help, "flags": flags, **details})
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions:
+    """The options that the server's `ModelConfig` hands to the runtime. None leaves it the choice."""
+
+    model: str = option(
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "The [model](models.md): a Hub id, a folder, a `.gguf` file, or `owner/repository/file.gguf`.",
+        "--model -m --model-path -hf --hf-repo", min_length=1,
+    )  # fmt: skip
+    revision: str | None = option(None, "The Hub branch, tag or commit.", min_length=1)
+    ctx_size: int | None = option(
+        0,
+        "The window of each request. Beyond the model's, it needs [Self-Extend](context.md#self-extend).",
+        "--ctx-size -c", ge=0, unset="0, which is the model's window if memory allows",
+    )  # fmt: skip
+    slots: int | None = option(
+        None, "Requests running at once on a replica.", "--slots --parallel -np",
+        ge=1, auto=True, unset="16 on a CPU, 256 on a GPU",
+    )  # fmt: skip
+    kv_tokens: int | None = option(
+        None, "Size of a replica's KV pool, which its slots share. At least one window and 32 tokens.",
+        ge=1, auto=True, unset="from free memory",
+    )  # fmt: skip
+    step_tokens: int | None = option(
+        None, "Most tokens in one engine step. At least `--slots`.", "--step-tokens --batch-size -b",
+        ge=1, auto=True, unset="256 on a CPU, 2,048 on a GPU, or twice the slots if more",
+    )  # fmt: skip
+    weights: WeightFormat | None = option(
+        None, "The weights' format; `int4` needs a CPU.",
+        unset="`int8` on a CPU, `bf16` on a GPU; a quantized [GGUF file](models.md#gguf) sets its own",
+    )  # fmt: skip
+    kernels: Literal["auto", "cpu", "gpu", "reference"] = option(
+        "auto", "The backend: `auto` takes a GPU if there is one, and `reference` is plain PyTorch."
+    )
+    threads: int | None = option(
+        None, "Threads of a replica, up to the cores allowed.", "--threads -t", ge=1, auto=True,
+        unset="those cores; on embedded Ray, divided by the model's maximum of replicas",
+    )  # fmt: skip
+    gpu_fraction: float = option(1.0, "A replica's share of one GPU.", gt=0, le=1)
+    deterministic: bool = option(False, "Results on a GPU [do not depend on the batch](gpu.md#determinism).")
+    cuda_graphs: bool = option(True, "Replay decode steps from CUDA graphs.")
+    reference_sampler: bool = option(False, "Sample in plain PyTorch, to find a fault.")
+    speculation: bool = option(True, "Draft tokens ahead and verify them in one step.")
+    dump_dir: Path | None = option(None, "Where sampler faults are saved for `slotwise replay`.")
+    chat_template: Path | None = option(
+        None,
+        "A Jinja file, whose [end markers](models.md#end-of-a-turn) end a turn. "
+        "On a cluster, the nodes of the ingress and of the model's replicas need it.",
+        "--chat-template --chat-template-file", unset="the model's",
+    )  # fmt: skip
+    adapter_memory_mb: int = option(1024, "Memory for loaded adapters on a replica.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(SharedOptions):
+    """How one replica runs its model. `ModelConfig.runtime_options` derives the fields below."""
+
+    ctx_size: int | None = None  # None in place of the option's 0
+    grp_attn_n: int = 1  # the default Self-Extend settings of requests, which bound ctx_size
     grp_attn_w: int = 512
-    slots: int | None = None
-    kv_tokens: int | None = None
-    step_tokens: int | None = None
-    threads: int | None = None
-    gpu_fraction: float = 1.0
-    deterministic: bool = False
-    cuda_graphs: bool = True
-    reference_sampler: bool = False
-    speculation: bool = True
-    dump_dir: str | None = None
-    chat_template: str | None = None  # a Jinja file, whose end markers end a turn
     adapters: Mapping[str, str] = field(default_factory=dict)  # name -> folder or Hub id
-    adapter_memory_mb: int = 1024

@@ -7,8 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from model_runtime.options import StartError
 from serve_app.cli.parser import parse_arguments
+from serve_app.config.server import ServerConfig
 from serve_app.config.sources import ConfigError, load_config
 from serve_app.config.yaml_files import FileError, read_document
 from serve_app.tenants.file import check_tenant_name, load_tenants
@@ -80,7 +83,13 @@ def _check(arguments: argparse.Namespace) -> int:
     for notice in notices:
         print(f"slotwise: {notice}", file=sys.stderr)
     if arguments.print:
-        print(json.dumps(config.model_dump(mode="json", exclude={"api_keys"}), indent=2, sort_keys=True))
+        print(
+            json.dumps(
+                TypeAdapter(ServerConfig).dump_python(config, mode="json", exclude={"api_keys"}),
+                indent=2,
+                sort_keys=True,
+            )
+        )
     else:
         print(f"{path}: a valid config, with {_count(len(config.models), 'model')}")
     return 0

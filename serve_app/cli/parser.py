@@ -5,10 +5,11 @@ and a table of options that is built at run time.
 """
 
 import argparse
+import re
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import Any, NoReturn
 
 from serve_app.config.options import OPTIONS, Option
 from serve_app.config.sources import ConfigError, Given, suggestion
@@ -25,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 class _Collect(argparse.Action):
-    """Keeps each option as typed, for `config_sources` to check. Lists grow; otherwise the last one wins."""
+    """Keeps each option as typed, for `load_config` to check. Lists grow; otherwise the last one wins."""
 
     def __init__(self, option_strings: Sequence[str], dest: str, option: Option, **details: Any) -> None:
         super().__init__(option_strings, dest, default=argparse.SUPPRESS, **details)
@@ -75,7 +76,8 @@ def _build() -> argparse.ArgumentParser:
     groups = {scope: serve.add_argument_group(title) for scope, title in _GROUPS.items()}
     for option in OPTIONS:
         flags = (*option.flags, *filter(None, [option.negative_flag]))
-        groups.get(option.scope, serve).add_argument(*flags, action=_Collect, option=option, **_looks(option))
+        group = groups.get(option.scope, serve)
+        group.add_argument(*flags, action=_Collect, option=option, **_argparse_details(option))
 
     chat = commands.add_parser("chat", help="chat with a running server")
     chat.add_argument("--url", help="Default: SLOTWISE_URL, or http://127.0.0.1:8000.")
@@ -95,24 +97,14 @@ def _build() -> argparse.ArgumentParser:
     return parser
 
 
-def _looks(option: Option) -> dict[str, Any]:
-    """How many values an option takes, and how `--help` shows it."""
-    looks: dict[str, Any] = {"nargs": {"switch": 0, "optional value": "?"}.get(option.shape)}
-    if option.scope == "ignored":
-        return looks | {"help": argparse.SUPPRESS}
-    meaning = option.meaning
-    literal = next(
-        (kind for kind in (option.kind, *get_args(option.kind)) if get_origin(kind) is Literal), None
-    )
-    if literal:
-        meaning += f" One of {', '.join(get_args(literal))}."
-    if option.shape in ("list", "mapping"):
-        meaning += " Repeatable."
-    elif option.default is True:
-        meaning += " On by default."
-    elif (
-        option.shape == "value" and option.default not in (None, "") and not isinstance(option.default, tuple)
-    ):
-        meaning += f" Default: {option.default}."
-    metavar = "PATH" if option.is_path else {int: "N", float: "X"}.get(option.kind, "VALUE")
-    return looks | {"help": meaning.replace("%", "%%"), "metavar": metavar}
+def _argparse_details(option: Option) -> dict[str, Any]:
+    """How many values a flag takes, and how `--help` shows it."""
+    text = option.description + (f" Default: {option.default_text}." if option.default_text else "")
+    plain = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text).replace("`", "")  # without Markdown's links and quotes
+    return {
+        "nargs": {"switch": 0, "optional value": "?"}.get(option.shape),
+        "help": argparse.SUPPRESS if option.scope == "ignored" else plain.replace("%", "%%"),
+        "metavar": "PATH"
+        if option.is_path
+        else {int: "N", int | None: "N", float: "X"}.get(option.kind, "VALUE"),
+    }

@@ -3,6 +3,7 @@
 import logging
 import re
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -45,7 +46,7 @@ def cluster_has_gpus() -> bool:
 
 def compose(config: ServerConfig, target: DeployTarget) -> Any:
     # Ray keeps a deployment's arguments in its store, so keys go there as hashes.
-    config = config.model_copy(update={"api_keys": tuple(map(as_hash, config.api_keys))})
+    config = replace(config, api_keys=tuple(map(as_hash, config.api_keys)))
     ledger = serve.deployment(LedgerReplica, name=LEDGER, **_common(config, target)).bind(
         target, config.verbose
     )

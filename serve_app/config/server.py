@@ -1,47 +1,24 @@
-"""Every server and model option, declared once.
-
-Flags, keys of the config file and SLOTWISE_* variables all derive from these fields (see `config_sources`).
-"""
+"""The server's options, and those of a model that the runtime does not read. To add one, add a field."""
 
 import ipaddress
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import field, fields
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.dataclasses import dataclass
 
 from model_runtime.models.kind import ModelKind, checkpoint_kind
-from model_runtime.options import RuntimeOptions, StartError
-from slotwise_kernels.layers.spec import WeightFormat
+from model_runtime.options import RuntimeOptions, SharedOptions, StartError, option
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-
-
-@dataclass(frozen=True, slots=True)
-class Flags:
-    """An option's spellings, the documented one first. Without this, its flag is its name."""
-
-    spellings: tuple[str, ...]
-
-
-def _flags(*spellings: str) -> Flags:
-    return Flags(spellings)
-
-
-def _automatic_if_not_positive(value: object) -> object:
-    """llama-server writes "you choose" as -1 or 0."""
-    return None if value in (0, -1, "0", "-1", "auto") else value
-
-
+VALIDATION = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 Name = Annotated[str, Field(min_length=1)]
-Count = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(_automatic_if_not_positive)]
-Seconds = Annotated[float, Field(gt=0)]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = VALIDATION | ConfigDict(frozen=True)
 
 
 class Replicas(_Section):
@@ -85,78 +62,43 @@ class AdapterConfig(_Section):
         return self.tenants is None or tenant in self.tenants
 
 
-class ModelConfig(_Section):
+@dataclass(frozen=True, kw_only=True, config=VALIDATION)
+class ModelConfig(SharedOptions):
     """One model and its replicas."""
 
-    model: Annotated[Name, _flags("--model", "-m", "--model-path", "-hf", "--hf-repo")] = Field(
-        default=DEFAULT_MODEL, description="A Hub id, a folder, a .gguf file, or owner/repository/file.gguf."
+    aliases: tuple[Name, ...] = option(
+        (), "A name in the API. The first appears in responses, metrics and usage records.", "--alias -a",
+        unset="the id, or a path's last part",
+    )  # fmt: skip
+    adapters: dict[Name, AdapterConfig] = option(
+        {}, "A [LoRA adapter](models.md#adapters) in PEFT's format, as `NAME=SOURCE`.", "--adapter --lora"
     )
-    revision: Name | None = Field(default=None, description="The Hub branch, tag or commit.")
-    aliases: Annotated[tuple[Name, ...], _flags("--alias", "-a")] = Field(
-        default=(), description="The model's names in the API, in place of its id."
+    n_predict: int = option(
+        4096, "Output tokens where a request names no cap; -1 is `--max-output-tokens`.",
+        "--n-predict -n --predict --max-tokens", ge=-1,
+    )  # fmt: skip
+    max_output_tokens: int = option(32768, "Larger caps are lowered to this.", ge=1)
+    request_timeout: float = option(600, "Seconds that a request may live.", gt=0)
+    stream_interval_ms: float = option(
+        50,
+        "After the first token, a stream sends at most one batch of events in this time; "
+        "with 8 streams or more on a replica, in twice that.",
+        ge=0,
     )
-    ctx_size: Annotated[int, _flags("--ctx-size", "-c")] = Field(
-        default=0, ge=0, description="The window of each request; 0 is the model's, if memory allows."
+    replicas: Replicas = option(
+        Replicas(), "`N`, or `MIN:MAX` to [autoscale](cluster.md#autoscaling). `MIN` may be 0."
     )
-    slots: Annotated[Count, _flags("--slots", "--parallel", "-np")] = Field(
-        default=None, description="Requests running at once on a replica; 16 on a CPU, 256 on a GPU."
+    upscale_delay: float = option(10, "Seconds of overload before a replica is added.", ge=0)
+    downscale_delay: float = option(300, "Seconds of slack before a replica is drained.", ge=0)
+    stall_timeout: float = option(
+        120, "Seconds without progress before a replica is [replaced](cluster.md#health-and-failover).", gt=0
     )
-    kv_tokens: Count = Field(
-        default=None, description="Size of a replica's KV pool; by default from free memory."
-    )
-    step_tokens: Annotated[Count, _flags("--step-tokens", "--batch-size", "-b")] = Field(
-        default=None, description="Most tokens in one engine step."
-    )
-    weights: WeightFormat | None = Field(
-        default=None, description="Weight format; int8 on a CPU, bf16 on a GPU."
-    )
-    kernels: Literal["auto", "cpu", "gpu", "reference"] = Field(
-        default="auto", description="The backend; auto takes a GPU if there is one."
-    )
-    threads: Annotated[Count, _flags("--threads", "-t")] = Field(
-        default=None, description="Threads of a replica; by default its share of the cores allowed."
-    )
-    gpu_fraction: float = Field(default=1.0, gt=0, le=1, description="A replica's share of one GPU.")
-    deterministic: bool = Field(default=False, description="Results on a GPU do not depend on the batch.")
-    cuda_graphs: bool = Field(default=True, description="Replay decode steps from CUDA graphs.")
-    reference_sampler: bool = Field(default=False, description="Sample in plain PyTorch, to find a fault.")
-    speculation: bool = Field(default=True, description="Draft tokens ahead and verify them in one step.")
-    dump_dir: Path | None = Field(
-        default=None, description="Where sampler faults are saved for `slotwise replay`."
-    )
-    chat_template: Annotated[Path | None, _flags("--chat-template", "--chat-template-file")] = Field(
-        default=None, description="A Jinja file, in place of the model's template."
-    )
-    n_predict: Annotated[int, _flags("--n-predict", "-n", "--predict", "--max-tokens")] = Field(
-        default=4096,
-        ge=-1,
-        description="Output tokens where a request names no cap; -1 is max-output-tokens.",
-    )
-    max_output_tokens: int = Field(default=32768, ge=1, description="Larger caps are lowered to this.")
-    request_timeout: Seconds = Field(default=600, description="Seconds that a request may live.")
-    stream_interval_ms: float = Field(
-        default=50, ge=0, description="After the first token, a stream sends at most one event in this time."
-    )
-    adapters: Annotated[dict[Name, AdapterConfig], _flags("--adapter", "--lora")] = Field(
-        default={}, description="A LoRA adapter in PEFT's format, as NAME=SOURCE."
-    )
-    adapter_memory_mb: int = Field(default=1024, ge=1, description="Memory for loaded adapters on a replica.")
-    replicas: Replicas = Field(default=Replicas(), description="N, or MIN:MAX to autoscale; MIN may be 0.")
-    upscale_delay: float = Field(
-        default=10, ge=0, description="Seconds of overload before a replica is added."
-    )
-    downscale_delay: float = Field(
-        default=300, ge=0, description="Seconds of slack before a replica is drained."
-    )
-    stall_timeout: Seconds = Field(
-        default=120, description="Seconds without progress on running work before a replica is replaced."
-    )
-    # Parsed `Settings` by canonical name. Each is a flag, key and variable of its own.
-    defaults: dict[str, Any] = {}
+    # Defaults for requests, by their names in `Settings`, which declares each as an option of its own.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All that the API calls this model. A local path shows only its last part."""
+        """The model's names in the API. A local path shows only its last part."""
         is_path = self.model.startswith(("/", ".", "~")) or self.model.endswith(".gguf")
         return self.aliases or ((is_path and PurePath(self.model).name) or self.model,)
 
@@ -167,7 +109,7 @@ class ModelConfig(_Section):
 
     @property
     def default_max_tokens(self) -> int:
-        """The cap of a request that names none."""
+        """The most output tokens of a request that sets no limit of its own."""
         return self.max_output_tokens if self.n_predict < 0 else min(self.n_predict, self.max_output_tokens)
 
     @property
@@ -184,7 +126,7 @@ class ModelConfig(_Section):
         return None
 
     def check_kind(self, kind: ModelKind) -> None:
-        """Raises StartError for what this kind of model would ignore, and so answer wrongly."""
+        """Refuse options that a model of this kind would silently ignore."""
         if kind is ModelKind.EMBEDDING and self.adapters:
             raise StartError(
                 f"{self.name} is an embedding model, which takes no adapters: "
@@ -192,65 +134,44 @@ class ModelConfig(_Section):
             )
 
     def runtime_options(self) -> RuntimeOptions:
-        self_extend = {
-            key: self.defaults[key] for key in ("grp_attn_n", "grp_attn_w") if key in self.defaults
-        }
-        return RuntimeOptions(
-            model=self.model,
-            revision=self.revision,
-            kernels=self.kernels,
-            weights=self.weights,
-            ctx_size=self.ctx_size or None,
-            slots=self.slots,
-            kv_tokens=self.kv_tokens,
-            step_tokens=self.step_tokens,
-            threads=self.threads,
-            gpu_fraction=self.gpu_fraction,
-            deterministic=self.deterministic,
-            cuda_graphs=self.cuda_graphs,
-            reference_sampler=self.reference_sampler,
-            speculation=self.speculation,
-            dump_dir=str(self.dump_dir) if self.dump_dir else None,
-            chat_template=str(self.chat_template) if self.chat_template else None,
-            adapters={name: adapter.source for name, adapter in self.adapters.items()},
-            adapter_memory_mb=self.adapter_memory_mb,
-            **self_extend,
-        )
+        values = {shared.name: getattr(self, shared.name) for shared in fields(SharedOptions)}
+        values |= {key: self.defaults[key] for key in ("grp_attn_n", "grp_attn_w") if key in self.defaults}
+        values["ctx_size"] = self.ctx_size or None
+        return RuntimeOptions(**values, adapters={name: each.source for name, each in self.adapters.items()})
 
 
-class ServerConfig(_Section):
+@dataclass(frozen=True, kw_only=True, config=VALIDATION)
+class ServerConfig:
     """The whole service."""
 
-    host: Name = Field(
-        default="127.0.0.1", description="Address to listen on; beyond loopback it needs keys."
+    host: Name = option(
+        "127.0.0.1", "Address to listen on. Beyond loopback it needs `--tenants`, `--api-key` or `--no-auth`."
     )
-    port: int = Field(default=8000, ge=1, le=65535, description="Port to listen on.")
-    tenants: Path | None = Field(
-        default=None, description="The tenants file, which is reloaded when it changes."
+    port: int = option(8000, "Port to listen on.", ge=1, le=65535)
+    tenants: Path | None = option(None, "The [tenants file](tenants.md), which is reloaded when it changes.")
+    api_keys: tuple[Name, ...] = option(
+        (),
+        "A key of the tenant `default`, or its `sha256:` hash. "
+        "Other users of the machine can read a command line, so prefer the variable or the hash.",
+        "--api-key", repr=False,
+    )  # fmt: skip
+    no_auth: bool = option(False, "Serve without keys beyond loopback.")
+    cors_origins: tuple[Name, ...] = option(
+        (), "An origin whose pages may call the API, or `*`.", "--cors-origin"
     )
-    api_keys: Annotated[tuple[Name, ...], _flags("--api-key")] = Field(
-        default=(), repr=False, description="A key of the tenant `default`."
+    allowed_hosts: tuple[Name, ...] = option(
+        (),
+        "A [`Host` header](api.md#browsers) that a server without keys accepts besides loopback's, or `*`.",
     )
-    no_auth: bool = Field(default=False, description="Serve without keys beyond loopback.")
-    cors_origins: Annotated[tuple[Name, ...], _flags("--cors-origin")] = Field(
-        default=(), description="An origin whose pages may call the API, or *."
+    strict_fields: bool = option(False, "Refuse unknown request fields.")
+    usage_log: Path | None = option(None, "Append usage records to this file, as well as the log.")
+    ray_address: Name | None = option(
+        None, "Deploy to this [running cluster](cluster.md#a-running-cluster).", unset="an embedded Ray"
     )
-    allowed_hosts: tuple[Name, ...] = Field(
-        default=(), description="A Host header that a server without keys accepts besides loopback's, or *."
-    )
-    strict_fields: bool = Field(default=False, description="Refuse unknown request fields.")
-    usage_log: Path | None = Field(
-        default=None, description="Append usage records to this file, as well as the log."
-    )
-    ray_address: Name | None = Field(default=None, description="Deploy to this running Ray cluster.")
-    ingress_replicas: Replicas = Field(default=Replicas(), description="N or MIN:MAX, on a running cluster.")
-    ingress_target_requests: int = Field(
-        default=128, ge=1, description="Open requests for each ingress replica that autoscaling aims at."
-    )
-    verbose: Annotated[bool, _flags("--verbose", "-v")] = Field(
-        default=False, description="Log in detail, Ray's own messages included."
-    )
-    models: list[ModelConfig] = Field(default=[ModelConfig()], min_length=1)
+    ingress_replicas: Replicas = option(Replicas(), "`N` or `MIN:MAX`, on a running cluster.")
+    ingress_target_requests: int = option(128, "Open requests per ingress that autoscaling aims at.", ge=1)
+    verbose: bool = option(False, "Log in detail, and keep embedded Ray's log folder.", "--verbose -v")
+    models: Annotated[list[ModelConfig], Field(min_length=1)] = field(default_factory=lambda: [ModelConfig()])
 
     @property
     def has_keys(self) -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from serve_app.config.fields import show
-from serve_app.config.options import KEYS, Option, as_key, describe
-from serve_app.config.server import AdapterConfig, ServerConfig
+from serve_app.config.options import KEYS, Option, as_key
+from serve_app.config.server import ServerConfig
+from serve_app.config.values import describe, parse_value
 from serve_app.config.yaml_files import VERSION, Location, read_document
 
 VARIABLE_PREFIX = "SLOTWISE_"
@@ -49,7 +50,7 @@ class _Value:
     origin: str
 
 
-_Layer = dict[str, _Value]
+_Layer = dict[str, _Value]  # the options that one source gives, by name
 
 
 def load_config(
@@ -60,15 +61,12 @@ def load_config(
     if file is None:
         return _combine(flags, environ, {}, lambda _: "", Path.cwd())
     document = read_document(file)
-
-    def locate(path: Location) -> str:
-        return f"{file}:{document.lines.get(path, 1)}"
-
-    return _combine(flags, environ, document.data, locate, file.absolute().parent)
+    folder = file.absolute().parent
+    return _combine(flags, environ, document.data, lambda at: f"{file}:{document.lines.get(at, 1)}", folder)
 
 
 def load_mapping(mapping: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Loaded:
-    """Read a config file's contents, already parsed. `config` names a file, which the other keys override."""
+    """Read a Serve application's `args`: a config file's keys, or `config: FILE` with overrides."""
     if "config" in mapping:
         flags = (Given(key, raw, key) for key, raw in mapping.items() if key != "config")
         return load_config(flags, Path(mapping["config"]), environ)
@@ -76,8 +74,8 @@ def load_mapping(mapping: Mapping[str, Any], environ: Mapping[str, str] = os.env
 
 
 def listening_on(config: ServerConfig, host: str, port: int) -> ServerConfig:
-    """The config, for an address that a cluster has chosen. It is checked again, since keys depend on it."""
-    return _validated(dict(config) | {"host": host, "port": port})
+    """The config with the address that a cluster has chosen. It is checked again: the host may need keys."""
+    return _validated(vars(config) | {"host": host, "port": port})
 
 
 def _validated(values: dict[str, Any]) -> ServerConfig:
@@ -108,7 +106,7 @@ def _values(layer: _Layer, scope: str) -> dict[str, Any]:
 def _notices(layer: _Layer) -> Iterator[str]:
     for item in layer.values():
         if item.option.scope == "ignored":
-            yield f"{item.origin} is ignored: {item.option.meaning}."
+            yield f"{item.origin} is ignored: {item.option.help}."
     model = _values(layer, "model")
     if model.get("ctx_size") and (model.get("slots") or 1) > 1:
         yield (
@@ -119,13 +117,13 @@ def _notices(layer: _Layer) -> Iterator[str]:
 
 def _variables(environ: Mapping[str, str]) -> Iterator[Given]:
     for name, text in environ.items():
-        # An empty variable is an unset one, as Compose's ${NAME:-} makes them.
+        # An empty variable counts as unset, because Compose's ${NAME:-} sets it to the empty string.
         if name.startswith(VARIABLE_PREFIX) and name not in _OTHER_VARIABLES and text:
             yield Given(name.removeprefix(VARIABLE_PREFIX), text, name)
 
 
 def _read_file(data: object, locate: Locate, folder: Path) -> tuple[_Layer, list[_Layer]]:
-    """The top level, and each entry of `models`."""
+    """The options at the file's top level, and those of each entry of `models`."""
 
     def section(mapping: object, *path: str | int) -> list[Given]:
         if not isinstance(mapping, Mapping):
@@ -168,7 +166,7 @@ def _read_layer(givens: Iterable[Given], folder: Path) -> _Layer:
         if option.name in layer:
             raise ConfigError(f"{given.origin}: the same option as {layer[option.name].origin}")
         try:
-            value = _anchor(option, option.parse(given.raw), folder)
+            value = parse_value(option, given.raw, folder)
         except ValueError as error:
             raise ConfigError(f"{given.origin}: {error}") from None
         layer[option.name] = _Value(option, not value if negated else value, given.origin)
@@ -178,23 +176,3 @@ def _read_layer(givens: Iterable[Given], folder: Path) -> _Layer:
 def suggestion(wrong: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(wrong, list(known), n=1, cutoff=0.7)
     return f" (did you mean {close[0]}?)" if close else ""
-
-
-def _anchor(option: Option, value: Any, folder: Path) -> Any:
-    """Make paths absolute, since replicas run in other folders than this process."""
-    if option.is_path:
-        return folder / value.expanduser()
-    if option.name == "model":
-        return _anchor_source(value, folder)
-    if option.name == "adapters":
-        return {
-            name: AdapterConfig(source=_anchor_source(adapter.source, folder), tenants=adapter.tenants)
-            for name, adapter in value.items()
-        }
-    return value
-
-
-def _anchor_source(source: str, folder: Path) -> str:
-    """A source is a path if it exists or can only be one, and else a Hub id."""
-    path = folder / os.path.expanduser(source)
-    return os.path.abspath(path) if source.startswith((".", "~")) or os.path.exists(path) else source

@@ -1,7 +1,7 @@
 """Reading hand-written YAML into a pydantic model, with errors that name the file, the line and the key."""
 
-import codecs
 import difflib
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class Document:
     lines: dict[Location, int]
 
     def describe(self, location: Sequence[str | int], problem: str) -> str:
-        """Place a problem at `location`, or at the nearest thing around it that the file has."""
+        """The message for a problem at `location`. If the file lacks that key, it has the parent's line."""
         found: Location = ()
         for part in location:
             if (*found, part) in self.lines:
@@ -45,13 +45,9 @@ class Document:
         try:
             return model.model_validate(self.data)
         except ValidationError as error:
-            found = [self.describe(location, problem) for location, problem in problems(error, model)]
+            found = [self.describe(location, problem) for location, problem in _problems(error, model)]
             # Not chained: pydantic's own message quotes the values, which may be secret.
             raise FileError("\n".join(list(dict.fromkeys(found))[:_MAX_PROBLEMS])) from None
-
-
-def read_yaml(path: str | Path, model: type[Model]) -> Model:
-    return read_document(path).validate(model)
 
 
 def read_document(path: str | Path) -> Document:
@@ -67,11 +63,14 @@ def read_bytes(path: str | Path) -> bytes:
 
 def parse_document(content: bytes, name: str) -> Document:
     """Parse a file's bytes. A top-level `version` is checked here, and left out of the data."""
-    text = _decode(content, name)
     builder = _Builder(name)
     try:
+        text = content.decode(json.detect_encoding(content))
         root = yaml.compose(text, _Loader)
         data = None if root is None else builder.build(root, ())
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FileError(_message(name, line, (), "cannot be read as text; save the file as UTF-8")) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = _hint(text, line)
@@ -91,8 +90,8 @@ def parse_document(content: bytes, name: str) -> Document:
     return document
 
 
-def problems(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Location, str]]:
-    """Pydantic's findings, in words that suit a file."""
+def _problems(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[Location, str]]:
+    """Pydantic's errors, reworded for someone who is editing a file."""
     for item in error.errors():
         location = item["loc"]
         match item["type"]:
@@ -123,7 +122,7 @@ def _message(name: str, line: int, location: Location, problem: str) -> str:
 
 
 def _hint(text: str, line: int) -> str:
-    """What pasting from a web page leaves behind, at or before a syntax error."""
+    """Advice for a syntax error that pasted text has caused: a tab, a no-break space or a Markdown fence."""
     lines = text.split("\n")[:line]
     if "\t" in lines[-1]:
         return "; indent with spaces, not tabs"
@@ -135,24 +134,11 @@ def _hint(text: str, line: int) -> str:
     return ""
 
 
-def _decode(content: bytes, name: str) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return content.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise FileError(_message(name, line, (), "cannot be read as text; save the file as UTF-8")) from None
-
-
 def _scalar(text: str) -> Any:
-    """An unquoted value, by YAML 1.2. PyYAML's 1.1 reads `1:4` as 64, `010` as 8 and `no` as false."""
+    """Read an unquoted value as null, true, false or a decimal number, or else leave it as text.
+
+    PyYAML's own rules would read `1:4` as 64, `010` as 8, `0x1F` as 31 and `no` as false.
+    """
     if text in ("", "~", "null", "Null", "NULL"):
         return None
     if text.lower() in ("true", "false"):

@@ -14,7 +14,7 @@ DEFAULT_TENANT = "default"
 
 
 def check_tenant_name(name: str) -> str:
-    """Names travel in a header, in labels and in logs."""
+    """A name must be safe in an HTTP header, a metric's label and a log line."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}", name):
         raise ValueError(
             "a tenant's name is 1 to 64 of A-Z a-z 0-9 _ . @ - and starts with a letter or digit"
@@ -32,7 +32,7 @@ def _key_hash(text: str) -> str:
 
 
 def _expiry(value: Any) -> datetime | None:
-    """A date lasts to its end. Times without a zone are in UTC."""
+    """A key with only a date is valid until that day ends. Times without a zone are in UTC."""
     if value is None:
         return None
     text = str(value).strip()
@@ -49,7 +49,8 @@ def _expiry(value: Any) -> datetime | None:
 
 
 def _listed(value: Any) -> Any:
-    if value is None:  # for `models`, silently meaning "all" would open what was meant to be closed
+    """One item may stand for a list. A blank is refused: a blank `models` would allow every model."""
+    if value is None:
         raise ValueError("expected a list; write [] for none, or leave the key out")
     return [value] if isinstance(value, str) else value
 
@@ -61,7 +62,7 @@ def _number(value: Any) -> Any:
 
 
 def _count(value: Any) -> Any:
-    """`200.000` may mean two hundred thousand, and would pass for 200."""
+    """Refuse a decimal point: `200.000` may mean two hundred thousand, but would be read as 200."""
     if isinstance(value, float) or (isinstance(value, str) and "." in value):
         raise ValueError("expected a whole number in plain digits, such as 200000")
     return _number(value)
@@ -87,7 +88,7 @@ class Key(_Entry):
 
 
 class Tenant(_Entry):
-    keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = ()  # none: reached through a gateway only
+    keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = ()  # a tenant behind a gateway needs none
     weight: Annotated[float, Field(ge=0.001, le=1_000_000), BeforeValidator(_number)] = 1.0
     requests_per_minute: Limit | None = None
     tokens_per_minute: Limit | None = None
@@ -110,7 +111,7 @@ class Tenant(_Entry):
         return self
 
     def may_use(self, *names: str) -> bool:
-        """`names` are those of one model: its own and its aliases."""
+        """Whether the tenant may use a model, given all of that model's names."""
         return not self.metrics_only and (self.models is None or any(name in self.models for name in names))
 
 

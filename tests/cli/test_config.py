@@ -101,12 +101,16 @@ def test_every_setting_and_runtime_option_can_be_configured():
         )
 
 
-def test_the_manual_lists_every_flag():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    documented = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", manual))
+def test_the_manual_and_the_help_list_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["serve", "--help"])
+    manual, shown = (ROOT / "docs" / "configuration.md").read_text(), capsys.readouterr().out
+    documented, helped = (set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text)) for text in (manual, shown))
     for option in OPTIONS:
         if option.scope != "setting":
             assert {option.flags[0], option.negative_flag} & documented, option.flags[0]
+        assert (option.flags[0] in helped) == (option.scope != "ignored"), option.flags[0]
+    assert "](" not in shown and "`" not in shown
 
 
 def test_llama_servers_command_lines_work_as_typed():
