@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-# Model output must not drive the terminal.
+# Removed from the model's output, since escape sequences in it could control the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _HELP = "/clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
 
@@ -27,7 +27,7 @@ class _Refused(Exception):
 def run_chat(
     url: str, model: str | None = None, api_key: str | None = None, system: str | None = None
 ) -> int:
-    """Read a message from each line of input until it ends, and give the exit status."""
+    """Send each line of input as a message, until the input ends. Returns the exit status."""
     output, notices = (
         Console(highlight=False, soft_wrap=True),
         Console(stderr=True, highlight=False, soft_wrap=True),
@@ -56,7 +56,7 @@ def run_chat(
                 return 1
             except _Refused as refusal:
                 notices.out(_printable(str(refusal)), style="red")
-                if refusal.status in (401, 403, 404):  # no other message would fare better
+                if refusal.status in (401, 403, 404):  # every later message would be refused too
                     return 1
                 status = 0 if interactive else 1
             else:
@@ -87,7 +87,7 @@ def _chunks(
 
 
 def _print_answer(chunks: Generator[dict[str, Any], None, None], output: Console, notices: Console) -> str:
-    """Ctrl-C hangs up, and keeps what has come so far."""
+    """Print an answer as it streams, and return it. Ctrl-C ends the request and keeps the text so far."""
     answer, summary, thinking = "", "stopped", False
     with contextlib.suppress(KeyboardInterrupt), contextlib.closing(chunks):
         for chunk in chunks:

@@ -1,4 +1,4 @@
-"""The command line's grammar.
+"""The subcommands and their flags.
 
 It uses argparse because llama-server's flags need what Typer lacks: `-fa` with or without a value,
 and a table of options that is built at run time.

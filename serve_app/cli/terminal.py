@@ -13,7 +13,7 @@ _LINE_INTERVAL_S = 5.0
 
 
 class Terminal:
-    """A `Display`, and a stream for this process's own log. Any thread may use it."""
+    """Shows the replicas' logs and progress, and is the stream of this process's own log. Thread-safe."""
 
     def __init__(self) -> None:
         self._file = sys.stderr

@@ -178,6 +178,10 @@ class ServerConfig:
         return self.tenants is not None or bool(self.api_keys)
 
     @property
+    def url(self) -> str:
+        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+    @property
     def on_loopback(self) -> bool:
         try:
             return ipaddress.ip_address(self.host).is_loopback

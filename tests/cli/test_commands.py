@@ -98,7 +98,7 @@ def test_check_refuses_adapters_on_an_embedding_model(run, tmp_path):
 def test_serve_and_a_replica_refuse_adapters_on_an_embedding_model(run, monkeypatch):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     monkeypatch.setattr("serve_app.cli.serve.configure_logging", Mock())
-    monkeypatch.setattr("serve_app.cli.serve._serve_embedded", lambda *_: pytest.fail("Ray would start"))
+    monkeypatch.setattr("serve_app.cli.serve.serve_embedded", lambda *_: pytest.fail("Ray would start"))
     status, _, err = run("serve", name, "--adapter", "a=owner/lora", "--port", free_port())
     assert status == 2 and "takes no adapters" in err
     # In a process of its own, since Ray fixes its settings at import.
@@ -106,10 +106,19 @@ def test_serve_and_a_replica_refuse_adapters_on_an_embedding_model(run, monkeypa
         "import sys; from unittest.mock import Mock; from serve_app.config.server import ModelConfig;"
         "from serve_app.cluster.model_replica import ModelReplica;"
         "replica = Mock(_model=ModelConfig(model=sys.argv[1], adapters={'a': 'owner/lora'}));"
-        "ModelReplica._load(replica, config=Mock(), site=Mock(), ledger=Mock(), console=Mock())"
+        "ModelReplica._load(replica, Mock(), Mock(), Mock(), Mock())"
     )
     result = subprocess.run([sys.executable, "-c", program, name], capture_output=True, text=True)
     assert f"StartError: {name} is an embedding model" in result.stderr
+
+
+@pytest.mark.parametrize("words", ["--help", "serve --help", "serve --prot 1", "serve --port x", "check no"])
+def test_help_and_mistakes_import_nothing_slow(tmp_path, words):
+    command = [sys.executable, "-X", "importtime", "-m", "serve_app.cli", *words.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == (0 if "--help" in words else 2) and "serve_app.cli.parser" in imported
+    assert not imported & {"torch", "ray", "transformers", "numba", "huggingface_hub"}
 
 
 def test_replay_refuses_what_is_no_dump(run, tmp_path):

@@ -1,4 +1,4 @@
-"""What `serve` and `check` can tell of a model's adapters before any replica starts."""
+"""The checks of a model's adapters that `serve` and `check` make before any replica starts."""
 
 import os
 from collections.abc import Collection
@@ -19,7 +19,7 @@ def check_kind(model: ModelConfig, path: Path) -> None:
 
 
 def check_adapters(model: ModelConfig, skip: Collection[str] = ()) -> None:
-    if model.adapters and os.path.isdir(model.model):  # the kind of one on the Hub shows once it is fetched
+    if model.adapters and os.path.isdir(model.model):  # a Hub model is checked after its download
         check_kind(model, Path(model.model))
     sources = {name: adapter.source for name, adapter in model.adapters.items() if adapter.source not in skip}
     try:
@@ -29,7 +29,7 @@ def check_adapters(model: ModelConfig, skip: Collection[str] = ()) -> None:
 
 
 def absent_adapters(model: ModelConfig, config_file: Path) -> list[str]:
-    """Sources that may be on another machine. One within the config's folder would have come with it."""
+    """Missing adapter folders that may exist on another machine: those outside the config's own folder."""
     folder = os.path.dirname(os.path.abspath(config_file))
     sources = (adapter.source for adapter in model.adapters.values())
     return [

@@ -1,0 +1,51 @@
+"""`slotwise check`: validate a config or tenants file without starting anything."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from serve_app.config.server import ServerConfig
+from serve_app.config.sources import load_config
+from serve_app.config.yaml_files import read_document
+from serve_app.tenants.file import load_tenants
+
+
+def run_check(arguments: argparse.Namespace) -> int:
+    path: Path = arguments.file
+    data = read_document(path).data
+    # In a config file `tenants` is a path, and in a tenants file it holds the tenants.
+    if isinstance(data.get("tenants"), dict | list) or data == {"tenants": None}:
+        print(f"{path}: a valid tenants file, with {_count(len(load_tenants(path).tenants), 'tenant')}")
+        return 0
+    loaded = load_config(file=path, environ={})
+    config = loaded.config
+    absent = [f"{file} is not on this machine, so it was not checked." for file in _check_files(config, path)]
+    for notice in (*loaded.notices, *absent):
+        print(f"slotwise: {notice}", file=sys.stderr)
+    if arguments.print:
+        values = TypeAdapter(ServerConfig).dump_python(config, mode="json", exclude={"api_keys"})
+        print(json.dumps(values, indent=2, sort_keys=True))
+    else:
+        print(f"{path}: a valid config, with {_count(len(config.models), 'model')}")
+    return 0
+
+
+def _check_files(config: ServerConfig, path: Path) -> list[str]:
+    """Check the files that a config names. Return those that are absent: it may be for another machine."""
+    named = (config.tenants, *(model.chat_template for model in config.models))
+    absent = [str(file) for file in named if file and not file.exists()]
+    if config.tenants and config.tenants.exists():
+        load_tenants(config.tenants)
+    from serve_app.cli.adapters import absent_adapters, check_adapters  # imports the Hub's client
+
+    for model in config.models:
+        absent += (skipped := absent_adapters(model, path))
+        check_adapters(model, skipped)
+    return absent
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)

@@ -1,0 +1,82 @@
+"""Run the server on an embedded Ray until a signal stops it, and then end the process."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from model_runtime.options import StartError
+from serve_app.cli.terminal import Terminal
+from serve_app.cluster import console
+from serve_app.cluster.embedded.node import EmbeddedRay, private_folder
+from serve_app.cluster.settings import DeployTarget
+from serve_app.config.server import ServerConfig
+
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SUPPORT_PROCESSES = 3  # Serve's controller, the ingress and the ledger
+
+
+def serve_embedded(config: ServerConfig, terminal: Terminal) -> NoReturn:
+    status = 0
+    with private_folder(keep=config.verbose) as folder:
+        try:
+            _stop_on_signals()
+            with console.listen(folder / "console", terminal):
+                _run(config, folder, terminal)
+        except (KeyboardInterrupt, SystemExit):  # Ray's SIGTERM handler raises SystemExit while Ray starts
+            pass
+        except StartError as error:
+            terminal.line(f"slotwise: {error}")
+            status = 1
+        except Exception:
+            logger.exception("The server failed")
+            status = 1
+        finally:
+            _ignore_signals()
+            terminal.end_progress()
+            _discard_output()
+    os._exit(status)  # Ray's exit handlers would wait for the processes that have just been ended
+
+
+def _run(config: ServerConfig, folder: Path, terminal: Terminal) -> None:
+    if config.verbose:
+        logger.info("Ray's logs are in %s, and are kept", folder / "session_latest" / "logs")
+    terminal.progress("Ray", "starting", 0, 0)
+    ray = EmbeddedRay(folder, _SUPPORT_PROCESSES + sum(max(1, model.replicas.min) for model in config.models))
+    _stop_on_signals()  # again, since Ray has replaced our handler
+    from serve_app.cluster import driver
+    from serve_app.cluster.application import cluster_has_gpus
+
+    terminal.progress("Ray", console.READY, 1, 1)
+    started = driver.deploy_embedded(config, DeployTarget(cluster_has_gpus(), folder / "console"), ray.check)
+    terminal.end_progress()
+    print(f"Serving {', '.join(started)} at {config.url}", flush=True)
+    try:
+        while True:
+            time.sleep(1)
+            ray.check()
+    except KeyboardInterrupt:
+        driver.stop_embedded()  # a second signal cuts this short
+
+
+def _stop_on_signals() -> None:
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
+            signal.signal(number, signal.default_int_handler)
+
+
+def _ignore_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _discard_output() -> None:
+    """Ray's native code prints errors when the other Ray processes are stopped. Users need not see them."""
+    with open(os.devnull, "wb") as nowhere:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(nowhere.fileno(), stream.fileno())
