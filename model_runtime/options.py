@@ -69,8 +69,8 @@ class SharedOptions:
         "auto", "The backend: `auto` takes a GPU if there is one, and `reference` is plain PyTorch."
     )
     threads: int | None = option(
-        None, "Threads of a replica, up to the cores allowed.", "--threads -t", ge=1, auto=True,
-        unset="those cores; on embedded Ray, divided by the model's maximum of replicas",
+        None, "Threads of a replica, at most one a core.", "--threads -t", ge=1, auto=True,
+        unset="the cores allowed; on embedded Ray, divided by the `MAX` of `--replicas`",
     )  # fmt: skip
     gpu_fraction: float = option(1.0, "A replica's share of one GPU.", gt=0, le=1)
     deterministic: bool = option(False, "Results on a GPU [do not depend on the batch](gpu.md#determinism).")

@@ -50,7 +50,7 @@ class Option:
 
     @property
     def default_text(self) -> str:
-        if self.shape == "switch":
+        if isinstance(self.default, bool):
             return "on" if self.default else "off"
         return self.unset or ("" if isinstance(self.default, tuple | None) else str(self.default))
 

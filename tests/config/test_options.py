@@ -113,6 +113,11 @@ def test_the_manual_and_the_help_list_every_flag(capsys):
     assert "](" not in shown and "`" not in shown
 
 
+def test_a_switch_shows_a_default_only_if_it_has_a_fixed_one():
+    shown = [KEYS[name][0].default_text for name in ("speculation", "deterministic", "loop_guard")]
+    assert shown == ["on", "off", ""]
+
+
 def test_llama_servers_command_lines_work_as_typed():
     loaded = load("-t 16 -m o/model.gguf -c 6120 --timeout 30 -ngl 65")
     first = loaded.config.models[0]
