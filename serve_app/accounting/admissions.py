@@ -1,4 +1,4 @@
-"""Admissions that arrive while one is on its way to the ledger share the next call."""
+"""Batch the rate-limit checks that an ingress sends to the ledger."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -11,7 +11,7 @@ Admission = tuple[str, Quota]  # a tenant, and its quota
 
 
 class AdmissionBatcher:
-    """A call costs each end a millisecond, however little it carries. A lone admission leaves at once."""
+    """Admissions that arrive during a call share the next one: any call costs each end a millisecond."""
 
     def __init__(self, send: Callable[[list[Admission]], Awaitable[list[RateDecision]]]) -> None:
         self._send = send
@@ -27,7 +27,7 @@ class AdmissionBatcher:
         try:
             decision = await answer
         finally:
-            self._waiting.pop(answer, None)  # a request that has gone takes nothing from its quota
+            self._waiting.pop(answer, None)  # a cancelled request must not count against the quota
         if decision is None:
             raise LedgerDown
         return decision

@@ -16,3 +16,10 @@ def in_background(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
+
+
+def run_to_end(work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
+    """Like `in_background`, for a request's work: if the client has gone, its exception is not logged."""
+    task = in_background(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return task

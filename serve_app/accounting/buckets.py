@@ -6,7 +6,7 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class Quota:
-    """None is unlimited."""
+    """A tenant's rate limits. None is unlimited."""
 
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
@@ -37,7 +37,7 @@ class _Bucket:
 
 
 class Buckets:
-    """One tenant's. Tokens are charged after the work, so they can be overdrawn; the debt is waited out."""
+    """One tenant's two buckets. Tokens are charged after the work, so their bucket can be overdrawn."""
 
     def __init__(self) -> None:
         self._requests, self._tokens = _Bucket(), _Bucket()
@@ -45,7 +45,7 @@ class Buckets:
         self._knows_quota = False
 
     def set_quota(self, quota: Quota, now: float) -> None:
-        """Charges that came before the first quota drain at its rate, from when they began."""
+        """Set the limits. The first call also drains earlier charges, for the time since they began."""
         self._drain(now)
         self._requests.limit, self._tokens.limit = quota.requests_per_minute, quota.tokens_per_minute
         if not self._knows_quota:
@@ -54,30 +54,28 @@ class Buckets:
 
     def admit(self, quota: Quota, now: float, *, take: bool = True) -> RateDecision:
         self.set_quota(quota, now)
-        for_requests_s = self._requests.seconds_until_one_is_left()
-        for_tokens_s = self._tokens.seconds_until_one_is_left()
+        requests_s = self._requests.seconds_until_one_is_left()
+        tokens_s = self._tokens.seconds_until_one_is_left()
         exceeded: Literal["requests", "tokens"] | None = None
-        if for_requests_s or for_tokens_s:
-            exceeded = "requests" if for_requests_s >= for_tokens_s else "tokens"
+        if requests_s or tokens_s:
+            exceeded = "requests" if requests_s >= tokens_s else "tokens"
         elif take:
             self._requests.spent += 1
-        return RateDecision(
-            exceeded, max(for_requests_s, for_tokens_s), self._requests.spent, self._tokens.spent
-        )
+        return RateDecision(exceeded, max(requests_s, tokens_s), self._requests.spent, self._tokens.spent)
 
     def charge(self, tokens: int, now: float) -> None:
         self._drain(now)
         self._tokens.spent += tokens
 
-    def follow(self, decision: RateDecision, now: float) -> None:
-        """Become a copy of the buckets that gave `decision`."""
+    def copy_from(self, decision: RateDecision, now: float) -> None:
+        """Take over the levels of the buckets that made `decision`."""
         self._requests.spent, self._tokens.spent = decision.spent_requests, decision.spent_tokens
         self._updated = now
 
     def _drain(self, now: float) -> None:
         if self._updated is None:
             self._updated = now
-        if self._knows_quota:  # until then, having no limit does not mean unlimited
+        if self._knows_quota:  # before that, a limit of None means unknown, not unlimited
             self._requests.drain(now - self._updated)
             self._tokens.drain(now - self._updated)
             self._updated = now

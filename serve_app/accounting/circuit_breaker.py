@@ -10,11 +10,11 @@ from serve_app.accounting.ledger import LedgerClient
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-_PATIENT_S = 5.0
+_BACKGROUND_TIMEOUT_S = 5.0
 
 
 class LedgerDown(Exception):
-    pass
+    """The ledger failed or did not answer in time."""
 
 
 class LedgerCircuitBreaker:
@@ -27,6 +27,7 @@ class LedgerCircuitBreaker:
         self.up = True
 
     async def call_if_up(self, call: Callable[[LedgerClient], Awaitable[Result]]) -> Result:
+        """Call on behalf of a request: fail at once if the ledger is down. Raises LedgerDown."""
         if not self.up:
             raise LedgerDown
         return await self.call(call, self.max_wait_s)
@@ -34,13 +35,14 @@ class LedgerCircuitBreaker:
     async def call(
         self, call: Callable[[LedgerClient], Awaitable[Result]], timeout_s: float | None = None
     ) -> Result:
+        """Call even if the ledger is down, and note whether it answered. Raises LedgerDown."""
         try:
-            async with asyncio.timeout(timeout_s or _PATIENT_S):
+            async with asyncio.timeout(timeout_s or _BACKGROUND_TIMEOUT_S):
                 result = await call(self._ledger)
         except (Exception, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-                raise  # aimed at the caller, not passed on from a call that was cancelled far away
+                raise  # this task was cancelled, rather than the remote call
             self.mark_down(type(error).__name__)
             raise LedgerDown from error
         if not self.up:

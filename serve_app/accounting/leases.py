@@ -18,77 +18,78 @@ class Lease:
 
 
 @dataclass(slots=True)
-class _Line:
+class _TenantQueue:
     limit: int
     held: int = 0
     waiting: list[Lease] = field(default_factory=list)
 
 
 class Leases:
-    """One replica's. Freed slots go back to the ledger, since another replica may have waited longer."""
+    """One replica's leases. Freed slots return to the ledger, since another replica may be next in line."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, _Line] = {}
+        self._queues: dict[str, _TenantQueue] = {}
 
     def request(self, share: Share, choices: int) -> Lease | None:
-        """None if the tenant has no limit. Raises Overloaded."""
+        """Queue a request for slots. Returns None if the tenant has no limit. Raises Overloaded."""
         if share.max_slots is None:
             return None
-        line = self._lines.get(share.tenant) or _Line(share.max_slots)
-        if len(line.waiting) >= MAX_WAITING_PER_TENANT:
+        queue = self._queues.get(share.tenant) or _TenantQueue(share.max_slots)
+        if len(queue.waiting) >= MAX_WAITING_PER_TENANT:
             raise Overloaded("tenant")
-        wanted = line.held + sum(each.slots for each in line.waiting) + min(choices, share.max_slots)
-        # One within its limit should wait only for the ledger's word, so it has room that no backlog can
-        # take. That is bounded too, since the tenant's slots may be in use on other replicas.
+        wanted = queue.held + sum(each.slots for each in queue.waiting) + min(choices, share.max_slots)
+        # A request within its tenant's limit gets extra room, so that other tenants' backlogs cannot shut it
+        # out. That room is bounded too, since the tenant's slots may be in use on other replicas.
         room = 2 * MAX_WAITING if wanted <= share.max_slots else MAX_WAITING
         if sum(self.waiting().values()) >= room:
             raise Overloaded("replica")
-        self._lines[share.tenant] = line
-        line.limit = share.max_slots
+        self._queues[share.tenant] = queue
+        queue.limit = share.max_slots
         lease = Lease(share.tenant, choices, time.time(), asyncio.get_running_loop().create_future())
-        line.waiting.append(lease)
+        queue.waiting.append(lease)
         return lease
 
     def release(self, lease: Lease) -> None:
-        line = self._lines[lease.tenant]
+        queue = self._queues[lease.tenant]
         if lease.granted.done():
-            line.held -= lease.slots
+            queue.held -= lease.slots
         else:
-            line.waiting.remove(lease)
-        if not line.held and not line.waiting:
-            del self._lines[lease.tenant]
+            queue.waiting.remove(lease)
+        if not queue.held and not queue.waiting:
+            del self._queues[lease.tenant]
 
     def waiting(self) -> dict[str, int]:
-        return {tenant: len(line.waiting) for tenant, line in self._lines.items() if line.waiting}
+        return {tenant: len(queue.waiting) for tenant, queue in self._queues.items() if queue.waiting}
 
     def demands(self) -> dict[str, SlotDemand]:
         return {
             tenant: SlotDemand(
-                line.limit,
-                line.held,
+                queue.limit,
+                queue.held,
                 tuple(
-                    (each.arrival, min(each.slots, line.limit)) for each in islice(line.waiting, line.limit)
+                    (each.arrival, min(each.slots, queue.limit))
+                    for each in islice(queue.waiting, queue.limit)
                 ),
             )
-            for tenant, line in self._lines.items()
+            for tenant, queue in self._queues.items()
         }
 
     def grant(self, allowed: dict[str, int], asked: dict[str, SlotDemand]) -> None:
-        """Apply the ledger's answer to `asked`. What was released meanwhile is not lent out again."""
+        """Apply the ledger's answer to `asked`. Slots released since then wait for the next answer."""
         for tenant, slots in allowed.items():
-            if tenant in self._lines and tenant in asked:
-                self._admit(self._lines[tenant], slots - asked[tenant].held)
+            if tenant in self._queues and tenant in asked:
+                self._admit(self._queues[tenant], slots - asked[tenant].held)
 
-    def grant_alone(self) -> None:
-        """Without the ledger, each replica holds to the limit by itself."""
-        for line in self._lines.values():
-            self._admit(line, line.limit - line.held)
+    def grant_locally(self) -> None:
+        """While the ledger is down, apply each limit to this replica alone."""
+        for queue in self._queues.values():
+            self._admit(queue, queue.limit - queue.held)
 
     @staticmethod
-    def _admit(line: _Line, free: int) -> None:
-        while line.waiting and (slots := min(line.waiting[0].slots, line.limit)) <= free:
-            lease = line.waiting.pop(0)
+    def _admit(queue: _TenantQueue, free: int) -> None:
+        while queue.waiting and (slots := min(queue.waiting[0].slots, queue.limit)) <= free:
+            lease = queue.waiting.pop(0)
             lease.slots = slots
-            line.held += slots
+            queue.held += slots
             free -= slots
             lease.granted.set_result(None)

@@ -8,9 +8,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, get_args
+from typing import Protocol
 
-from model_runtime.request import StopReason
+from serve_app.accounting import series
 from serve_app.accounting.buckets import Buckets, Quota, RateDecision
 from serve_app.accounting.reports import (
     IngressState,
@@ -20,19 +20,16 @@ from serve_app.accounting.reports import (
     ReportReply,
     SlotDemand,
 )
-from serve_app.observability import metrics
 from serve_app.observability.exposition import Exposition
-from serve_app.observability.metrics import Counts, Labels, Metric
+from serve_app.observability.metrics import Counts
 
 SILENCE_S = 6.0  # after which a source counts as gone
-_WARM_UP_S = 3.0
-_REMEMBER_S = 3600.0  # for which a silent source's numbers are kept, in case it was only cut off
-_FEW_TENANTS = 100  # up to which histograms, being large, also start at zero
-_TENANT_REJECTIONS = ("invalid", "request_quota", "token_quota", "tenant_queue", "overloaded", "unavailable")
+_WARM_UP_S = 3.0  # by when every live source has reported to a new ledger
+_REMEMBER_S = 3600.0  # how long a silent source's report numbers are kept, in case it returns
 
 
 class LedgerClient(Protocol):
-    """The ledger, near or far. Any exception means that it is down."""
+    """The ledger, in this process or behind a Ray handle. Any exception means that it is down."""
 
     async def admit(self, tenant: str, quota: Quota) -> RateDecision: ...
 
@@ -45,7 +42,9 @@ class LedgerClient(Protocol):
 
 @dataclass(slots=True)
 class _Source:
-    heard: float = 0.0
+    """What one replica or ingress last reported."""
+
+    seen_at: float = 0.0
     report_number: int = 0
     increments_number: int = 0
     state: ReplicaState | IngressState | None = None
@@ -76,7 +75,7 @@ class Ledger:
         now = self._clock()
         if report.source not in self._sources:
             self._sources = {
-                name: old for name, old in self._sources.items() if now - old.heard < _REMEMBER_S
+                name: old for name, old in self._sources.items() if now - old.seen_at < _REMEMBER_S
             }
         source = self._sources.setdefault(report.source, _Source())
         if report.increments.number > source.increments_number:
@@ -85,11 +84,12 @@ class Ledger:
             for tenant, tokens in report.increments.charges.items():
                 self._buckets[tenant].charge(tokens, now)
         if report.number > source.report_number:
-            source.heard, source.report_number = now, report.number
+            source.seen_at, source.report_number = now, report.number
             source.state, source.demands = report.state, report.demands
             source.slots = {tenant: self._grant(source, tenant) for tenant in report.demands}
             if isinstance(report.state, IngressState) and report.state.tenants_by_model is not None:
-                self._start_series(report.state.tenants_by_model)
+                self._tenants_by_model = report.state.tenants_by_model
+                series.start_at_zero(self._counts, self._tenants_by_model)
                 for tenant, quota in report.state.quotas.items():
                     self._buckets[tenant].set_quota(quota, now)
         return ReportReply(self._id, source.slots)
@@ -98,11 +98,13 @@ class Ledger:
         return ReplicaOverview(self._replicas(), self._clock() - self._started >= _WARM_UP_S)
 
     async def metrics(self) -> bytes:
-        return await self._exposition.render(self._counts.series | self._gauges().series)
+        ingresses = [source.state for source in self._live() if isinstance(source.state, IngressState)]
+        gauges = series.gauges(self._replicas(), ingresses, self._tenants_by_model)
+        return await self._exposition.render(self._counts.series | gauges.series)
 
     def _live(self) -> list[_Source]:
         since = self._clock() - SILENCE_S
-        return [source for source in self._sources.values() if source.state and source.heard > since]
+        return [source for source in self._sources.values() if source.state and source.seen_at > since]
 
     def _replicas(self) -> tuple[ReplicaState, ...]:
         return tuple(source.state for source in self._live() if isinstance(source.state, ReplicaState))
@@ -110,7 +112,7 @@ class Ledger:
     def _grant(self, asking: _Source, tenant: str) -> int:
         """How many slots `asking` may hold. Free ones go to the oldest requests, wherever those wait."""
         demand = asking.demands[tenant]
-        line = [(arrival, slots, True) for arrival, slots in demand.waiting]
+        queue = [(arrival, slots, True) for arrival, slots in demand.waiting]
         free = demand.limit - demand.held
         for other in self._live():
             if other is not asking and tenant in other.demands:
@@ -119,63 +121,11 @@ class Ledger:
                 for arrival, slots in other.demands[tenant].waiting:
                     granted -= slots
                     if granted < 0:
-                        line.append((arrival, slots, False))
+                        queue.append((arrival, slots, False))
         allowed = demand.held
-        for _, slots, own in sorted(line):
+        for _, slots, own in sorted(queue):
             free -= slots
             if free < 0:
                 break
             allowed += slots if own else 0
         return allowed
-
-    def _start_series(self, tenants_by_model: dict[str, tuple[str, ...]]) -> None:
-        """`increase()` misses the first count of a series that did not exist at zero."""
-        self._tenants_by_model = tenants_by_model
-        touch = self._counts.touch
-        few = sum(map(len, tenants_by_model.values())) <= _FEW_TENANTS
-        endings: list[tuple[Metric, Labels]] = [
-            *((metrics.REQUESTS, (reason,)) for reason in get_args(StopReason)),
-            *((metrics.REJECTED, (reason,)) for reason in _TENANT_REJECTIONS),
-            *((metrics.TOKENS, (kind,)) for kind in ("prompt", "cached", "output")),
-            (metrics.SHIFTS, ()),
-            (metrics.SHIFT_LOOPS, ()),
-            *((metric, ()) for metric in metrics.METRICS if metric.kind == "histogram" and few),
-        ]
-        touch(metrics.REJECTED, ("", "", "unauthorized"))
-        for model, tenants in tenants_by_model.items():
-            for metric in (metrics.PREEMPTIONS, metrics.FAILOVERS, metrics.SAMPLER_FAULTS):
-                touch(metric, (model,))
-            for tenant in tenants:
-                for metric, ending in endings:
-                    touch(metric, (model, tenant, *ending))
-
-    def _gauges(self) -> Counts:
-        gauges = Counts()
-
-        def add(metric: Metric, labels: Labels, amount: float = 0) -> None:
-            gauges.touch(metric, labels)[0] += amount
-
-        ingresses = [source.state for source in self._live() if isinstance(source.state, IngressState)]
-        add(metrics.FILE_OK, (), all(ingress.tenants_file_ok for ingress in ingresses))
-        for model, tenants in self._tenants_by_model.items():
-            add(metrics.REPLICAS, (model,))
-            for tenant in tenants:
-                add(metrics.WAITING, (model, tenant))
-                add(metrics.TENANT_SLOTS, (model, tenant))
-        for state in self._replicas():
-            model, replica = state.model, (state.model, state.replica)
-            add(metrics.REPLICAS, (model,), 1)
-            add(metrics.STEP_AGE, replica, state.step_age_s)
-            for tenant, requests in state.waiting.items():
-                add(metrics.WAITING, (model, tenant), requests)
-            if not state.num_slots:
-                continue
-            add(metrics.SLOTS, (*replica, "idle"), state.num_slots - state.busy_slots)
-            for phase in ("prefill", "decode"):
-                add(metrics.SLOTS, (*replica, phase), sum(slot.state == phase for slot in state.slots))
-            for slot in state.slots:
-                add(metrics.TENANT_SLOTS, (model, slot.tenant), 1)
-            add(metrics.KV_BLOCKS, (*replica, "free"), state.free_blocks)
-            add(metrics.KV_BLOCKS, (*replica, "cached"), state.cached_blocks)
-            add(metrics.KV_BLOCKS, (*replica, "used"), state.used_blocks)
-        return gauges

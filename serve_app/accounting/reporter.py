@@ -26,43 +26,46 @@ SOON_S = 0.25  # the least time between reports that nobody waits for
 
 
 class ReportSource(Protocol):
-    """What a Reporter reports on."""
+    """A replica or an ingress, as its Reporter sees it."""
 
-    def current_state(self) -> tuple[ReplicaState | IngressState, dict[str, SlotDemand]]: ...
+    def current_state(self) -> tuple[ReplicaState | IngressState, dict[str, SlotDemand]]:
+        """The state for the next report, and the slots that are held and wanted, by tenant."""
 
-    def on_reply(self, reply: ReportReply) -> None: ...
+    def on_reply(self, reply: ReportReply) -> None:
+        """Act on the ledger's answer. By default, do nothing."""
+        return None
 
 
 class Reporter:
-    """One report is under way at a time. What the ledger has not acknowledged waits here, summed up."""
+    """Sends one report at a time, and keeps its counts and charges until the ledger acknowledges them."""
 
-    def __init__(self, breaker: LedgerCircuitBreaker, subject: ReportSource) -> None:
-        self._breaker, self._subject = breaker, subject
-        self._source = secrets.token_hex(8)
+    def __init__(self, breaker: LedgerCircuitBreaker, source: ReportSource) -> None:
+        self.breaker, self._source = breaker, source
+        self._source_id = secrets.token_hex(8)
         self._number = 0
-        self._gathering = Increments(1)
+        self._pending = Increments(1)
         self._unacknowledged: Increments | None = None
         self._due = asyncio.Event()
         self._timer: asyncio.Handle | None = None
-        self._planned = 0.0  # uvloop's handle for a time that has passed does not tell it
+        self._planned = 0.0  # the timer's time, which uvloop's handle lacks if it was already past
         self._last_sent = 0.0
         self._next_delivery = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def counts(self) -> Counts:
-        return self._gathering.counts
+        return self._pending.counts
 
     @property
     def charges(self) -> Counter[str]:
-        return self._gathering.charges
+        return self._pending.charges
 
     @property
     def overdue(self) -> bool:
         """The ledger is down, or has left a report unanswered for longer than a request should wait."""
         silent_s = asyncio.get_running_loop().time() - self._last_sent
-        return not self._breaker.up or (
-            self._unacknowledged is not None and silent_s >= self._breaker.max_wait_s
+        return not self.breaker.up or (
+            self._unacknowledged is not None and silent_s >= self.breaker.max_wait_s
         )
 
     def start(self) -> None:
@@ -72,7 +75,7 @@ class Reporter:
     def report_soon(self, gap_s: float = SOON_S) -> None:
         """Report once `gap_s` have passed since the last report, unless one is planned sooner."""
         loop = asyncio.get_running_loop()
-        when = self._last_sent + (gap_s if self._breaker.up else max(gap_s, SOON_S))
+        when = self._last_sent + (gap_s if self.breaker.up else max(gap_s, SOON_S))
         if self._timer is None or when < self._planned:
             if self._timer:
                 self._timer.cancel()
@@ -80,13 +83,13 @@ class Reporter:
 
     async def flush(self) -> None:
         """Wait, briefly at most, until the ledger has all that was gathered so far."""
-        if self._breaker.up:
+        if self.breaker.up:
             self.report_soon(0)
             try:
-                async with asyncio.timeout(self._breaker.max_wait_s):
+                async with asyncio.timeout(self.breaker.max_wait_s):
                     await self._next_delivery.wait()
             except TimeoutError:
-                self._breaker.mark_down("TimeoutError")
+                self.breaker.mark_down("TimeoutError")
 
     async def close(self) -> None:
         """Send the last counts, and take this source's gauges away."""
@@ -95,7 +98,7 @@ class Reporter:
         self._task.cancel()
         await asyncio.wait([self._task])
         with contextlib.suppress(LedgerDown, TimeoutError):
-            async with asyncio.timeout(2 * self._breaker.max_wait_s):
+            async with asyncio.timeout(2 * self.breaker.max_wait_s):
                 await self._send(leaving=True)
 
     async def _run(self) -> None:
@@ -118,15 +121,17 @@ class Reporter:
 
     async def _send(self, *, leaving: bool) -> None:
         if self._unacknowledged:
-            await self._exchange(leaving)
-        await self._exchange(leaving)
+            await self._send_one(leaving)
+        await self._send_one(leaving)
 
-    async def _exchange(self, leaving: bool) -> None:
-        state, demands = self._subject.current_state()
+    async def _send_one(self, leaving: bool) -> None:
+        state, demands = self._source.current_state()
         if self._unacknowledged is None:
-            self._unacknowledged, self._gathering = self._gathering, Increments(self._gathering.number + 1)
+            self._unacknowledged, self._pending = self._pending, Increments(self._pending.number + 1)
         self._number += 1
-        report = Report(self._source, self._number, self._unacknowledged, None if leaving else state, demands)
-        reply = await self._breaker.call(lambda ledger: ledger.report(report))
+        report = Report(
+            self._source_id, self._number, self._unacknowledged, None if leaving else state, demands
+        )
+        reply = await self.breaker.call(lambda ledger: ledger.report(report))
         self._unacknowledged = None
-        self._subject.on_reply(reply)
+        self._source.on_reply(reply)

@@ -42,7 +42,7 @@ class SlotDemand:
 
 @dataclass(slots=True)
 class Increments:
-    """What happened since the previous number. It is sent until acknowledged, and applied once."""
+    """New counts and charges. They are resent until acknowledged; by `number` the ledger adds them once."""
 
     number: int
     counts: Counts = field(default_factory=Counts)
@@ -52,7 +52,7 @@ class Increments:
 @dataclass(frozen=True, slots=True)
 class Report:
     source: str
-    number: int  # tells a report that was overtaken on its way
+    number: int  # lets the ledger ignore a report that arrives after a newer one
     increments: Increments
     state: ReplicaState | IngressState | None  # None: the source is leaving
     demands: dict[str, SlotDemand]  # by tenant

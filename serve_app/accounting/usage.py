@@ -1,4 +1,4 @@
-"""What a request used, and the one record that says so."""
+"""Count what a request used, and write its usage record."""
 
 import json
 import logging
@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 records = logging.getLogger(USAGE_LOGGER)
 
 VERSION = 1
-_BY_GRAVITY = get_args(StopReason)
+_BY_SEVERITY = get_args(StopReason)
 
 
 @dataclass(frozen=True, slots=True)
 class MeteredShare(Share):
-    """Of a tenant with a token quota. Its answers end only once the ledger has their charge."""
+    """The share of a tenant with a token quota, whose responses end only once the ledger has the charge."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -72,7 +72,7 @@ class UsageCounter:
     failovers: int = 0
     tokens: dict[int, int] = field(default_factory=dict)  # by choice
     finishes: dict[int, Finish] = field(default_factory=dict)
-    # On the first replica to answer. What a later one finds in its cache only shortens a replay.
+    # As the first replica to answer found them. Cache hits after a failover do not change the bill.
     cached_tokens: int | None = None
 
     def add(self, batch: Iterable[Delta]) -> None:
@@ -100,10 +100,10 @@ class UsageCounter:
         cut_short: StopReason | None = None,
         duration_s: float | None = None,
     ) -> Usage:
-        """The prompt counts once, however many choices share it; the gravest stop reason stands for all."""
+        """Sum up the choices. Their prompt counts once, and the most severe stop reason stands for all."""
         finishes = [finish for _, finish in sorted(self.finishes.items())]
         cached = min(self.cached_tokens or 0, len(request.prompt))
-        computed = len(request.prompt) - cached  # if there is output, whichever replica read the prompt
+        computed = len(request.prompt) - cached  # any output means that the whole prompt was read
         if not self.output_tokens:
             computed = min(computed, sum(finish.work.prompt_tokens for finish in finishes))
         return Usage(
@@ -116,7 +116,7 @@ class UsageCounter:
             prompt_tokens=computed,
             cached_tokens=cached,
             output_tokens=self.output_tokens,
-            stop_reason=cut_short or max((finish.reason for finish in finishes), key=_BY_GRAVITY.index),
+            stop_reason=cut_short or max((finish.reason for finish in finishes), key=_BY_SEVERITY.index),
             shifts=sum(finish.shifts for finish in finishes),
             failovers=self.failovers,
             duration_s=duration_s,
@@ -146,7 +146,7 @@ class UsageLog:
         self._reporter.report_soon()
 
     def _append(self, line: bytes) -> None:
-        """One appending write, so processes can share the file; opened anew, so it can be rotated."""
+        """A single write lets processes share the file, and opening it each time lets it be rotated."""
         if self._path:
             descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
             try:

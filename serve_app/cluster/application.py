@@ -56,7 +56,7 @@ def compose(config: ServerConfig, target: DeployTarget) -> Any:
     options = _common(config, target) | {
         "graceful_shutdown_timeout_s": longest.request_timeout + _DRAIN_MARGIN_S
     }
-    options |= _scale(
+    options |= _scaling(
         config.ingress_replicas, longest, target_ongoing_requests=config.ingress_target_requests
     )
     ingress = ListeningIngress if target.embedded else serve.ingress()(Ingress)
@@ -64,7 +64,7 @@ def compose(config: ServerConfig, target: DeployTarget) -> Any:
 
 
 def deployment_name(model: ModelConfig) -> str:
-    """Ray uses it in file names and actor names, so other characters give way to a checksum."""
+    """A name that is safe in Ray's file and actor names. A checksum keeps altered names distinct."""
     plain = re.sub(r"[^A-Za-z0-9_.-]", "-", model.name)[:80]
     return f"model-{plain}" if plain == model.name else f"model-{plain}-{zlib.crc32(model.name.encode()):08x}"
 
@@ -84,7 +84,7 @@ def _common(config: ServerConfig, target: DeployTarget, **resources: float) -> d
         "max_ongoing_requests": _NO_LIMIT,
         "health_check_period_s": _HEALTH_PERIOD_S,
         "graceful_shutdown_wait_loop_s": 0.5,
-        # Embedded, somebody waits for the answer, and a second try would give the same one.
+        # In embedded mode a user is watching the start, and a second try would fail in the same way.
         "max_constructor_retry_count": 1 if target.embedded else 3,
         "logging_config": {"enable_access_log": False, "log_level": "INFO" if config.verbose else "WARNING"},
     }
@@ -97,7 +97,7 @@ def _model(config: ServerConfig, model: ModelConfig, target: DeployTarget) -> An
     options = _common(config, target, **resources)
     if not target.embedded and not uses_gpu(model, target) and model.threads is None:
         options["max_replicas_per_node"] = 1  # it takes every core there
-    options |= _scale(
+    options |= _scaling(
         model.replicas, model, policy=AutoscalingPolicy(policy_function=scaling.replicas_for_demand)
     )
     return serve.deployment(
@@ -113,7 +113,7 @@ def _model(config: ServerConfig, model: ModelConfig, target: DeployTarget) -> An
     )
 
 
-def _scale(replicas: Replicas, pace: ModelConfig, **policy: object) -> dict[str, Any]:
+def _scaling(replicas: Replicas, delays: ModelConfig, **policy: object) -> dict[str, Any]:
     if replicas.min == replicas.max:
         return {"num_replicas": replicas.min}
     autoscaling = {
@@ -121,8 +121,8 @@ def _scale(replicas: Replicas, pace: ModelConfig, **policy: object) -> dict[str,
         "max_replicas": replicas.max,
         # Also with a minimum of zero: a model that cannot load then fails the start, not the first request.
         "initial_replicas": max(1, replicas.min),
-        "upscale_delay_s": pace.upscale_delay,
-        "downscale_delay_s": pace.downscale_delay,
+        "upscale_delay_s": delays.upscale_delay,
+        "downscale_delay_s": delays.downscale_delay,
         "metrics_interval_s": scaling.SAMPLE_INTERVAL_S,
         "look_back_period_s": 3 * scaling.SAMPLE_INTERVAL_S,
     }

@@ -1,4 +1,4 @@
-"""Log lines and progress, from the deployments to whoever watches.
+"""Log lines and progress, from the deployments to the terminal.
 
 Embedded Ray runs no log monitor, which polls files ten times a second. Deployments write JSON lines
 to a Unix socket of the CLI instead. On a cluster they write to stderr, which Ray collects.
@@ -32,7 +32,7 @@ class Display(Protocol):
 
 
 class Console:
-    """A deployment's end. It never blocks: a terminal that has stopped reading must not stop the model."""
+    """The sender, in a deployment. It never blocks, so a stuck terminal cannot stop the model."""
 
     def __init__(self, address: Path | None, *, verbose: bool) -> None:
         """Send this process's log to the socket at `address`, or else to the real stderr."""
@@ -53,11 +53,8 @@ class Console:
 
     def progress(self, model: str, activity: str, done: int, total: int) -> None:
         last_activity, last_time = self._last_progress
-        if (
-            activity == last_activity
-            and done != total
-            and time.monotonic() - last_time < _PROGRESS_INTERVAL_S
-        ):
+        too_soon = time.monotonic() - last_time < _PROGRESS_INTERVAL_S
+        if too_soon and activity == last_activity and done != total:
             return
         self._last_progress = (activity, time.monotonic())
         if self._socket:
@@ -75,7 +72,7 @@ class Console:
 
 @contextlib.contextmanager
 def listen(address: Path, display: Display) -> Iterator[None]:
-    """The CLI's end."""
+    """In the CLI: show on `display` what the deployments send to `address`."""
 
     class Reader(socketserver.StreamRequestHandler):
         def handle(self) -> None:

@@ -1,7 +1,4 @@
-"""Whether Ray has sent a call to a replica yet: what the router knows, and the caller needs.
-
-A response tells only when a replica has accepted the call, which a frozen or vanished one never does.
-"""
+"""Lets the router tell a caller when its call was sent, so that the caller can time a silent replica."""
 
 import time
 from collections.abc import Callable
@@ -9,24 +6,24 @@ from contextvars import Context, ContextVar
 
 
 class Dispatch:
-    """One call's. Ray may take a call back from a replica that it finds dead, and send it again."""
+    """The state of one call. It can wait more than once, since Ray reroutes calls from a dead replica."""
 
     def __init__(self) -> None:
         self.sent_at: float | None = None  # on the monotonic clock; None while it waits for a replica
-        self.distrust_replica: Callable[[], None] = lambda: None
+        self.mark_unavailable: Callable[[], None] = lambda: None
 
     def waiting(self) -> None:
         self.sent_at = None
 
-    def sent(self, distrust_replica: Callable[[], None]) -> None:
-        self.sent_at, self.distrust_replica = time.monotonic(), distrust_replica
+    def sent(self, mark_unavailable: Callable[[], None]) -> None:
+        self.sent_at, self.mark_unavailable = time.monotonic(), mark_unavailable
 
     @property
     def age_s(self) -> float:
         return 0.0 if self.sent_at is None else time.monotonic() - self.sent_at
 
     def context(self) -> Context:
-        """To make the call in. The task in which Ray routes it inherits the context."""
+        """The context to make the call in. Ray's routing task inherits it, and so finds this object."""
         context = Context()
         context.run(_current.set, self)
         return context
@@ -36,5 +33,5 @@ _current: ContextVar[Dispatch] = ContextVar("dispatch")
 
 
 def current_dispatch() -> Dispatch:
-    """That of the call which is being routed, or a spare one if nobody follows the call."""
+    """The state of the call that is being routed, or a throwaway if its caller tracks none."""
     return _current.get(None) or Dispatch()

@@ -13,12 +13,12 @@ from collections.abc import Callable
 
 import ray
 from ray import serve
-from ray.serve.api import RunTarget
-from ray.serve.context import _get_global_client
 
 from model_runtime.options import StartError
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
-from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, DeployTarget, start_failure
+from serve_app.cluster.embedded import ray_internals
+from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, DeployTarget
+from serve_app.cluster.start_errors import start_failure
 from serve_app.config.server import ServerConfig
 from serve_app.config.sources import listening_on
 
@@ -36,7 +36,7 @@ def deploy_embedded(config: ServerConfig, target: DeployTarget, check: Callable[
 
 
 def stop_embedded() -> None:
-    """Let open requests end, briefly. Ray itself is ended by its owner."""
+    """Give open requests a moment to end. The caller then ends Ray itself."""
 
     async def stop() -> None:
         with contextlib.suppress(Exception):  # whatever state the ingress is in, the stop goes on
@@ -59,8 +59,8 @@ def deploy_to_cluster(config: ServerConfig) -> tuple[ServerConfig, list[str]]:
     except Exception as error:  # Ray raises a different type for each kind of address
         cause = str(error).strip().split("\n")[0]
         raise StartError(f"cannot reach a Ray cluster at {config.ray_address}: {cause}") from None
-    if client := _get_global_client(raise_if_no_controller_running=False):
-        config = listening_on(config, client.http_config.host, client.http_config.port)
+    if address := ray_internals.serve_http_address():
+        config = listening_on(config, *address)
     else:
         http_options = {"host": config.host, "port": config.port}
         serve.start("EveryNode", http_options=http_options, logging_config=_serve_logging(config))
@@ -87,10 +87,8 @@ def _check_gpus(config: ServerConfig, target: DeployTarget) -> None:
 
 def _deploy(config: ServerConfig, target: DeployTarget, check: Callable[[], None]) -> list[str]:
     with warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", DeprecationWarning
-        )  # `metrics_interval_s`, which has no successor yet
-        run_target = RunTarget(compose(config, target), name=APPLICATION, route_prefix="/")
+        warnings.simplefilter("ignore", DeprecationWarning)  # `metrics_interval_s` has no successor yet
+        run_target = serve.RunTarget(compose(config, target), name=APPLICATION, route_prefix="/")
         serve.run_many([run_target], wait_for_applications_running=False)
     names = {deployment_name(model): model.name for model in config.models}
     failures = _wait_for_start(names, target, check)
@@ -104,7 +102,7 @@ def _deploy(config: ServerConfig, target: DeployTarget, check: Callable[[], None
 def _wait_for_start(
     models: dict[str, str], target: DeployTarget, check: Callable[[], None]
 ) -> dict[str, str]:
-    """Why each model that failed did so, by deployment. If the ingress or the ledger does: StartError."""
+    """Return the cause for each model deployment that failed. Raises StartError if any other one fails."""
     warn_once = functools.cache(logger.warning)
     while True:
         time.sleep(_POLL_S)
@@ -124,9 +122,10 @@ def _wait_for_start(
                 failures[name] = f"{models[name]}: {start_failure(deployment.message)}"
             elif deployment.status == "UPDATING":
                 starting = True
-                if "to be scheduled" in deployment.message and not target.embedded:
+                has_replica = deployment.replica_states.get("RUNNING")
+                if ray_internals.WAITS_FOR_NODE in deployment.message and not target.embedded:
                     warn_once("%s waits for a node with the resources that it asks for", name)
-                elif "failed to start" in deployment.message and deployment.replica_states.get("RUNNING"):
+                elif ray_internals.REPLICA_FAILED in deployment.message and has_replica:
                     warn_once("A replica of %s failed to start: %s", name, start_failure(deployment.message))
         if not starting or len(failures) == len(models):
             return failures

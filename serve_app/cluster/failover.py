@@ -12,21 +12,21 @@ from model_runtime.request import Delta, Finish, GenerationRequest, Resume, Stop
 from serve_app.accounting.usage import UsageCounter
 from serve_app.replica.service import Unavailable
 
-MAX_LOSSES = 2  # a request that two replicas died with may be what kills them
+MAX_LOSSES = 2  # after this many lost replicas, the request itself may be the cause
 GAVE_UP = "Two replicas failed while running this request, so it is not tried again."
 RETRY_DELAY_S = 0.25
 
 
 class ReplicaLost(RuntimeError):
-    """The replica died or stalled while it held the request."""
+    """The replica died or stalled while it on_replica the request."""
 
 
 Attempt = Callable[[GenerationRequest, UsageCounter | None], AsyncGenerator[list[Delta] | None, None]]
-"""Runs a request on one replica, given what earlier ones produced. None says only that a replica holds it."""
+"""Runs a request on one replica, given what earlier ones produced. It yields None as a heartbeat."""
 
 
 class FailoverRecorder(Protocol):
-    """What failover tells the `IngressMonitor`."""
+    """Counts failovers, and writes the usage records that no replica can. `IngressMonitor` is one."""
 
     def record_failover(self, model: str) -> None: ...
 
@@ -45,6 +45,8 @@ class _Choice:
 
 
 class _Progress:
+    """What the reader has received, from which another replica can resume the request."""
+
     def __init__(self, request: GenerationRequest) -> None:
         self._request = request
         self._prompt_scored = False
@@ -92,7 +94,7 @@ async def with_failover(
     """The replica on which a request ends writes its usage record; if there is none, `recorder` does."""
     progress = _Progress(request)
     losses = 0
-    held = answered = refused = False
+    on_replica = answered = refused = False
     reason: StopReason = "cancelled"
     error = None
     try:
@@ -100,9 +102,9 @@ async def with_failover(
             try:
                 async with aclosing(
                     attempt(progress.remainder(), progress.counter if losses else None)
-                ) as news:
-                    async for batch in news:
-                        held |= batch != []  # an empty batch may only mean that no replica is up yet
+                ) as batches:
+                    async for batch in batches:
+                        on_replica |= batch != []  # an empty batch may mean that none is up yet
                         if batch is not None:
                             progress.record(batch)
                             answered = True
@@ -111,7 +113,7 @@ async def with_failover(
             except ReplicaLost:
                 if not progress.open:
                     return
-                held = False
+                on_replica = False
                 losses += 1
                 if losses == MAX_LOSSES:
                     reason, error = "error", GAVE_UP
@@ -119,10 +121,10 @@ async def with_failover(
                 progress.counter.failovers += 1
                 recorder.record_failover(model)
             except (InvalidRequest, Overloaded, Unavailable) as refusal:
-                # Bad input keeps its status until the reader has been given another.
+                # Pass a refusal on if no replica was lost, or if it is bad input and nothing was sent yet.
                 if refused := not losses or (isinstance(refusal, InvalidRequest) and not answered):
                     raise
-                held = False
+                on_replica = False
                 if isinstance(refusal, InvalidRequest):  # the successor has a smaller window, say
                     reason, error = "error", str(refusal)
                     break
@@ -132,6 +134,6 @@ async def with_failover(
                     break
                 await asyncio.sleep(RETRY_DELAY_S)
     finally:
-        if losses and not held and not refused:
+        if losses and not on_replica and not refused:
             recorder.record_abandoned(model, request, progress.counter, reason)
     yield progress.ending(reason, error)

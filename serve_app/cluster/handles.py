@@ -1,4 +1,4 @@
-"""Ray Serve handles, behind the protocols that the routes and the accounting know."""
+"""Clients of the ledger and of the models, which call their deployments through Ray Serve handles."""
 
 import asyncio
 import contextvars
@@ -19,6 +19,7 @@ from serve_app.accounting.buckets import Quota, RateDecision
 from serve_app.accounting.reports import ReplicaOverview, Report, ReportReply
 from serve_app.accounting.usage import UsageCounter
 from serve_app.cluster.dispatch import Dispatch
+from serve_app.cluster.embedded.ray_internals import grpc_method
 from serve_app.cluster.failover import (
     GAVE_UP,
     MAX_LOSSES,
@@ -35,27 +36,16 @@ from serve_app.replica.service import EmbeddingRequest, Embeddings, Unavailable
 _FIRST_BATCH_S = 10.0  # after which a stream with no replica yet starts, so that keep-alives can flow
 
 
-def _method(handle: DeploymentHandle, name: str, *, stream: bool = False) -> DeploymentHandle:
-    """By gRPC and plain pickle, which cost a fraction of an actor call through the object store."""
-    return handle.options(
-        method_name=name,
-        stream=stream,
-        _by_reference=False,
-        request_serialization="pickle",
-        response_serialization="pickle",
-    )
-
-
 def _send(method: DeploymentHandle, *args: object, **kwargs: object) -> Any:
-    """Outside the HTTP request's context: Ray would give all its calls one id, and route by its headers."""
+    """Call in an empty context. In an HTTP request's, Ray would reuse its id and route by its headers."""
     return contextvars.Context().run(method.remote, *args, **kwargs)
 
 
 class RemoteLedger:
-    """A `LedgerClient`."""
+    """Calls the ledger deployment through a Ray Serve handle."""
 
     def __init__(self, handle: DeploymentHandle) -> None:
-        self._call = _method(handle, "call")
+        self._call = grpc_method(handle, "call")
         self._admissions = AdmissionBatcher(self._admit_all)
 
     async def admit(self, tenant: str, quota: Quota) -> RateDecision:
@@ -75,10 +65,12 @@ class RemoteLedger:
 
 
 class RemoteModel:
-    """A `ModelService` and an `EmbeddingService`; the checkpoint decides which of them the routes use."""
+    """Calls a model's replicas, with failover. The model's kind decides which methods the routes use."""
 
     def __init__(self, handle: DeploymentHandle, model: ModelConfig, recorder: FailoverRecorder) -> None:
-        self._methods = {name: _method(handle, name, stream=True) for name in ("window", "generate", "embed")}
+        self._methods = {
+            name: grpc_method(handle, name, stream=True) for name in ("window", "generate", "embed")
+        }
         self._model, self._recorder = model, recorder
         self._window = 0
 
@@ -91,7 +83,7 @@ class RemoteModel:
 
         def attempt(remainder: GenerationRequest, earlier: UsageCounter | None) -> AsyncGenerator[Any, None]:
             arguments = (remainder, stream, earlier)
-            return self._call("generate", request.deadline, arguments, keys, prompt_start=stream)
+            return self._call("generate", request.deadline, arguments, keys, begin_early=stream)
 
         return with_failover(request, attempt, self._model.name, self._recorder)
 
@@ -99,6 +91,7 @@ class RemoteModel:
         return cast(Embeddings, await self._result("embed", request))
 
     async def _result(self, method: str, *arguments: object) -> Any:
+        """Call a method that has a single result, starting again if its replica is lost."""
         deadline = time.time() + self._model.request_timeout
         for losses in range(MAX_LOSSES):
             if losses:
@@ -118,16 +111,16 @@ class RemoteModel:
         arguments: tuple[object, ...],
         keys: tuple[int, ...] = (),
         *,
-        prompt_start: bool = False,
+        begin_early: bool = False,
     ) -> AsyncGenerator[Any, None]:
-        """One replica's messages. Closing the generator cancels the call."""
+        """Yield the messages of a call to one replica. Closing the generator cancels the call."""
         while True:
-            dispatch = Dispatch()  # whose context, like that of `_send`, is not the HTTP request's
+            dispatch = Dispatch()  # its context is a fresh one, for the same reason as in `_send`
             response = dispatch.context().run(self._methods[method].remote, *arguments, prefix_keys=keys)
             first = asyncio.ensure_future(_receive(response))
             try:
                 start_by = min(deadline, time.time() + _FIRST_BATCH_S)
-                if prompt_start and not await _arrives(first, start_by, dispatch):
+                if begin_early and not await _arrives(first, start_by, dispatch):
                     yield []
                 if not await _arrives(first, deadline, dispatch):
                     raise Unavailable(f"No replica of {self._model.name} became ready in time.")
@@ -138,7 +131,7 @@ class RemoteModel:
                         async with asyncio.timeout(SILENCE_S):
                             message = await _receive(response)
                     except TimeoutError:
-                        dispatch.distrust_replica()
+                        dispatch.mark_unavailable()
                         raise ReplicaLost from None
                 return
             except ReplicaUnhealthy:
@@ -147,7 +140,7 @@ class RemoteModel:
                 raise Unavailable(f"{self._model.name} could not start; the server's log says why.") from None
             finally:
                 response.cancel()
-                # A turn later: a call that Ray has just placed can be cancelled only through its reader.
+                # Ray can cancel a call that it has just sent only through its reader, so let that run once.
                 asyncio.get_running_loop().call_soon(first.cancel)
                 first.add_done_callback(lambda task: task.cancelled() or task.exception())
 
@@ -156,12 +149,15 @@ _END = object()
 
 
 async def _arrives(message: asyncio.Future[Any], by: float, dispatch: Dispatch) -> bool:
-    """Raises ReplicaLost if a replica was sent the call and stays silent. Waiting for one is no silence."""
-    # The grace lets a replica report a request that is out of time itself, with a record.
+    """Whether `message` arrives by the Unix time `by`. Raises ReplicaLost if its replica stays silent.
+
+    Time spent waiting for a replica to start does not count as silence.
+    """
+    # Wait a second at least, so that the replica can time the request out itself and write its record.
     by = max(by, time.time() + 1.0)
     while not message.done() and (left_s := by - time.time()) > 0:
         if dispatch.age_s >= SILENCE_S:
-            dispatch.distrust_replica()
+            dispatch.mark_unavailable()
             raise ReplicaLost
         await asyncio.wait([message], timeout=min(left_s, SILENCE_S - dispatch.age_s))
     return message.done()

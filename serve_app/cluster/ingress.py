@@ -15,7 +15,8 @@ from serve_app.accounting.background import in_background
 from serve_app.accounting.ledger import Ledger
 from serve_app.cluster.console import Console
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
-from serve_app.cluster.settings import DeployTarget, bind, start_errors_as_one_line
+from serve_app.cluster.settings import DeployTarget, bind
+from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.config.server import ServerConfig
 from serve_app.http.monitor import IngressMonitor
 from serve_app.tenants.access import AccessControl
@@ -34,7 +35,7 @@ class LedgerReplica:
 
 
 class Ingress:
-    """Answers what Ray's proxy or HAProxy passes on."""
+    """Serves the HTTP requests that Ray's proxy or HAProxy passes on."""
 
     async def __init__(  # type: ignore[misc]
         self,
@@ -44,7 +45,7 @@ class Ingress:
         models: list[DeploymentHandle],
     ) -> None:
         Console(target.console, verbose=config.verbose)
-        from serve_app.http.app import create_app  # here, since the driver only names this class
+        from serve_app.http.app import create_app  # imported late: the driver does not need it
 
         with start_errors_as_one_line():
             access_control = AccessControl(
@@ -74,11 +75,11 @@ class Ingress:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the process is Ray's
+        yield  # leave the signal handlers of Ray's worker process in place
 
 
 class ListeningIngress(Ingress):
-    """Embedded mode's, which owns its port.
+    """The ingress of embedded mode, which runs its own HTTP server.
 
     Ray's proxy would add a process and a hop to each chunk. Ray's direct ingress binds without SO_REUSEADDR,
     so for a minute after a restart it finds its own port taken, and then never tries it again.
@@ -114,7 +115,7 @@ class ListeningIngress(Ingress):
             raise RuntimeError("The HTTP server has ended.")
 
     async def stop(self) -> None:
-        """Take no more requests, and hang up on those that do not end soon, so each leaves its record."""
+        """Take no more requests, and disconnect those that do not end soon, so each gets its record."""
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=_STOP_GRACE_S)
         for connection in list(self._server.server_state.connections):

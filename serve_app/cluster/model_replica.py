@@ -5,17 +5,17 @@ import gc
 import logging
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from model_runtime.models.checkpoint import resolve
-from model_runtime.models.kind import checkpoint_kind
+from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.options import StartError
 from model_runtime.request import GenerationRequest
 from model_runtime.startup.host import allowed_cores
@@ -24,45 +24,44 @@ from serve_app.accounting.usage import UsageCounter
 from serve_app.cluster import scaling
 from serve_app.cluster.console import READY, Console
 from serve_app.cluster.handles import RemoteLedger
-from serve_app.cluster.settings import DeployTarget, start_errors_as_one_line
+from serve_app.cluster.settings import DeployTarget
+from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.cluster.wire import ReplicaUnhealthy, with_heartbeat
 from serve_app.config.server import ModelConfig, ServerConfig
+from serve_app.replica.base import Replica
+from serve_app.replica.embedding import EmbeddingReplica
+from serve_app.replica.generating import GeneratingReplica
 from serve_app.replica.service import EmbeddingRequest
-
-if TYPE_CHECKING:
-    from model_runtime.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 _WATCH_INTERVAL_S = 1.0
-_EMBEDDING_SLOTS = 4  # calls in line at which an embedding replica counts as full
 
 
 class ModelReplica:
-    """Each method takes `prefix_keys` because Ray shows its router only what the call itself carries."""
+    """The methods ignore `prefix_keys`: it is for the router, which sees only a call's arguments."""
 
     async def __init__(  # type: ignore[misc]
         self, config: ServerConfig, model: ModelConfig, target: DeployTarget, ledger: DeploymentHandle
     ) -> None:
         self._model = model
         self._id: str = serve.get_replica_context().replica_id.unique_id
-        self._engine: Engine | None = None
         self._calls = 0
         self._last_used = time.monotonic()
         console = Console(target.console, verbose=config.verbose)
         with start_errors_as_one_line():
-            # Off the loop, on which Ray's controller asks how the start is going.
-            self._service = await asyncio.to_thread(self._load, config, target, RemoteLedger(ledger), console)
-        # A full collection over all that the imports left would hold up a step.
+            # Load on a thread, so that the event loop can answer Ray's controller meanwhile.
+            self._replica = await asyncio.to_thread(self._load, config, target, RemoteLedger(ledger), console)
+        # Exempt what loading left behind from garbage collection, where it would hold up a step.
         gc.collect()
         gc.freeze()
-        self._service.start()
+        self._replica.start()
         self._watcher = in_background(self._watch())
 
     def _load(
         self, config: ServerConfig, target: DeployTarget, ledger: RemoteLedger, console: Console
-    ) -> Any:
-        """The imports are here so that the driver, which only names this class, never loads PyTorch."""
+    ) -> Replica:
+        """Load the model as a `Replica` of its kind. Late imports keep PyTorch out of the driver."""
         model = self._model
         progress = partial(console.progress, model.name)
         path = resolve(model.model, model.revision, progress)
@@ -71,11 +70,10 @@ class ModelReplica:
         threads = min(model.threads or max(1, cores // (model.replicas.max if target.embedded else 1)), cores)
         kind = checkpoint_kind(path)
         model.check_kind(kind)
-        if kind == "embedding":
+        if kind is ModelKind.EMBEDDING:
             import torch
 
             from model_runtime.pooling.embedding import EmbeddingModel
-            from serve_app.replica.embedding import EmbeddingReplica
 
             on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
             if model.kernels == "gpu" and not on_gpu:
@@ -86,13 +84,12 @@ class ModelReplica:
             return EmbeddingReplica(embedder, model.name, self._id, ledger, usage_log=config.usage_log)
 
         from model_runtime.startup.build import start_engine
-        from serve_app.replica.generating import GeneratingReplica
 
-        self._engine = start_engine(replace(model.runtime_options(), threads=threads), progress)
+        engine = start_engine(replace(model.runtime_options(), threads=threads), progress)
         progress(READY, 1, 1)
-        logger.info("%s: replica %s is ready: %s", model.name, self._id, self._engine.description)
+        logger.info("%s: replica %s is ready: %s", model.name, self._id, engine.description)
         return GeneratingReplica(
-            self._engine,
+            engine,
             model.name,
             self._id,
             ledger,
@@ -103,31 +100,32 @@ class ModelReplica:
     async def generate(
         self, request: GenerationRequest, stream: bool, earlier: UsageCounter | None, prefix_keys: object
     ) -> AsyncGenerator[object, None]:
-        batches = self._service.generate(request, stream=stream, earlier=earlier)
-        # A new stream's first batch is prompt enough to show that this replica has taken it.
-        async with aclosing(self._answer(batches, greet=not stream or earlier is not None)) as messages:
+        batches = cast(GeneratingReplica, self._replica).generate(request, stream=stream, earlier=earlier)
+        # A new stream needs no acknowledgement, since its first batch comes promptly.
+        async with aclosing(self._answer(batches, acknowledge=not stream or earlier is not None)) as messages:
             async for message in messages:
                 yield message
 
     async def window(self, prefix_keys: object) -> AsyncGenerator[object, None]:
-        yield await self._service.window()
+        yield await cast(GeneratingReplica, self._replica).window()
 
     async def embed(self, request: EmbeddingRequest, prefix_keys: object) -> AsyncGenerator[object, None]:
-        async with aclosing(
-            self._answer(_once(partial(self._service.embed, request)), greet=True)
-        ) as messages:
+        async def result() -> AsyncGenerator[object, None]:
+            yield await cast(EmbeddingReplica, self._replica).embed(request)
+
+        async with aclosing(self._answer(result(), acknowledge=True)) as messages:
             async for message in messages:
                 yield message
 
     async def _answer(
-        self, results: AsyncGenerator[object, None], *, greet: bool
+        self, results: AsyncGenerator[object, None], *, acknowledge: bool
     ) -> AsyncGenerator[object, None]:
         if self._fault():
             yield ReplicaUnhealthy()
             return
         self._calls += 1
         try:
-            async with aclosing(with_heartbeat(results, greet=greet)) as messages:
+            async with aclosing(with_heartbeat(results, acknowledge=acknowledge)) as messages:
                 async for message in messages:
                     yield message
         finally:
@@ -135,15 +133,10 @@ class ModelReplica:
             self._last_used = time.monotonic()
 
     def _fault(self) -> str | None:
-        """Health follows progress: how long the queue is does not count."""
-        status = self._engine.status() if self._engine else None
-        if status and status.failure:
-            return status.failure
-        age_s = (status or self._service).step_age_s
-        return f"its work has not advanced for {age_s:.0f} s" if age_s > self._model.stall_timeout else None
+        return self._replica.fault(self._model.stall_timeout)
 
     async def _watch(self) -> None:
-        """A stalled thread cannot be stopped, nor a CUDA context repaired; ending the process does both.
+        """Exit on a fault, since a stalled thread cannot be stopped, nor a CUDA context repaired.
 
         Each ingress then sees its calls break and resumes them elsewhere, and Ray starts a replacement.
         """
@@ -157,20 +150,14 @@ class ModelReplica:
             raise RuntimeError(fault)
 
     async def record_routing_stats(self) -> dict[str, int]:
-        slots = self._engine.status().num_slots if self._engine else _EMBEDDING_SLOTS
-        return {"requests": self._calls, "slots": slots}
+        return {"requests": self._calls, "slots": self._replica.capacity}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        demand = scaling.demand(self._engine.status()) if self._engine else self._calls / _EMBEDDING_SLOTS
         in_use = self._calls or time.monotonic() - self._last_used < scaling.SAMPLE_INTERVAL_S
-        return {scaling.DEMAND: max(demand, scaling.IN_USE if in_use else 0.0)}
+        return {scaling.DEMAND: max(self._replica.demand(self._calls), scaling.IN_USE if in_use else 0.0)}
 
     async def __del__(self) -> None:
         """Ray calls this once the replica has drained, and also if its start failed."""
         if hasattr(self, "_watcher"):
             self._watcher.cancel()
-            await self._service.close()
-
-
-async def _once(call: Callable[[], Awaitable[object]]) -> AsyncGenerator[object, None]:
-    yield await call()
+            await self._replica.close()

@@ -52,10 +52,10 @@ class Placement:
         """Replicas, the best first."""
         ranked = sorted(candidates, key=lambda item: item.requests / item.slots)
         if keys and ranked:
-            home = self._home(keys, ranked)
-            if _worth_the_wait(home, idlest=ranked[0]):
-                ranked.remove(home)
-                ranked.insert(0, home)
+            preferred = self._preferred(keys, ranked)
+            if _worth_the_wait(preferred, idlest=ranked[0]):
+                ranked.remove(preferred)
+                ranked.insert(0, preferred)
         return [item.replica for item in ranked]
 
     def remember(self, keys: Sequence[int], replica: str) -> None:
@@ -65,17 +65,17 @@ class Placement:
         while len(self._holders) > REMEMBERED_PREFIXES:
             self._holders.popitem(last=False)
 
-    def _home(self, keys: Sequence[int], candidates: Sequence[Candidate]) -> Candidate:
+    def _preferred(self, keys: Sequence[int], candidates: Sequence[Candidate]) -> Candidate:
         by_name = {item.replica: item for item in candidates}
         for key in reversed(keys):
             if holder := by_name.get(self._holders.get(key, "")):
                 return holder
-        # Rendezvous hashing: ingresses that have not seen this prefix agree on its home without talking.
+        # Rendezvous hashing: ingresses that have not seen this prefix agree on its replica without talking.
         return max(candidates, key=lambda item: _digest(keys[0], item.replica))
 
 
-def _worth_the_wait(home: Candidate, idlest: Candidate) -> bool:
-    """A cache hit never justifies queueing beside a free slot, nor a much larger batch."""
-    if home.requests >= home.slots and idlest.requests < idlest.slots:
+def _worth_the_wait(preferred: Candidate, idlest: Candidate) -> bool:
+    """Give up a cache hit rather than queue while another replica has room, or join a far larger batch."""
+    if preferred.requests >= preferred.slots and idlest.requests < idlest.slots:
         return False
-    return home.requests - idlest.requests <= max(1, home.slots // 4)
+    return preferred.requests - idlest.requests <= max(1, preferred.slots // 4)

@@ -1,4 +1,4 @@
-"""`Placement` as a Ray Serve request router. Ray ships this module by value, so it holds little."""
+"""`Placement` as a Ray Serve request router. Ray pickles this module by value, so keep it small."""
 
 from functools import partial
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from ray.serve.request_router import FIFOMixin, PendingRequest, RequestRouter, RunningReplica
 
 from serve_app.cluster.dispatch import current_dispatch
+from serve_app.cluster.embedded.ray_internals import RoutingHooks
 from serve_app.cluster.placement import Candidate, Placement
 
 
-class PrefixRouter(FIFOMixin, RequestRouter):  # type: ignore[misc]
-    """Calls pass their `prefix_keys` by keyword; replicas give `record_routing_stats`."""
+class PrefixRouter(RoutingHooks, FIFOMixin, RequestRouter):  # type: ignore[misc]
+    """Routes by a call's `prefix_keys` argument and each replica's `record_routing_stats`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,18 +31,16 @@ class PrefixRouter(FIFOMixin, RequestRouter):  # type: ignore[misc]
     def on_request_routed(self, pending_request: PendingRequest, replica_id: Any, result: Any) -> None:
         self._placement.remember(pending_request.kwargs.get("prefix_keys", ()), replica_id.unique_id)
 
-    async def _choose_replica_for_request(self, *args: Any, **kwargs: Any) -> RunningReplica:
-        """Ray sends the call as soon as this returns. Its public hook waits for the replica's answer."""
-        dispatch = current_dispatch()
-        dispatch.waiting()
-        replica = await super()._choose_replica_for_request(*args, **kwargs)
+    def on_waiting(self) -> None:
+        current_dispatch().waiting()
+
+    def on_sending(self, replica: RunningReplica) -> None:
         # A replica that is marked unavailable must answer a probe before it gets another call.
-        dispatch.sent(partial(self.on_replica_actor_unavailable, replica.replica_id))
-        return replica
+        current_dispatch().sent(partial(self.on_replica_actor_unavailable, replica.replica_id))
 
     def _candidate(self, replica: RunningReplica) -> Candidate:
         stats = replica.routing_stats
-        # Ray's count is exact as of this ingress's last call; it expires, and the replica's report stands in.
+        # Prefer Ray's count, which is exact as of this ingress's last call, until it expires.
         requests = self.replica_queue_len_cache.get(replica.replica_id)
         return Candidate(
             replica.replica_id.unique_id,

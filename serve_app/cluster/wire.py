@@ -1,4 +1,4 @@
-"""What a replica sends the ingress during a call: results, signs of life, and at most one exception.
+"""What a replica sends the ingress during a call: results, heartbeats (None), and at most one exception.
 
 A refusal travels as a value, because Ray logs a traceback for each exception that a replica raises.
 """
@@ -22,9 +22,9 @@ class ReplicaUnhealthy(RuntimeError):
 
 
 async def with_heartbeat(
-    results: AsyncGenerator[object, None], *, greet: bool
+    results: AsyncGenerator[object, None], *, acknowledge: bool
 ) -> AsyncGenerator[object, None]:
-    """Interleave None with `results`, and start with one if asked."""
+    """Yield `results` with heartbeats among them. With `acknowledge`, begin with a heartbeat at once."""
     queue: asyncio.Queue[object] = asyncio.Queue(maxsize=1)
 
     async def pump() -> None:
@@ -41,7 +41,7 @@ async def with_heartbeat(
             await asyncio.sleep(HEARTBEAT_S)
             await queue.put(None)
 
-    if greet:
+    if acknowledge:
         queue.put_nowait(None)
     tasks = [asyncio.create_task(pump()), asyncio.create_task(beat())]
     try:

@@ -1,4 +1,4 @@
-"""The ingress's side of accounting: it reads the whole service's state, and counts what only it can see."""
+"""The ingress's view of the whole service, and its record of refusals and failovers."""
 
 import contextlib
 import logging
@@ -48,7 +48,7 @@ class IngressMonitor:
         self._usage = UsageLog(usage_log, self._reporter)
         self._replicas: tuple[ReplicaState, ...] = ()  # as last known
         self._ledger_id = ""
-        self._described: TenantSnapshot | None = None
+        self._reported: TenantSnapshot | None = None
         self._acknowledged: TenantSnapshot | None = None
 
     def start(self) -> None:
@@ -88,7 +88,7 @@ class IngressMonitor:
             raise Unavailable(_NO_LEDGER) from None
 
     async def health(self) -> Health:
-        """While the ledger is down, or too new to know, what was last known stands."""
+        """While the ledger is down, or has just restarted, answer from the last known state."""
         with contextlib.suppress(LedgerDown):
             await self._refresh()
         working = [state for state in self._replicas if not state.failed]
@@ -123,7 +123,7 @@ class IngressMonitor:
             self._replicas = overview.replicas
 
     def current_state(self) -> tuple[IngressState, dict[str, SlotDemand]]:
-        snapshot = self._described = self._registry.snapshot
+        snapshot = self._reported = self._registry.snapshot
         if snapshot is self._acknowledged:
             return IngressState(self._registry.file_ok, None), {}
         tenants_by_model = {
@@ -140,6 +140,6 @@ class IngressMonitor:
     def on_reply(self, reply: ReportReply) -> None:
         restarted = self._ledger_id not in ("", reply.ledger_id)
         self._ledger_id = reply.ledger_id
-        self._acknowledged = None if restarted else self._described
+        self._acknowledged = None if restarted else self._reported
         if restarted:
             self._reporter.report_soon(0)

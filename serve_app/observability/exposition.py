@@ -1,8 +1,9 @@
-"""Metrics as Prometheus' text.
+"""Write metrics in Prometheus' text format, from templates that prometheus-client makes once.
 
-A thousand tenants make tens of thousands of lines, and prometheus-client takes microseconds for each.
-So it writes each metric once, as a form to fill in. A series keeps its text until its value changes, and
-the rest is written in slices, between which the ledger answers other calls.
+Letting prometheus-client write a whole scrape takes 0.9 s of CPU for 1,000 tenants (67,000 lines). In the
+ledger that would stall admissions. On a thread of the ingress it competes for the GIL, and delays every turn
+of the event loop, and so every stream, by about 7 ms. This writer keeps the text of unchanged series and
+yields between slices of the others: it takes 0.2 s for the first scrape, and 0.03 s if nothing has changed.
 """
 
 import asyncio
@@ -36,13 +37,13 @@ class Exposition:
     async def _family(self, metric: Metric, values: Mapping[Labels, list[float]]) -> bytes:
         before = self._written.get(metric.name, {})
         written = self._written[metric.name] = {}
-        header, form = _form(metric)
+        header, template = _template(metric)
         lines = 0
         for labels, value in list(values.items()):  # reports add series while this pauses
             if (known := before.get(labels)) and known[0] == value:
                 written[labels] = known
                 continue
-            written[labels] = (value.copy(), _fill(form, metric, labels, value))
+            written[labels] = (value.copy(), _fill(template, metric, labels, value))
             lines += len(value)
             if lines >= _SLICE_LINES:
                 lines = 0
@@ -59,7 +60,7 @@ class _OneFamily(Collector):
 
 
 @cache
-def _form(metric: Metric) -> tuple[bytes, str]:
+def _template(metric: Metric) -> tuple[bytes, str]:
     """The HELP and TYPE lines, and a series' lines with blanks: labels by name, and numbers by line."""
     name, blanks = "slotwise_" + metric.name, [f"%({label})s" for label in metric.labels]
     family: HistogramMetricFamily | CounterMetricFamily | GaugeMetricFamily
@@ -71,14 +72,14 @@ def _form(metric: Metric) -> tuple[bytes, str]:
         family = kind(name, metric.meaning, labels=metric.labels)
         family.add_metric(blanks, 0)
     meaning, type_line, *lines = generate_latest(_OneFamily(family)).decode().splitlines(keepends=True)
-    form = "".join(f"{line.rpartition(' ')[0]} %({number})r\n" for number, line in enumerate(lines))
-    return (meaning + type_line).encode(), form
+    template = "".join(f"{line.rpartition(' ')[0]} %({number})r\n" for number, line in enumerate(lines))
+    return (meaning + type_line).encode(), template
 
 
-def _fill(form: str, metric: Metric, labels: Labels, value: list[float]) -> bytes:
+def _fill(template: str, metric: Metric, labels: Labels, value: list[float]) -> bytes:
     if metric.kind == "histogram":
         buckets = list(accumulate(value[:-1]))
         value = [*buckets, buckets[-1], value[-1]]  # then the count, and the sum
     blanks: dict[str, object] = {str(number): float(amount) for number, amount in enumerate(value)}
     blanks |= {name: text.translate(_ESCAPES) for name, text in zip(metric.labels, labels, strict=True)}
-    return (form % blanks).encode()
+    return (template % blanks).encode()

@@ -39,7 +39,7 @@ class RepeatFilter(logging.Filter):
         kind, now = (record.name, str(record.msg)), self._clock()
         with self._lock:
             if kind not in self._windows and len(self._windows) >= _MAX_KINDS:
-                # Messages that were formatted beforehand all differ; their place in the code does not.
+                # Preformatted messages all differ, so group them by the line of code that logs them.
                 kind = (record.pathname, str(record.lineno))
             window = self._windows.setdefault(kind, _Window(now))
             left_out = 0

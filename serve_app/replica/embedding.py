@@ -1,4 +1,4 @@
-"""One embedding model as an EmbeddingService, with the same accounting as a generating replica."""
+"""One embedding model as an `EmbeddingService`."""
 
 import asyncio
 import time
@@ -11,13 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, InvalidRequest, Overloaded, StopReason
-from serve_app.accounting.background import in_background
-from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
+from serve_app.accounting.background import run_to_end
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.reporter import Reporter
-from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
-from serve_app.accounting.usage import MeteredShare, Usage, UsageLog
+from serve_app.accounting.reports import ReplicaState, SlotDemand
+from serve_app.accounting.usage import Usage
 from serve_app.observability import metrics
+from serve_app.replica.base import Replica, stall
 from serve_app.replica.service import EmbeddingRequest, Embeddings
 
 _INPUTS_PER_TURN = 32
@@ -29,8 +28,10 @@ class Embedder(Protocol):
     ) -> tuple[NDArray[np.float32], int]: ...
 
 
-class EmbeddingReplica:
+class EmbeddingReplica(Replica):
     """Tenants take turns at the model, a few inputs at a time, so a large request holds up no other."""
+
+    capacity = 4
 
     def __init__(
         self,
@@ -41,24 +42,22 @@ class EmbeddingReplica:
         *,
         usage_log: str | Path | None = None,
     ) -> None:
-        self._embedder, self._model, self._replica = embedder, model, replica
-        self._reporter = Reporter(LedgerCircuitBreaker(ledger), self)
-        self._usage = UsageLog(usage_log, self._reporter)
+        super().__init__(model, replica, ledger, usage_log)
+        self._embedder = embedder
         self._turn = asyncio.Lock()
         self._turn_began: float | None = None
-        self._heads: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # of each tenant's line
-        self._open: Counter[str] = Counter()
+        self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._open: Counter[str] = Counter()  # requests, by tenant
 
     @property
-    def step_age_s(self) -> float:
+    def _step_age_s(self) -> float:
         return 0.0 if self._turn_began is None else time.monotonic() - self._turn_began
 
-    def start(self) -> None:
-        """Begin reporting, on the running event loop."""
-        self._reporter.start()
+    def demand(self, open_calls: int) -> float:
+        return open_calls / self.capacity
 
-    async def close(self) -> None:
-        await self._reporter.close()
+    def fault(self, stall_timeout_s: float) -> str | None:
+        return stall(self._step_age_s, stall_timeout_s)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         self.start()
@@ -67,39 +66,45 @@ class EmbeddingReplica:
         if self._open.total() > MAX_WAITING:
             raise Overloaded("replica")
         self._open[request.share.tenant] += 1
-        hung_up = asyncio.Event()
-        # A thread cannot be cancelled, so a task of its own finishes the turn and charges for it.
-        life = in_background(self._see_through(request, hung_up))
-        life.add_done_callback(lambda _: life.cancelled() or life.exception())
+        disconnected = asyncio.Event()
         try:
-            return await asyncio.shield(life)
+            # The model's thread cannot be cancelled, so a turn that has begun is finished and charged.
+            return await asyncio.shield(run_to_end(self._run_and_record(request, disconnected)))
         finally:
-            hung_up.set()
+            disconnected.set()
 
-    async def _see_through(self, request: EmbeddingRequest, hung_up: asyncio.Event) -> Embeddings:
+    async def _run_and_record(self, request: EmbeddingRequest, disconnected: asyncio.Event) -> Embeddings:
         tenant, arrived = request.share.tenant, time.monotonic()
+        labels, tokens = (self._model, tenant), 0
         vectors: list[bytes] = []
-        tokens = 0
         reason: StopReason | None = "error"
         try:
-            async with self._heads[tenant]:
-                self._reporter.counts.observe(
-                    metrics.QUEUE, (self._model, tenant), time.monotonic() - arrived
-                )
-                while len(vectors) < len(request.inputs) and not hung_up.is_set():
+            async with self._tenant_locks[tenant]:  # one request of each tenant competes for turns
+                self._reporter.counts.observe(metrics.QUEUE, labels, time.monotonic() - arrived)
+                while len(vectors) < len(request.inputs) and not disconnected.is_set():
                     rows, used = await self._take_turn(request, len(vectors))
                     vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
                     tokens += used
-            reason = "cancelled" if hung_up.is_set() else "eos"
+            reason = "cancelled" if disconnected.is_set() else "eos"
         except InvalidRequest:
-            reason = "error" if tokens else None  # a refusal, unless work was done
+            reason = "error" if tokens else None  # a refusal leaves no record, unless work was done
             raise
         finally:
             self._open -= Counter([tenant])
             if reason:
-                self._record_usage(request, tokens, reason, time.monotonic() - arrived)
-        if isinstance(request.share, MeteredShare):
-            await self._reporter.flush()
+                self._reporter.counts.add(metrics.TOKENS, (*labels, "prompt"), tokens)
+                usage = Usage(
+                    request_id=request.request_id,
+                    tenant=tenant,
+                    key_name=request.key_name,
+                    model=self._model,
+                    replica=self._replica,
+                    prompt_tokens=tokens,
+                    stop_reason=reason,
+                    duration_s=time.monotonic() - arrived,
+                )
+                self._usage.record(usage)
+        await self._deliver_charges(request.share)
         return Embeddings(vectors, tokens)
 
     async def _take_turn(self, request: EmbeddingRequest, start: int) -> tuple[NDArray[np.float32], int]:
@@ -114,29 +119,7 @@ class EmbeddingReplica:
             finally:
                 self._turn_began = None
 
-    def _record_usage(
-        self, request: EmbeddingRequest, tokens: int, reason: StopReason, duration_s: float
-    ) -> None:
-        self._reporter.counts.add(metrics.TOKENS, (self._model, request.share.tenant, "prompt"), tokens)
-        self._usage.record(
-            Usage(
-                request_id=request.request_id,
-                tenant=request.share.tenant,
-                key_name=request.key_name,
-                model=self._model,
-                replica=self._replica,
-                prompt_tokens=tokens,
-                stop_reason=reason,
-                duration_s=duration_s,
-            )
-        )
-
     def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         waiting = {tenant: requests - 1 for tenant, requests in self._open.items() if requests > 1}
-        state = ReplicaState(
-            model=self._model, replica=self._replica, waiting=waiting, step_age_s=self.step_age_s
-        )
-        return state, {}
-
-    def on_reply(self, reply: ReportReply) -> None:
-        """Embedding takes no slots, so the ledger has nothing to say."""
+        age_s = self._step_age_s
+        return ReplicaState(model=self._model, replica=self._replica, waiting=waiting, step_age_s=age_s), {}

@@ -1,36 +1,34 @@
-"""One engine as a ModelService: it streams, charges, records usage and reports to the ledger. Free of Ray."""
+"""One engine as a `ModelService`: it takes each request from arrival to its usage record."""
 
 import asyncio
 import math
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
 
-from model_runtime.request import Delta, EngineStopped, Finish, GenerationRequest, Overloaded, StopReason
-from model_runtime.status import EngineStatus, TenantWork
-from serve_app.accounting.background import in_background
-from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
+from model_runtime.errors import EngineStopped, Overloaded
+from model_runtime.request import Delta, Finish, GenerationRequest, StopReason
+from model_runtime.status import EngineStatus
+from serve_app.accounting.background import run_to_end
 from serve_app.accounting.leases import Lease, Leases
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.reporter import Reporter
 from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
-from serve_app.accounting.usage import MeteredShare, UsageCounter, UsageLog
-from serve_app.observability import metrics
+from serve_app.accounting.usage import UsageCounter
+from serve_app.replica import engine_stats
+from serve_app.replica.base import Replica, stall
+from serve_app.replica.job import FIRST_BATCH_S, Job
 from serve_app.replica.service import Unavailable
-from serve_app.replica.streams import Flusher, Outbox, coalesce
+from serve_app.replica.streams import Flusher
 
-_FIRST_BATCH_S = 0.25  # after which a stream that has no token yet gets an empty batch
 _LEASE_POLL_S = 0.1  # between reports while requests wait for slots that another replica may free
 _ROOM_POLL_S = 0.25  # between tries to enter an engine whose queue is full
 _STOPPED = "The replica has stopped."
 
 
 class RunningEngine(Protocol):
-    """What this module needs of `model_runtime.engine.engine.Engine`."""
+    """The part of `model_runtime.engine.engine.Engine` that a replica uses."""
 
     @property
     def window(self) -> int: ...
@@ -46,23 +44,10 @@ class RunningEngine(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(eq=False, slots=True)
-class _Job:
-    request: GenerationRequest
-    choices: list[int]
-    outbox: Outbox
-    counter: UsageCounter  # of what has left the outbox
-    lease: Lease | None
-    hung_up: asyncio.Future[None]
-    arrived: float
-    lease_wait_s: float = 0.0
-    answered: bool = False  # a batch has gone out
+class GeneratingReplica(Replica):
+    """A stream's output is charged as it is sent, and everything else when the request ends.
 
-
-class GeneratingReplica:
-    """A stream's output is charged as it is sent, and all else when the request ends.
-
-    So the ingress has seen what a dead replica has charged, and the next replica does not charge it again.
+    If this replica dies, the ingress has thus seen all that was charged, and the next one can leave it out.
     """
 
     def __init__(
@@ -75,29 +60,33 @@ class GeneratingReplica:
         stream_interval_ms: float = 50,
         usage_log: str | Path | None = None,
     ) -> None:
-        self._engine, self._model, self._replica = engine, model, replica
-        self._interval_s = stream_interval_ms / 1000
-        self._breaker = LedgerCircuitBreaker(ledger)
-        self._reporter = Reporter(self._breaker, self)
-        self._usage = UsageLog(usage_log, self._reporter)
+        super().__init__(model, replica, ledger, usage_log)
+        self._engine, self._interval_s = engine, stream_interval_ms / 1000
         self._leases = Leases()
-        self._asked: dict[str, SlotDemand] = {}
-        self._counted: EngineStatus | None = None
+        self._reported_demands: dict[str, SlotDemand] = {}
+        self._reported_status: EngineStatus | None = None
         self._closing = False
 
     @cached_property
     def _flusher(self) -> Flusher:
-        return Flusher(self._interval_s)
+        return Flusher(self._interval_s)  # made on first use, since it needs the running event loop
 
-    def start(self) -> None:
-        """Begin reporting, on the running event loop."""
-        self._reporter.start()
+    @property
+    def capacity(self) -> int:
+        return self._engine.status().num_slots
+
+    def demand(self, open_calls: int) -> float:
+        return engine_stats.engine_demand(self._engine.status())
+
+    def fault(self, stall_timeout_s: float) -> str | None:
+        status = self._engine.status()
+        return status.failure or stall(status.step_age_s, stall_timeout_s)
 
     async def close(self) -> None:
         """Stop the engine. Requests that are still open get Unavailable."""
         self._closing = True
         await asyncio.to_thread(self._engine.close)
-        await self._reporter.close()
+        await super().close()
 
     async def window(self) -> int:
         return self._engine.window
@@ -105,31 +94,28 @@ class GeneratingReplica:
     async def generate(
         self, request: GenerationRequest, *, stream: bool, earlier: UsageCounter | None = None
     ) -> AsyncGenerator[list[Delta], None]:
-        """As ModelService's. `earlier` is what the ingress received from replicas that have died."""
+        """See `ModelService.generate`. `earlier` is what the ingress received from replicas that died."""
         self.start()
         choices = [resume.choice for resume in request.resume] or list(range(request.settings.n))
         lease = self._leases.request(request.share, len(choices))
         outbox = self._flusher.open(len(choices), stream=stream)
-        counter = earlier.copy() if earlier else UsageCounter()
-        job = _Job(request, choices, outbox, counter, lease, asyncio.Future(), time.monotonic())
-        # A task of its own sees the request to its end, whatever becomes of this generator.
-        life = in_background(self._see_through(job))
-        life.add_done_callback(lambda _: outbox.due.set())
-        life.add_done_callback(lambda _: life.cancelled() or life.exception())  # unread after a hang-up
+        job = Job(request, self._replica, choices, outbox, earlier.copy() if earlier else UsageCounter())
+        last_batch = run_to_end(self._run_and_record(job, lease))
+        last_batch.add_done_callback(lambda _: outbox.due.set())
         try:
             while True:
                 await outbox.due.wait()
                 outbox.due.clear()
-                if life.done():
-                    yield life.result()
+                if last_batch.done():
+                    yield last_batch.result()
                     return
                 if (batch := self._next_batch(job)) is not None:
                     yield batch
         finally:
-            job.hung_up.set_result(None)
+            job.disconnected.set_result(None)
 
-    def _next_batch(self, job: _Job) -> list[Delta] | None:
-        """The last batch is not made here: it follows the request's record."""
+    def _next_batch(self, job: Job) -> list[Delta] | None:
+        """Return any batch but the last, which is sent only after the usage record is written."""
         deltas = job.outbox.take()
         finishes = [delta.finish for delta in deltas if delta.finish]
         open_choices = sum(choice not in job.counter.finishes for choice in job.choices) if finishes else 1
@@ -143,63 +129,56 @@ class GeneratingReplica:
             self._reporter.report_soon()
         if tokens := sum(len(delta.tokens) for delta in deltas):
             self._reporter.charges[job.request.share.tenant] += tokens
-        return self._hand_over(job, deltas)
-
-    def _hand_over(self, job: _Job, deltas: list[Delta]) -> list[Delta]:
-        batch = coalesce(deltas)
-        for index, delta in enumerate(batch):
-            if finish := delta.finish:
-                finish = replace(finish, replica=self._replica, queue_s=finish.queue_s + job.lease_wait_s)
-                if job.request.resume and job.counter.cached_tokens is not None:  # as the record will say
-                    finish = replace(finish, cached_tokens=job.counter.cached_tokens)
-                batch[index] = replace(delta, finish=finish)
-        job.counter.add(batch)
-        return batch
+        return job.to_batch(deltas)
 
     def _is_failure(self, finish: Finish) -> bool:
+        """Whether the choice ended because of this replica, and should resume on another."""
         return finish.replica_failed or (self._closing and finish.reason in ("cancelled", "error"))
 
-    async def _see_through(self, job: _Job) -> list[Delta]:
-        """Run the request, settle it, and give its last batch. A refusal leaves no record."""
+    async def _run_and_record(self, job: Job, lease: Lease | None) -> list[Delta]:
+        """Run the request, record its usage, and return its last batch. A refusal leaves no record."""
         try:
-            await self._run(job)
+            if lease and (reason := await self._wait_for_lease(job, lease)):
+                job.end_unstarted(reason)
+            else:
+                await self._run(job)
         finally:
             self._flusher.close(job.outbox)
-            if job.lease:
-                self._leases.release(job.lease)
+            if lease:
+                self._leases.release(lease)
                 self._ask_for_slots()
         deltas = job.outbox.take()
-        if not job.hung_up.done() and any(self._is_failure(delta.finish) for delta in deltas if delta.finish):
-            raise Unavailable(_STOPPED)  # the record is left to whoever takes the request over
+        if not job.disconnected.done() and any(self._is_failure(d.finish) for d in deltas if d.finish):
+            raise Unavailable(_STOPPED)  # whoever takes the request over writes its record
         charged_tokens = job.counter.output_tokens
-        batch = self._hand_over(job, deltas)
-        self._record_usage(job, charged_tokens)
-        if isinstance(job.request.share, MeteredShare):
-            await self._reporter.flush()
+        batch = job.to_batch(deltas)
+        duration_s = time.monotonic() - job.arrived
+        usage = job.counter.usage(job.request, self._model, replica=self._replica, duration_s=duration_s)
+        self._usage.record(usage, charged_tokens)
+        job.record_metrics(self._reporter.counts, usage)
+        await self._deliver_charges(job.request.share)
         return batch
 
-    async def _run(self, job: _Job) -> None:
-        request, outbox = job.request, job.outbox
-        if job.lease and (reason := await self._wait_for_lease(job, job.lease)):
-            return self._end_unstarted(job, reason)
+    async def _run(self, job: Job) -> None:
+        """Submit the request, and wait until the engine has finished each of its choices."""
         try:
             if reason := await self._submit(job):
-                return self._end_unstarted(job, reason)
+                return job.end_unstarted(reason)
         except EngineStopped:
             raise Unavailable(_STOPPED) from None
         except Exception as refusal:
             if not job.answered:
                 raise
-            return self._end_unstarted(job, "error", str(refusal))
-        if outbox.stream:
-            asyncio.get_running_loop().call_later(_FIRST_BATCH_S, self._answer, job)
-        await asyncio.wait([outbox.ended, job.hung_up], return_when=asyncio.FIRST_COMPLETED)
-        if not outbox.ended.done():
-            self._engine.cancel(request.request_id)
-            await outbox.ended
+            return job.end_unstarted("error", str(refusal))
+        if job.outbox.stream:
+            asyncio.get_running_loop().call_later(FIRST_BATCH_S, job.begin_stream)
+        await asyncio.wait([job.outbox.ended, job.disconnected], return_when=asyncio.FIRST_COMPLETED)
+        if not job.outbox.ended.done():
+            self._engine.cancel(job.request.request_id)
+            await job.outbox.ended
 
-    async def _submit(self, job: _Job) -> StopReason | None:
-        """A stream that has its status can no longer be refused, so it waits for room, and may end there."""
+    async def _submit(self, job: Job) -> StopReason | None:
+        """A stream that has begun waits for room in a full engine. Return the reason if it ends meanwhile."""
         while True:
             try:
                 await _call_engine(partial(self._engine.submit, sink=job.outbox.put), job.request)
@@ -207,120 +186,63 @@ class GeneratingReplica:
             except Overloaded:
                 if not job.answered:
                     raise
-            await asyncio.wait([job.hung_up], timeout=_ROOM_POLL_S)
-            if job.hung_up.done():
+            await asyncio.wait([job.disconnected], timeout=_ROOM_POLL_S)
+            if job.disconnected.done():
                 return "cancelled"
             if self._closing:
                 raise EngineStopped
             if time.time() >= job.request.deadline:
                 return "timeout"
 
-    @staticmethod
-    def _answer(job: _Job) -> None:
-        if job.outbox.stream and not job.answered:
-            job.outbox.due.set()
-
-    async def _wait_for_lease(self, job: _Job, lease: Lease) -> StopReason | None:
-        """Gives the reason if the request ends while it waits."""
+    async def _wait_for_lease(self, job: Job, lease: Lease) -> StopReason | None:
+        """Wait until the tenant is within its `max_slots`. Return the reason if the request ends first."""
         self._ask_for_slots()
-        check_at = job.arrived + _FIRST_BATCH_S
-        while not lease.granted.done() and not job.hung_up.done():
+        check_at = job.arrived + FIRST_BATCH_S
+        while not lease.granted.done() and not job.disconnected.done():
             if self._closing:
                 raise Unavailable(_STOPPED)
             if (left_s := job.request.deadline - time.time()) <= 0:
                 break
             if time.monotonic() >= check_at:
-                # Bad input is refused before a stream gets its status. Only requests that wait compile twice.
+                # Refuse bad input before the stream begins. This compiles a grammar a second time,
+                # so it is done only for requests that have to wait.
                 await _call_engine(self._engine.check, job.request)
-                self._answer(job)
+                job.begin_stream()
                 check_at = math.inf
-            either = [lease.granted, job.hung_up]
-            timeout_s = min(left_s, self._breaker.max_wait_s / 2, check_at - time.monotonic())
+            either = [lease.granted, job.disconnected]
+            timeout_s = min(left_s, self._reporter.breaker.max_wait_s / 2, check_at - time.monotonic())
             await asyncio.wait(either, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
             if self._reporter.overdue:
-                self._leases.grant_alone()
+                self._leases.grant_locally()
         job.lease_wait_s = time.monotonic() - job.arrived
-        if job.hung_up.done():
+        if job.disconnected.done():
             return "cancelled"
         return None if lease.granted.done() else "timeout"
 
     def _ask_for_slots(self) -> None:
         if self._reporter.overdue:
-            self._leases.grant_alone()
+            self._leases.grant_locally()
         self._reporter.report_soon(0)
-
-    @staticmethod
-    def _end_unstarted(job: _Job, reason: StopReason, error: str | None = None) -> None:
-        resumed = {resume.choice: len(resume.tokens) for resume in job.request.resume}
-        for choice in job.choices:
-            finish = Finish(reason=reason, error=error, prompt_tokens=len(job.request.prompt))
-            finish = replace(finish, output_tokens=resumed.get(choice, 0))
-            job.outbox.deltas.append(Delta(choice, finish=finish))
-
-    def _record_usage(self, job: _Job, charged_tokens: int) -> None:
-        duration_s = time.monotonic() - job.arrived
-        usage = job.counter.usage(job.request, self._model, replica=self._replica, duration_s=duration_s)
-        self._usage.record(usage, charged_tokens)
-        counts, labels = self._reporter.counts, (usage.model, usage.tenant)
-        finishes = job.counter.finishes
-        counts.add(
-            metrics.SHIFT_LOOPS, labels, any(each.reason == "shift_loop" for each in finishes.values())
-        )
-        counts.observe(metrics.SHIFTS_PER_REQUEST, labels, usage.shifts)
-        first = finishes[job.choices[0]]
-        counts.observe(metrics.QUEUE, labels, first.queue_s)
-        if job.request.resume:  # its first tokens came from another replica
-            return
-        if job.outbox.first_token_at is not None:
-            counts.observe(metrics.FIRST_TOKEN, labels, job.outbox.first_token_at - job.arrived)
-        if first.output_tokens > 1:
-            counts.observe(metrics.PER_TOKEN, labels, first.output_s / (first.output_tokens - 1))
 
     def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         status = self._engine.status()
-        self._count_work(status)
-        self._asked = self._leases.demands()
-        state = ReplicaState(
-            model=self._model,
-            replica=self._replica,
-            num_slots=status.num_slots,
-            busy_slots=len(status.slots),
-            slots=status.slots,
-            waiting=dict(Counter(status.waiting) + Counter(self._leases.waiting())),
-            free_blocks=status.free_blocks,
-            cached_blocks=status.cached_blocks,
-            used_blocks=status.used_blocks,
-            step_age_s=status.step_age_s,
-            output_tokens={tenant: work.output_tokens for tenant, work in status.work.items()},
-            failed=status.failure is not None,
-        )
+        engine_stats.count_work(self._reporter.counts, self._model, self._reported_status, status)
+        self._reported_status, self._reported_demands = status, self._leases.demands()
+        state = engine_stats.replica_state(self._model, self._replica, status, self._leases.waiting())
         if state.slots or state.waiting:
             self._reporter.report_soon()
-        return state, self._asked
+        return state, self._reported_demands
 
     def on_reply(self, reply: ReportReply) -> None:
-        self._leases.grant(reply.slots, self._asked)
+        self._leases.grant(reply.slots, self._reported_demands)
         if self._leases.waiting():
             self._reporter.report_soon(_LEASE_POLL_S)
 
-    def _count_work(self, status: EngineStatus) -> None:
-        before, self._counted = self._counted, status
-        counts, model, nothing = self._reporter.counts, self._model, TenantWork()
-        counts.add(metrics.PREEMPTIONS, (model,), status.preemptions - (before.preemptions if before else 0))
-        faults = status.sampler_faults - (before.sampler_faults if before else 0)
-        counts.add(metrics.SAMPLER_FAULTS, (model,), faults)
-        for tenant, work in status.work.items():
-            old = before.work.get(tenant, nothing) if before else nothing
-            if work != old:
-                counts.add(metrics.TOKENS, (model, tenant, "prompt"), work.prompt_tokens - old.prompt_tokens)
-                counts.add(metrics.TOKENS, (model, tenant, "cached"), work.cached_tokens - old.cached_tokens)
-                counts.add(metrics.TOKENS, (model, tenant, "output"), work.output_tokens - old.output_tokens)
-                counts.add(metrics.SHIFTS, (model, tenant), work.shifts - old.shifts)
-
 
 async def _call_engine(call: Callable[[GenerationRequest], None], request: GenerationRequest) -> None:
+    """Use a thread only for settings that must be compiled, which would block the event loop."""
     settings = request.settings
-    if settings.grammar or settings.bad_words or settings.dry_multiplier:  # these are compiled first
+    if settings.grammar or settings.bad_words or settings.dry_multiplier:
         await asyncio.to_thread(call, request)
     else:
         call(request)

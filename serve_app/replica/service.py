@@ -1,4 +1,4 @@
-"""All that the routes know of the models behind them."""
+"""The interfaces through which routes use a model, whether it is in this process or behind Ray."""
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass

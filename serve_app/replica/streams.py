@@ -1,4 +1,4 @@
-"""The way of tokens from the engine's thread to the event loop.
+"""Carry tokens from the engine's thread to the event loop.
 
 For a token, the engine's thread only appends to a queue. One timer on the loop flushes all streams together;
 the loop is woken out of turn only for a first token, for a request's end, and when the timer had stopped.
@@ -11,7 +11,7 @@ from itertools import chain
 
 from model_runtime.request import Delta
 
-# From this many on, batches go out half as often: each costs the model's cores about a millisecond.
+# With this many streams, batches go out half as often, since each costs about a millisecond of CPU.
 _MANY_STREAMS = 8
 
 
@@ -28,7 +28,7 @@ class Outbox:
         self._flusher = flusher
 
     def put(self, delta: Delta) -> None:
-        """The engine's sink."""
+        """Take a delta from the engine's thread."""
         first = self.first_token_at is None and bool(delta.tokens)
         if first:
             self.first_token_at = time.monotonic()
@@ -63,7 +63,7 @@ class Flusher:
         self._streams.discard(outbox)
 
     def wake(self, outbox: Outbox) -> None:
-        """From the engine's thread. All that one step asks for shares one wake-up."""
+        """Wake the event loop from the engine's thread. The calls of one step share one wake-up."""
         self._urgent.append(outbox)
         if not self._waking and not self._loop.is_closed():
             self._waking = True

@@ -1,4 +1,4 @@
-"""The ingress's side of tenancy: who is calling, and whether their request may start."""
+"""Access control at the ingress: who is calling, and whether their request may start."""
 
 import math
 import time
@@ -68,7 +68,7 @@ class Caller:
 
 
 class AccessControl:
-    """Raises FileError if the tenants file is broken from the start."""
+    """Checks keys and rate limits. Raises FileError if the tenants file is broken from the start."""
 
     def __init__(
         self,
@@ -80,8 +80,8 @@ class AccessControl:
     ) -> None:
         self.breaker = LedgerCircuitBreaker(ledger)
         self.registry = TenantRegistry(tenants_file, api_keys, poll_s)
-        # The ledger's buckets as last seen. They refuse a flood at no cost, and stand in while it is down.
-        self._copies: defaultdict[str, Buckets] = defaultdict(Buckets)
+        # Copies of the ledger's buckets. They refuse a flood without a call, and serve while it is down.
+        self._cached_buckets: defaultdict[str, Buckets] = defaultdict(Buckets)
 
     def authenticate(self, headers: Mapping[str, str]) -> Caller:
         """`headers` are looked up by lower-case names. Raises RequestDenied."""
@@ -113,7 +113,7 @@ class AccessControl:
         quota = Quota(caller.limits.requests_per_minute, caller.limits.tokens_per_minute)
         if quota == Quota():
             return {}
-        decision = await self._ask(caller.tenant, quota)
+        decision = await self._check_rates(caller.tenant, quota)
         headers = _rate_headers("requests", quota.requests_per_minute, decision.spent_requests)
         headers |= _rate_headers("tokens", quota.tokens_per_minute, decision.spent_tokens)
         if decision.exceeded is None:
@@ -130,16 +130,16 @@ class AccessControl:
     def close(self) -> None:
         self.registry.close()
 
-    async def _ask(self, tenant: str, quota: Quota) -> RateDecision:
-        copy = self._copies[tenant]
-        decision = copy.admit(quota, time.monotonic(), take=False)
+    async def _check_rates(self, tenant: str, quota: Quota) -> RateDecision:
+        cached = self._cached_buckets[tenant]
+        decision = cached.admit(quota, time.monotonic(), take=False)
         if decision.exceeded:
             return decision
         try:
             decision = await self.breaker.call_if_up(lambda ledger: ledger.admit(tenant, quota))
         except LedgerDown:
-            return copy.admit(quota, time.monotonic())
-        copy.follow(decision, time.monotonic())
+            return cached.admit(quota, time.monotonic())
+        cached.copy_from(decision, time.monotonic())
         return decision
 
 

@@ -16,5 +16,5 @@ def hash_key(key: str) -> str:
 
 
 def as_hash(key_or_hash: str) -> str:
-    """`--api-key` takes either."""
+    """Hash a key, unless it is a hash already: `--api-key` takes either."""
     return key_or_hash.lower() if key_or_hash.startswith(HASH_PREFIX) else hash_key(key_or_hash)

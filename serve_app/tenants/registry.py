@@ -13,7 +13,7 @@ from serve_app.tenants.keys import as_hash, hash_key
 logger = logging.getLogger(__name__)
 
 POLL_S = 1.0
-_SETTLE_S = 0.1
+_REREAD_S = 0.1
 _INDEX_CHARACTERS = 16  # "sha256:" and 9 digits
 
 
@@ -28,7 +28,7 @@ class TenantSnapshot:
                 self._index.setdefault(key.hash[:_INDEX_CHARACTERS], []).append((name, key))
 
     def find(self, secret: str) -> tuple[str, Key] | None:
-        """The tenant and entry of a key. The start of its hash picks what to compare, in constant time."""
+        """Look a key up by the start of its hash, and then compare the whole hash in constant time."""
         digest = hash_key(secret)
         for name, key in self._index.get(digest[:_INDEX_CHARACTERS], ()):
             if hmac.compare_digest(key.hash, digest):
@@ -71,8 +71,8 @@ class TenantRegistry:
             content = _content_or_problem(path)
             if content == known:
                 continue
-            # Half of a file that is being written in place may well be valid.
-            if self._closed.wait(_SETTLE_S) or content != _content_or_problem(path):
+            # Read it twice, since a half-written file may well be valid.
+            if self._closed.wait(_REREAD_S) or content != _content_or_problem(path):
                 continue
             known = content
             try:

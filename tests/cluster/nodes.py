@@ -69,7 +69,7 @@ class Cluster:
 
 
 if __name__ == "__main__":
-    from serve_app.cluster.embedded.node import start_node
+    from serve_app.cluster.embedded.ray_internals import start_node
 
     parent = os.getppid()
     head = sys.argv[2] if sys.argv[2:] else None

@@ -138,7 +138,7 @@ def test_a_silent_call_shows_signs_of_life_and_closing_it_cancels_the_work(monke
             finally:
                 cancelled.set()
 
-        messages = wire.with_heartbeat(work(), greet=False)
+        messages = wire.with_heartbeat(work(), acknowledge=False)
         seen = [await anext(messages) for _ in range(4)]
         await messages.aclose()
         await asyncio.wait_for(cancelled.wait(), 60)

@@ -15,6 +15,7 @@ from model_runtime.settings import Settings
 from model_runtime.status import EngineStatus
 from serve_app.cluster import placement, scaling
 from serve_app.cluster.placement import Candidate, Placement, prefix_keys
+from serve_app.replica.engine_stats import engine_demand
 from tests.cluster.requests import make_request
 from tests.engine.fakes import fake_rig, noise
 from tests.resources import ROOT
@@ -125,7 +126,7 @@ def test_demand_follows_slots_waiting_requests_and_the_pool(running, waiting, us
         preemptions=0,
         sampler_faults=0,
     )
-    assert replicas_wanted(scaling.demand(status)) == wanted
+    assert replicas_wanted(engine_demand(status)) == wanted
 
 
 @pytest.mark.parametrize(("behind", "wanted"), [(0, 2), (40, 4)])
@@ -142,10 +143,10 @@ def test_a_request_that_lacks_blocks_asks_for_a_replica_beside_free_slots(behind
     rig.step(2)
     status = engine.status()
     assert len(status.slots) == 1 and status.used_blocks < 0.45 * 66
-    assert replicas_wanted(scaling.demand(status)) == wanted
+    assert replicas_wanted(engine_demand(status)) == wanted
     for answer in [large, *small]:
         rig.cancel(answer)
-    assert scaling.demand(engine.status()) < 0.5
+    assert engine_demand(engine.status()) < 0.5
 
 
 def test_replicas_are_merged_when_their_work_fits_fewer():

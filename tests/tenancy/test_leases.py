@@ -12,7 +12,7 @@ def backlogged():
     for tenant in range(MAX_WAITING // MAX_WAITING_PER_TENANT):
         share = Share(f"flood-{tenant}", max_slots=1)
         leases.request(share, 1)
-        leases.grant_alone()
+        leases.grant_locally()
         for _ in range(MAX_WAITING_PER_TENANT):
             leases.request(share, 1)
     return leases
@@ -30,7 +30,7 @@ async def test_the_backlogs_of_others_refuse_no_request_within_its_tenants_limit
     leases, share = backlogged(), Share("acme", max_slots=3)
     mine = [leases.request(share, count) for count in choices]
     assert refusal(leases, share) == "replica"
-    leases.grant_alone()
+    leases.grant_locally()
     assert all(lease.granted.done() for lease in mine)
     assert refusal(leases, share) == "replica"
     assert refusal(leases, Share("flood-0", max_slots=1)) == "tenant"
