@@ -1,0 +1,7 @@
+strict_fields: true
+cors_origins: [https://app.example]
+model: ./decoder
+alias: tiny
+kernels: cpu
+threads: 1
+kv_tokens: 4096
