@@ -22,7 +22,7 @@ from model_runtime.request import GenerationRequest
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.settings import Grammar, Settings
 from model_runtime.startup.build import start_engine
-from slotwise_kernels.cpu.sampler import CpuSampler
+from slotwise_kernels.cpu.sampler.fused import CpuSampler
 from slotwise_kernels.sampling import Drawn
 from tests.resources import SMOL
 from tests.sampling.support import EVERY_STAGE_ON, first_draw, request, vocabulary

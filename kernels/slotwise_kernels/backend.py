@@ -1,6 +1,6 @@
 """What the engine asks of a backend."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,13 +10,6 @@ from numpy.typing import NDArray
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.layers.spec import Adapter, WeightFormat
 from slotwise_kernels.sampling import Draw, Drawn
-
-Progress = Callable[[str, int, int], None]
-"""Told (activity, done, total) during a slow start, for instance ("packing", 12, 30)."""
-
-
-def no_progress(activity: str, done: int, total: int) -> None:
-    """For callers that show none."""
 
 
 class BackendError(RuntimeError):

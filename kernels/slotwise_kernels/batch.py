@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise_kernels.layers.spec import AttentionKind
-
 BLOCK_TOKENS = 16
 MAX_REGIONS = 4
 # The last axis of `Layout.regions`.
@@ -59,9 +57,9 @@ class Layout(NamedTuple):
     regions: NDArray[np.int64]  # [tokens, MAX_REGIONS, 4]: kept far, kept near, window far, window near
 
 
-def _geometry(chunk: Chunk, kind: AttentionKind) -> tuple[int, int, int, int]:
-    """The kept and dropped tokens, and Self-Extend's G and w, as this kind of layer sees them."""
-    extended = chunk.group > 1 and not kind.window
+def _geometry(chunk: Chunk, window: int) -> tuple[int, int, int, int]:
+    """The kept and dropped tokens, and Self-Extend's G and w, for a layer with this sliding window."""
+    extended = chunk.group > 1 and not window
     # Before the first shift the kept prefix is just the start of the window.
     kept = chunk.n_keep if chunk.dropped else 0
     return kept, chunk.dropped, chunk.group if extended else 1, chunk.neighbours if extended else 0
@@ -86,27 +84,27 @@ def _regions(
     return fields
 
 
-def lay_out(chunks: Sequence[Chunk], kind: AttentionKind) -> Layout:
-    """For every token of `chunks`, in order."""
+def lay_out(chunks: Sequence[Chunk], window: int) -> Layout:
+    """The layout of every token of `chunks`, in order. `window` is the layer's sliding window, or 0."""
     lengths = [len(chunk.token_ids) for chunk in chunks]
     per_chunk, first_row = [], 0
     for chunk, length in zip(chunks, lengths, strict=True):
-        per_chunk.append((chunk.start - first_row, *_geometry(chunk, kind)))
+        per_chunk.append((chunk.start - first_row, *_geometry(chunk, window)))
         first_row += length
     offset, *geometry = np.repeat(np.array(per_chunk, np.int64), lengths, axis=0).T
     position = offset + np.arange(first_row)
     regions = np.empty((first_row, MAX_REGIONS * 4), np.int64)
-    for index, field in enumerate(_regions(position, geometry, kind.window, np.minimum, np.maximum)):
+    for index, field in enumerate(_regions(position, geometry, window, np.minimum, np.maximum)):
         regions[:, index] = field
     return Layout(position // geometry[2], regions.reshape(first_row, MAX_REGIONS, 4))
 
 
-def lay_out_plainly(chunk: Chunk, kind: AttentionKind) -> tuple[list[int], list[list[int]]]:
+def lay_out_as_lists(chunk: Chunk, window: int) -> tuple[list[int], list[list[int]]]:
     """One chunk's `Layout` as lists, each token's regions flattened."""
-    geometry, positions = _geometry(chunk, kind), range(chunk.start, chunk.start + len(chunk.token_ids))
+    geometry, positions = _geometry(chunk, window), range(chunk.start, chunk.start + len(chunk.token_ids))
     return (
         [position // geometry[2] for position in positions],
-        [_regions(position, geometry, kind.window) for position in positions],
+        [_regions(position, geometry, window) for position in positions],
     )
 
 

@@ -10,7 +10,7 @@ from model_runtime.models.families import family_of
 from model_runtime.models.files import read_json, safetensors_paths
 from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.options import StartError
-from slotwise_kernels.backend import Progress, no_progress
+from slotwise_kernels.progress import Progress, no_progress
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*_Dense/model.safetensors")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")

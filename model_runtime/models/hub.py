@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from model_runtime.models.files import refusing
 from model_runtime.options import StartError
-from slotwise_kernels.backend import Progress, no_progress
+from slotwise_kernels.progress import Progress, no_progress
 
 
 def cached_snapshot(repository: str, revision: str | None, filename: str) -> Path | None:

@@ -19,9 +19,10 @@ from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing
 from model_runtime.text.vocabulary import Vocabulary
-from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions, Progress, no_progress
+from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.progress import Progress, no_progress
 
 
 def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> Engine:

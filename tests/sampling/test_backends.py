@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from model_runtime.sampling.self_check.backends import sample_function
-from slotwise_kernels.cpu.sampler import CpuSampler
+from slotwise_kernels.cpu.sampler.fused import CpuSampler
 from slotwise_kernels.philox import philox
 from slotwise_kernels.sampling import Draw
 from tests.sampling.rules import SamplerRules

@@ -12,7 +12,7 @@ import numpy as np
 from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.dumps import Fault, save_fault
 from model_runtime.startup.build import start_engine
-from slotwise_kernels.cpu.sampler import CpuSampler
+from slotwise_kernels.cpu.sampler.fused import CpuSampler
 from slotwise_kernels.sampling import Drawn
 from tests.sampling.support import first_draw, request
 from tests.tiny_models import write_tiny_model

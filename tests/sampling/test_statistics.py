@@ -7,9 +7,9 @@ import torch
 
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
-from slotwise_kernels.cpu import sampler as cpu
-from slotwise_kernels.cpu import sampler_stages
 from slotwise_kernels.cpu.jit import helper
+from slotwise_kernels.cpu.sampler import fused as cpu
+from slotwise_kernels.cpu.sampler import stages as sampler_stages
 from slotwise_kernels.philox import uniform
 from slotwise_kernels.reference.sampler import model_candidates, run_chain
 from slotwise_kernels.sampling import Drawn

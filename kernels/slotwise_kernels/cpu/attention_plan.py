@@ -7,7 +7,14 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise_kernels.batch import BLOCK_TOKENS, REGION_END, REGION_NEAR, REGION_START, Chunk, lay_out_plainly
+from slotwise_kernels.batch import (
+    BLOCK_TOKENS,
+    REGION_END,
+    REGION_NEAR,
+    REGION_START,
+    Chunk,
+    lay_out_as_lists,
+)
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.rotary import ROTATIONS_PER_ROW
 from slotwise_kernels.layers.spec import AttentionKind
@@ -39,7 +46,7 @@ class AttentionPlanner:
         first_part = [0]
         for chunk, count in zip(chunks, keys, strict=True):
             first, num_rows = len(key_positions), len(chunk.token_ids)
-            positions, rows = lay_out_plainly(chunk, self._kind)
+            positions, rows = lay_out_as_lists(chunk, self._kind.window)
             key_positions += positions
             regions += chain.from_iterable(rows)
             near_tables = self._near_tables(chunk, rows, words) if chunk.group > 1 else 0

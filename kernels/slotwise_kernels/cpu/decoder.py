@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from slotwise_kernels.backend import BackendError, DecoderOptions, Progress, no_progress
+from slotwise_kernels.backend import BackendError, DecoderOptions
 from slotwise_kernels.batch import BLOCK_TOKENS, Chunk, cache_slots, output_rows
 from slotwise_kernels.cpu import attention, products
 from slotwise_kernels.cpu import records as r
@@ -19,11 +19,12 @@ from slotwise_kernels.cpu.attention_plan import AttentionPlanner
 from slotwise_kernels.cpu.formats import FP16, FP32, round_up
 from slotwise_kernels.cpu.packing import float_format, pack_model, packed_bytes
 from slotwise_kernels.cpu.program import Program, aligned_zeros
-from slotwise_kernels.cpu.sampler import CpuSampler
+from slotwise_kernels.cpu.sampler.fused import CpuSampler
 from slotwise_kernels.cpu.simd import LANES
 from slotwise_kernels.cpu.step import StepThreads, compiled_step
 from slotwise_kernels.cpu.weight_cache import load_packed, prefer_huge_pages
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
+from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
 
 _SMALLEST_CACHED_BYTES = 16 << 20  # less is packed in a moment

@@ -1,12 +1,15 @@
 """How our Numba functions are compiled, and where the machine code is kept."""
 
+import ast
 import contextlib
 import fcntl
 import hashlib
 import logging
 import os
+import sys
 import tempfile
 from collections.abc import Callable
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -37,30 +40,45 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
-def task_function(function: Callable[[int, int, int], None], *sources: str) -> Any:
-    """Compile `function(argument, task, thread)` for the thread pool; the result has an `address`.
-
-    `sources` are glob patterns, relative to this folder, of all files that it draws code or constants from.
-    """
-    return _cached(
-        numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy"), function, sources
-    )
+def task_function(function: Callable[[int, int, int], None]) -> Any:
+    """Compile `function(argument, task, thread)` for the thread pool; the result has an `address`."""
+    return _cached(numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy"), function)
 
 
-def entry_point(function: Function, signature: str, *sources: str) -> Function:
+def entry_point(function: Function, signature: str) -> Function:
     """Compile a function that Python calls, and that runs without the GIL."""
     compiler = numba.njit(signature, cache=True, nogil=True, error_model="numpy")
-    return cast(Function, _cached(compiler, function, sources))
+    return cast(Function, _cached(compiler, function))
 
 
-def _cached(compiler: Callable[[Any], Any], function: Any, sources: tuple[str, ...]) -> Any:
-    # Numba notices changes to a function's own file only, and would serve stale callees.
-    here = Path(__file__).parent
-    digest = hashlib.sha256()
-    for pattern in ("jit.py", *sources):
-        for path in sorted(here.glob(pattern)):
-            digest.update(path.read_bytes())
-    folder, previous = cache_root() / "kernels" / digest.hexdigest()[:16], numba.config.CACHE_DIR
+def source_key(module: str) -> str:
+    """A hash of a module's source and of all that it imports from its own package, directly or not.
+
+    Numba notices changes to a function's own file only, and would serve stale callees and constants.
+    """
+    package = module.partition(".")[0]
+    root = Path(sys.modules[package].__path__[0]).parent
+    sources: dict[str, bytes] = {}
+    names = [module]
+    while names:
+        name = names.pop()
+        stem = root.joinpath(*name.split("."))
+        path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        if name in sources or name.partition(".")[0] != package or not path.exists():
+            continue
+        sources[name] = path.read_bytes()
+        for node in ast.walk(ast.parse(sources[name])):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):  # each name may be a submodule
+                parent = ".".join(path.relative_to(root).parent.parts)
+                origin = resolve_name("." * node.level + (node.module or ""), parent)
+                names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
+
+
+def _cached(compiler: Callable[[Any], Any], function: Any) -> Any:
+    folder, previous = cache_root() / "kernels" / source_key(function.__module__), numba.config.CACHE_DIR
     with contextlib.ExitStack() as cleanup:
         try:
             folder.mkdir(parents=True, exist_ok=True)

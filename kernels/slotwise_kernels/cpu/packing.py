@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slotwise_kernels.backend import Progress
 from slotwise_kernels.cpu.formats import FLIPS, GROUP, INT4_GROUP, PANEL, round_up
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.progress import Progress
 
 Bytes = NDArray[np.uint8]
 Section = tuple[str, Iterator[Bytes]]

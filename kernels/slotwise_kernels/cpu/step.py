@@ -135,13 +135,8 @@ def _take_part(state_address: int, control: int, thread: int, pipe: int) -> None
 
 @cache
 def compiled_step() -> Any:
-    """Slow on a machine's first call; afterwards it is read from disk."""
-    sources = """
-        activations attention experts float_tile formats integer_tile llvm products records rotary rows
-        simd step target threads ../batch
-    """
-    names = [f"{name}.py" for name in sources.split()]
-    return entry_point(_take_part, "void(int64, int64, int64, int64)", *names)
+    """Compile the step. That is slow on a machine's first call; later calls read it from disk."""
+    return entry_point(_take_part, "void(int64, int64, int64, int64)")
 
 
 class StepThreads:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slotwise_kernels.backend import DecoderOptions, Progress, no_progress
+from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu.device import explain_exhaustion, find_device, gibibytes
 from slotwise_kernels.gpu.language import INTERPRETED
@@ -24,6 +24,7 @@ from slotwise_kernels.gpu.self_check import Rehearsal, check_graphs, refuse_mism
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
+from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
 
 _MARGIN_BYTES = 2**30  # for what PyTorch does not count: the CUDA context, kernel code and graphs

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from slotwise_kernels.backend import Progress
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.device import Device, Forward
 from slotwise_kernels.gpu.layout import GpuStep, StepLayout
 from slotwise_kernels.gpu.step import StepPacker, StepShape, bucket_sizes
 from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.progress import Progress
 
 
 class Runner:

@@ -10,10 +10,10 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from slotwise_kernels.backend import Progress, no_progress
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.layers.ops import Matrix, Mixture, Norm, Ops, Rotary, StepT
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.progress import Progress, no_progress
 
 
 @dataclass(frozen=True, slots=True)

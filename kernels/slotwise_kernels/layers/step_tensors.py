@@ -37,7 +37,7 @@ def step_tensors(
     def tensor(values: object) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(device)
 
-    layouts = [lay_out(chunks, kind) for kind in kinds]
+    layouts = [lay_out(chunks, kind.window) for kind in kinds]
     first_rows = np.cumsum([0, *(len(chunk.token_ids) for chunk in chunks)])
     tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int64)
     adapter_rows: dict[str, list[int]] = {}

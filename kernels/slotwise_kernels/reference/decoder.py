@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slotwise_kernels.backend import DecoderOptions, Progress, no_progress
+from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.layers.step_tensors import step_tensors
+from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.reference import ops
 from slotwise_kernels.reference.sampler import sample
 from slotwise_kernels.sampling import Draw, Drawn

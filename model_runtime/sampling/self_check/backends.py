@@ -16,7 +16,7 @@ SampleFunction = Callable[[NDArray[np.float32], Sequence[Draw]], list[Drawn]]
 def sample_function(kernels: str, vocab_size: int) -> SampleFunction:
     """`kernels` is reference, cpu or gpu. Without a GPU, the last needs Triton's interpreter."""
     if kernels == "cpu":
-        from slotwise_kernels.cpu.sampler import CpuSampler
+        from slotwise_kernels.cpu.sampler.fused import CpuSampler
 
         return CpuSampler(vocab_size, threads=1).sample
     if kernels == "gpu":

@@ -10,7 +10,7 @@ from slotwise_kernels import philox
 from slotwise_kernels import sampling_table as table
 from slotwise_kernels.cpu import simd
 from slotwise_kernels.cpu.jit import helper
-from slotwise_kernels.cpu.sampler_candidates import CHUNK, HOLE, LOWEST
+from slotwise_kernels.cpu.sampler.candidates import CHUNK, HOLE, LOWEST
 from slotwise_kernels.cpu.simd import LANES, float32_at, float64_at, int32_at, select, splat
 from slotwise_kernels.sampling import LOGIT_LIMIT, MIROSTAT_SAMPLE, TAIL_FREE_FLAT
 

@@ -11,9 +11,9 @@ from numba import int64  # casts to it spare Numba another compilation for an in
 from numpy.typing import NDArray
 
 from slotwise_kernels import sampling_table as table
-from slotwise_kernels.cpu import sampler_stages as stages
 from slotwise_kernels.cpu.jit import helper, inline, task_function
-from slotwise_kernels.cpu.sampler_candidates import (
+from slotwise_kernels.cpu.sampler import stages
+from slotwise_kernels.cpu.sampler.candidates import (
     BUFFERS,
     BY_LOGIT,
     CANDIDATES,
@@ -36,7 +36,6 @@ from slotwise_kernels.sampling import DRAW_PURPOSE, MIROSTAT_SAMPLE, TEMPERATURE
 
 # The task's argument is the address of these int64. Strides count bytes.
 _TABLE, _LOGITS, _LOGITS_STRIDE, _RESULTS, _RESULTS_STRIDE, _WORKSPACES, _WORKSPACE_STRIDE = range(7)
-_SOURCES = ("sampler*.py", "simd.py", "llvm.py", "target.py", "../sampling*.py", "../philox.py")
 _ALIGNMENT = 128  # also the room for a workspace's CANDIDATES record
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
@@ -91,7 +90,7 @@ class CpuSampler:
 
 @cache
 def _compiled() -> Any:
-    return task_function(_sample_row, *_SOURCES)
+    return task_function(_sample_row)
 
 
 def _sample_row(argument: int, row_index: int, thread: int) -> None:
