@@ -93,9 +93,9 @@ class RandomTensors:
 def random_checkpoint(name: str, layers: int | None = None) -> Checkpoint:
     """It holds no memory. Its `weights` give tensors on the device."""
     settings = model_settings(name, layers)
-    spec, absent = describe(settings, None)
-    weights = CheckpointWeights(RandomTensors(settings), spec, FAMILIES[spec.family], absent, "random")
-    return Checkpoint(spec, weights)
+    source, family = RandomTensors(settings), FAMILIES[settings["model_type"]]
+    spec = describe(settings, family, source.shapes, None)
+    return Checkpoint(spec, CheckpointWeights(source, spec, family, "random"))
 
 
 @torch.no_grad()

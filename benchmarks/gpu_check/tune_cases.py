@@ -108,7 +108,8 @@ def cases(key: str, device: torch.device, tiny: bool) -> list[Case]:
             found += _product_cases(random_checkpoint(QWEN).spec, variety, _ROWS[size][:1], device)
         return found
     steps = {"1 x 20": [(20, 1)]} if tiny else _CHUNKS[size]
-    spec = replace(spec, head_dim=int(variety))
+    layer = spec.layers[0]
+    spec = replace(spec, layers=(replace(layer, cache=replace(layer.cache, head_dim=int(variety))),))
     return [_attention_case(spec, name, spans, device) for name, spans in steps.items()]
 
 

@@ -1,13 +1,21 @@
 """From a config.json to the `DecoderSpec` that backends execute."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from model_runtime.models.families import Family, family_of
+from model_runtime.models.families import Family
 from model_runtime.models.rotary import rotary_table
 from model_runtime.options import StartError
-from slotwise_kernels.layers.spec import Activation, AttentionKind, DecoderSpec
+from slotwise_kernels.layers.spec import (
+    Activation,
+    Attention,
+    AttentionKind,
+    CacheSpec,
+    DecoderSpec,
+    LayerSpec,
+    Mlp,
+)
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
@@ -28,12 +36,45 @@ _REFUSED = (
 )
 
 
-def describe(settings: Mapping[str, Any], window: int | None) -> tuple[DecoderSpec, set[str]]:
-    """The spec, and the names of its family's tensors that this config turns off."""
-    family = family_of(settings)
+def describe(
+    settings: Mapping[str, Any], family: Family, stored: Collection[str], window: int | None
+) -> DecoderSpec:
+    """`stored` holds the checkpoint's tensor names, and `window` is the server's, if one is set."""
     config = _parse(settings, family)
-    absent = {*family.absent(config), *(["head"] if config.tie_word_embeddings else [])}
-    return _spec(config, family, settings["model_type"], window), absent
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise StartError(
+            f"the activation {activation!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
+        )
+
+    layer_types = _layer_types(config, family)
+    distinct = list(dict.fromkeys(layer_types))
+    kinds, trained_tokens = [], []
+    for layer_type in distinct:
+        parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
+        table = rotary_table(parameters, head_dim, config.max_position_embeddings, window)
+        if 2 * len(table.frequencies) < head_dim and not family.partial_rotary:
+            raise StartError(
+                f"the option partial_rotary_factor of this {settings['model_type']} model is not supported"
+            )
+        width = config.sliding_window if layer_type == "sliding_attention" else 0
+        kinds.append(AttentionKind(tuple(table.frequencies.tolist()), table.amplitude, width))
+        trained_tokens.append(table.trained_tokens)
+
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=tuple(_layers(config, family, stored, head_dim, map(distinct.index, layer_types))),
+        kinds=tuple(kinds),
+        trained_tokens=max(trained_tokens),
+        tied_head=bool(config.tie_word_embeddings),
+        norm="layer" if family.layer_norm else "rms",
+        norm_eps=config.layer_norm_eps if family.layer_norm else config.rms_norm_eps,
+        activation=_ACTIVATIONS[activation],
+        embedding_scale=family.embedding_scale(config),
+        family=settings["model_type"],
+    )
 
 
 def _parse(settings: Mapping[str, Any], family: Family) -> Any:
@@ -50,47 +91,24 @@ def _parse(settings: Mapping[str, Any], family: Family) -> Any:
     return config
 
 
-def _spec(config: Any, family: Family, model_type: str, window: int | None) -> DecoderSpec:
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    if activation not in _ACTIVATIONS:
-        raise StartError(
-            f"the activation {activation!r} is not supported; these are: {', '.join(_ACTIVATIONS)}"
-        )
-
-    layer_types = _layer_types(config, family)
-    distinct = list(dict.fromkeys(layer_types))
-    kinds, reaches = [], []
-    for layer_type in distinct:
-        parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
-        table = rotary_table(parameters, head_dim, config.max_position_embeddings, window)
-        if 2 * len(table.frequencies) < head_dim and not family.partial_rotary:
-            raise StartError(f"the option partial_rotary_factor of this {model_type} model is not supported")
-        width = config.sliding_window if layer_type == "sliding_attention" else 0
-        kinds.append(AttentionKind(tuple(table.frequencies.tolist()), table.amplitude, width))
-        reaches.append(table.trained_tokens)
-
-    fields = {
-        "family": model_type,
-        "vocab_size": config.vocab_size,
-        "hidden_size": config.hidden_size,
-        "intermediate_size": config.intermediate_size,
-        "num_heads": config.num_attention_heads,
-        "num_kv_heads": getattr(config, "num_key_value_heads", config.num_attention_heads),
-        "head_dim": head_dim,
-        "kinds": tuple(kinds),
-        "layer_kinds": tuple(map(distinct.index, layer_types)),
-        "attention_scale": head_dim**-0.5,
-        "trained_tokens": max(reaches),
-        "norm_eps": getattr(config, "rms_norm_eps", None),
-        "activation": _ACTIVATIONS[activation],
-    }
-    spec = DecoderSpec(**fields | family.spec(config))
-    if spec.num_kv_heads < 1 or spec.num_heads % spec.num_kv_heads:
-        raise StartError(f"num_key_value_heads {spec.num_kv_heads} does not divide {spec.num_heads} heads")
-    if spec.experts and not 0 < spec.experts.active <= spec.experts.total:
-        raise StartError(f"num_experts_per_tok must be between 1 and {spec.experts.total}")
-    return spec
+def _layers(
+    config: Any, family: Family, stored: Collection[str], head_dim: int, kinds: Iterable[int]
+) -> Iterator[LayerSpec]:
+    heads, experts = config.num_attention_heads, family.experts(config)
+    cache = CacheSpec(getattr(config, "num_key_value_heads", heads), head_dim)
+    if cache.num_kv_heads < 1 or heads % cache.num_kv_heads:
+        raise StartError(f"num_key_value_heads {cache.num_kv_heads} does not divide {heads} heads")
+    if experts and not 0 < experts.active <= experts.total:
+        raise StartError(f"num_experts_per_tok must be between 1 and {experts.total}")
+    names = [name for name in family.layer if name not in family.absent(config)]
+    norms = tuple(name for name in names if name.endswith("norm"))
+    mlp = Mlp(config.intermediate_size, gated="gate" in names)
+    scale = family.attention_scale(config) or head_dim**-0.5
+    for number, kind in enumerate(kinds):
+        # A mixture may have dense layers among the others. In a GGUF file only the tensors show which.
+        dense = f"{family.layers}.{number}.{family.layer['down']}.weight" in stored
+        part = mlp if dense or experts is None else experts
+        yield LayerSpec(Attention(heads, scale, kind), cache, part, norms, family.parallel_residual(config))
 
 
 def _layer_types(config: Any, family: Family) -> list[str]:

@@ -16,9 +16,11 @@ _QK_NORM = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
-    """Tables lead from our names (`spec.Weights`) to the checkpoint's modules.
+    """How to read one architecture's config, and where its tensors are.
 
-    Names that share a module are its rows, in the table's order. `config` is transformers' object.
+    The tables map our tensor names (`DecoderSpec.shapes`) to the checkpoint's modules. Names that share a
+    module are its rows, in the table's order. A layer has the norms and the gate that `layer` lists.
+    The functions are given transformers' config object.
     """
 
     outer: Mapping[str, str] = field(default_factory=lambda: _OUTER)
@@ -27,22 +29,20 @@ class Family:
     expert: Mapping[str, str] = field(default_factory=dict)  # {} stands for the expert's number
     fused_by_head: bool = False  # a shared module's rows run q, k, v for one head, then for the next
     norm_offset: float = 0.0  # added to each norm's weight
-    spec: Callable[[Any], dict[str, Any]] = lambda config: {}  # fields of DecoderSpec that differ
+    layer_norm: bool = False  # LayerNorm in place of RMSNorm
+    parallel_residual: Callable[[Any], bool] = lambda config: False
+    experts: Callable[[Any], Experts | None] = lambda config: None
+    attention_scale: Callable[[Any], float | None] = lambda config: None  # None is 1 / sqrt(head_dim)
+    embedding_scale: Callable[[Any], float] = lambda config: 1.0
     absent: Callable[[Any], Collection[str]] = lambda config: ()  # names of `layer` that the config turns off
     partial_rotary: bool = False  # whether the config's partial_rotary_factor applies
     sliding: bool = False  # whether the config's sliding_window and layer_types apply
     refused: tuple[str, ...] = ()  # options of the config that we do not implement
-    unused: tuple[str, ...] = ()  # how the names of tensors begin that are no part of the decoder
+    unused: tuple[str, ...] = ()  # prefixes of tensor names that are not part of the decoder
 
 
-def _layer_norm(config: Any, parallel_residual: bool) -> dict[str, Any]:
-    return {"norm": "layer", "norm_eps": config.layer_norm_eps, "parallel_residual": parallel_residual}
-
-
-def _mixture(config: Any, intermediate_size: int, renormalize: bool) -> dict[str, Any]:
-    return {
-        "experts": Experts(config.num_experts, config.num_experts_per_tok, intermediate_size, renormalize)
-    }
+def _mixture(config: Any, intermediate_size: int, renormalize: bool) -> Experts:
+    return Experts(config.num_experts, config.num_experts_per_tok, intermediate_size, renormalize)
 
 
 _GEMMA3 = Family(
@@ -54,10 +54,8 @@ _GEMMA3 = Family(
         "post_mlp_norm": "post_feedforward_layernorm",
     },
     norm_offset=1.0,
-    spec=lambda config: {
-        "attention_scale": config.query_pre_attn_scalar**-0.5,
-        "embedding_scale": config.hidden_size**0.5,
-    },
+    attention_scale=lambda config: config.query_pre_attn_scalar**-0.5,
+    embedding_scale=lambda config: config.hidden_size**0.5,
     sliding=True,
     refused=("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention"),
 )
@@ -75,19 +73,22 @@ FAMILIES: Mapping[str, Family] = {
         | {"up": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"},
         fused_by_head=True,
         partial_rotary=True,
-        spec=lambda config: _layer_norm(config, config.use_parallel_residual),
+        layer_norm=True,
+        parallel_residual=lambda config: config.use_parallel_residual,
     ),
     "phi": Family(
         outer=_OUTER | {"final_norm": "model.final_layernorm"},
         layer=_ATTENTION
         | {"o": "self_attn.dense", "up": "mlp.fc1", "down": "mlp.fc2"}
         | {"q_norm": "self_attn.q_layernorm", "k_norm": "self_attn.k_layernorm"},
-        spec=lambda config: _layer_norm(config, parallel_residual=True),
+        layer_norm=True,
+        parallel_residual=lambda config: True,
         absent=lambda config: () if config.qk_layernorm else _QK_NORM,
         partial_rotary=True,
     ),
     "stablelm": Family(
-        spec=lambda config: _layer_norm(config, config.use_parallel_residual),
+        layer_norm=True,
+        parallel_residual=lambda config: config.use_parallel_residual,
         absent=lambda config: ("mlp_norm",) if config.use_parallel_residual else (),
         partial_rotary=True,
         refused=("qk_layernorm",),  # it has another weight for each head
@@ -112,20 +113,20 @@ FAMILIES: Mapping[str, Family] = {
             name: "block_sparse_moe.experts.{}." + module
             for name, module in {"gate": "w1", "up": "w3", "down": "w2"}.items()
         },
-        spec=lambda config: _mixture(config, config.intermediate_size, renormalize=True),
+        experts=lambda config: _mixture(config, config.intermediate_size, renormalize=True),
         sliding=True,
     ),
     "qwen3_moe": Family(
         layer=_LAYER | _QK_NORM | {"router": "mlp.gate"},
         expert={name: f"mlp.experts.{{}}.{name}_proj" for name in _MLP},
-        spec=lambda config: _mixture(config, config.moe_intermediate_size, config.norm_topk_prob),
+        experts=lambda config: _mixture(config, config.moe_intermediate_size, config.norm_topk_prob),
         sliding=True,
     ),
 }
 
 
 def family_of(settings: Mapping[str, Any]) -> Family:
-    """The family of a config.json, if we can serve it. It needs no weights, so it precedes their download."""
+    """The family of a config.json. It needs no weights, so a model is refused before they are downloaded."""
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise StartError(

@@ -1,11 +1,11 @@
-"""Opening a decoder's checkpoint: all is checked, and no weight is read yet."""
+"""Opens a decoder's checkpoint. Its config and tensor shapes are checked, but no weight is read yet."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from model_runtime.models.checkpoint import gguf_paths, is_gguf
 from model_runtime.models.description import describe
-from model_runtime.models.families import FAMILIES
+from model_runtime.models.families import family_of
 from model_runtime.models.files import fingerprint, read_json, refusing, safetensors_paths
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
@@ -27,10 +27,10 @@ def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
 
 def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
     settings, paths = read_json(folder / "config.json"), safetensors_paths(folder)
-    spec, absent = describe(settings, ctx_size)
-    source = SafetensorsSource(paths)
+    family, source = family_of(settings), SafetensorsSource(paths)
+    spec = describe(settings, family, source.shapes, ctx_size)
     stamp = fingerprint([folder / "config.json", *paths])
-    return Checkpoint(spec, CheckpointWeights(source, spec, FAMILIES[spec.family], absent, stamp))
+    return Checkpoint(spec, CheckpointWeights(source, spec, family, stamp))
 
 
 def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
@@ -45,7 +45,8 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     )
 
     file = read_gguf(path)
-    spec, absent = describe(gguf_settings(file), ctx_size)
-    source, family = GgufSource(file, spec.head_dim), gguf_family(file, FAMILIES[spec.family])
-    weights = CheckpointWeights(source, spec, family, absent, fingerprint(gguf_paths(path)))
+    settings = gguf_settings(file)
+    family = gguf_family(file, family_of(settings))
+    spec = describe(settings, family, file.tensors, ctx_size)
+    weights = CheckpointWeights(GgufSource(file, spec.head_dim), spec, family, fingerprint(gguf_paths(path)))
     return Checkpoint(with_stored_frequencies(spec, file), weights, nearest_format(file))

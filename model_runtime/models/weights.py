@@ -1,7 +1,7 @@
 """A checkpoint's tensors under our names, checked against the spec before any is read."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_runtime.models.families import Family
 from model_runtime.options import StartError
-from slotwise_kernels.layers.spec import DecoderSpec
+from slotwise_kernels.layers.spec import DecoderSpec, Experts
 
 # Masks and tables that older checkpoints saved, and that follow from the config.
 _BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|attention\.(masked_)?bias)$")
@@ -46,12 +46,10 @@ class Part:
         return repeats[:, first : first + rows].flatten(0, 1)
 
 
-def layer_parts(
-    spec: DecoderSpec, family: Family, layer: int, absent: Collection[str] = ()
-) -> dict[str, Part]:
-    """One layer's tensors, its experts aside."""
-    table = {name: module for name, module in family.layer.items() if name not in absent}
-    shapes = _shapes(spec, spec.intermediate_size)
+def layer_parts(spec: DecoderSpec, family: Family, layer: int) -> dict[str, Part]:
+    """Where each of one layer's tensors lies in a checkpoint, by our name."""
+    shapes, part = spec.layers[layer].shapes(spec.hidden_size), spec.layers[layer].feed_forward
+    table = {name: module for name, module in family.layer.items() if name in shapes}
     parts = {}
     for name, module in table.items():
         sharing = [other for other in table if table[other] == module]
@@ -63,24 +61,21 @@ def layer_parts(
             module_rows=sum(rows),
             interleaved=spec.num_heads if family.fused_by_head and len(sharing) > 1 else 1,
         )
+    for expert in range(part.total if isinstance(part, Experts) else 0):
+        for name, module in family.expert.items():
+            stored, ours = f"{family.layers}.{layer}.{module.format(expert)}", f"experts.{expert}.{name}"
+            parts[f"layers.{layer}.{ours}"] = Part(stored, shapes[ours], 0, shapes[ours][0])
     return parts
 
 
 class CheckpointWeights:
     """Implements `spec.Weights`. A tensor that is missing, misshapen or unknown refuses the checkpoint."""
 
-    def __init__(
-        self,
-        source: TensorSource,
-        spec: DecoderSpec,
-        family: Family,
-        absent: Collection[str],
-        fingerprint: str,
-    ) -> None:
+    def __init__(self, source: TensorSource, spec: DecoderSpec, family: Family, fingerprint: str) -> None:
         self.fingerprint = fingerprint
         self._source, self._norm_offset = source, family.norm_offset
         self._tensors: dict[str, tuple[str, Part]] = {}
-        for name, part in _parts(spec, family, absent, source.shapes):
+        for name, part in _parts(spec, family):
             self._expect(name, f"{part.module}.weight", part, part.module_shape)
             if f"{part.module}.bias" in source.shapes:
                 self._expect(f"{name}.bias", f"{part.module}.bias", part, (part.module_rows,))
@@ -107,46 +102,10 @@ class CheckpointWeights:
         self._tensors[name] = (stored, part)
 
 
-def _parts(
-    spec: DecoderSpec, family: Family, absent: Collection[str], stored: Collection[str]
-) -> Iterator[tuple[str, Part]]:
-    def whole(module: str, shape: tuple[int, ...]) -> Part:
-        return Part(module, shape, 0, shape[0])
-
-    shapes = _shapes(spec, spec.experts.intermediate_size if spec.experts else 0)
-    yield from (
-        (name, whole(module, shapes[name])) for name, module in family.outer.items() if name not in absent
-    )
+def _parts(spec: DecoderSpec, family: Family) -> Iterator[tuple[str, Part]]:
+    shapes = spec.shapes()
+    for name, module in family.outer.items():
+        if name in shapes:
+            yield name, Part(module, shapes[name], 0, shapes[name][0])
     for layer in range(spec.num_layers):
-        at = f"{family.layers}.{layer}."
-        # A mixture may have dense layers among its others.
-        experts = spec.experts if at + family.layer["down"] + ".weight" not in stored else None
-        unused = family.expert if experts else ("router",)
-        yield from layer_parts(spec, family, layer, {*absent, *unused}).items()
-        for expert in range(experts.total if experts else 0):
-            for name, module in family.expert.items():
-                yield (
-                    f"layers.{layer}.experts.{expert}.{name}",
-                    whole(at + module.format(expert), shapes[name]),
-                )
-
-
-def _shapes(spec: DecoderSpec, intermediate: int) -> dict[str, tuple[int, ...]]:
-    hidden, queries, keys = (
-        spec.hidden_size,
-        spec.num_heads * spec.head_dim,
-        spec.num_kv_heads * spec.head_dim,
-    )
-    return {
-        **dict.fromkeys(("embed", "head"), (spec.vocab_size, hidden)),
-        **dict.fromkeys(
-            ("final_norm", "attn_norm", "mlp_norm", "post_attn_norm", "post_mlp_norm"), (hidden,)
-        ),
-        **dict.fromkeys(("q_norm", "k_norm"), (spec.head_dim,)),
-        **dict.fromkeys(("k", "v"), (keys, hidden)),
-        **dict.fromkeys(("gate", "up"), (intermediate, hidden)),
-        "q": (queries, hidden),
-        "o": (hidden, queries),
-        "down": (hidden, intermediate),
-        "router": (spec.experts.total if spec.experts else 0, hidden),
-    }
+        yield from layer_parts(spec, family, layer).items()

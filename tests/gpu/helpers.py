@@ -10,7 +10,7 @@ from slotwise_kernels.gpu.layout import LIST_HEADER, MERGE_WORDS, StepLayout
 from slotwise_kernels.gpu.step import StepPacker
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.ops import Norm
-from slotwise_kernels.layers.spec import AttentionKind, DecoderSpec
+from slotwise_kernels.layers.spec import Attention, AttentionKind, CacheSpec, DecoderSpec, LayerSpec, Mlp
 
 # The interpreter truncates to bfloat16 where a GPU rounds, which doubles that error.
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 3e-2}
@@ -37,16 +37,15 @@ def attention_kind(pairs, **options):
     return AttentionKind(tuple(10_000 ** (-pair / pairs) for pair in range(pairs)), **options)
 
 
-def small_spec(heads=4, kv_heads=2, head_dim=32, kind=None, **options):
-    defaults = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "layer_kinds": (0,)}
+def small_spec(
+    heads=4, kv_heads=2, head_dim=32, kind=None, layers=1, experts=None, intermediate_size=96, **options
+):
+    mixer, cache = Attention(heads, head_dim**-0.5), CacheSpec(kv_heads, head_dim)
     return DecoderSpec(
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
+        layers=(LayerSpec(mixer, cache, experts or Mlp(intermediate_size)),) * layers,
         kinds=(kind or attention_kind(head_dim // 2),),
-        attention_scale=head_dim**-0.5,
         trained_tokens=2048,
-        **defaults | options,
+        **{"vocab_size": 96, "hidden_size": 64, "tied_head": True} | options,
     )
 
 

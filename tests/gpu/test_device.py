@@ -1,7 +1,6 @@
 """Refusals, the memory budget, and what a CUDA graph demands of the code that it captures."""
 
 import ast
-from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -24,7 +23,7 @@ from tests.gpu.helpers import RandomWeights, small_spec
 
 GIB = 2**30
 LLAMA_70B = small_spec(
-    64, 8, 128, vocab_size=128_256, hidden_size=8192, intermediate_size=28_672, layer_kinds=(0,) * 80
+    64, 8, 128, vocab_size=128_256, hidden_size=8192, intermediate_size=28_672, layers=80, tied_head=False
 )
 
 
@@ -65,9 +64,8 @@ def test_a_gpu_without_bfloat16_is_refused(cuda):
     ("fraction", "remedy"), [(1.0, "--weights int8 needs 67.8 GiB"), (0.5, "a larger one")]
 )
 def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(cuda, fraction, remedy):
-    names = {"head", *(f"layers.{layer}.gate" for layer in range(80))}
     with pytest.raises(BackendError, match=rf"needs 131\.4 GiB for bf16.*must fit one GPU.*{remedy}"):
-        GpuDecoder(LLAMA_70B, names, DecoderOptions("bf16", gpu_fraction=fraction))
+        GpuDecoder(LLAMA_70B, {}, DecoderOptions("bf16", gpu_fraction=fraction))
 
 
 @pytest.mark.parametrize(
@@ -81,14 +79,14 @@ def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(cuda, fr
 )
 def test_what_the_kernels_cannot_run_is_refused_by_name(change, weights, message):
     with pytest.raises(BackendError, match=message):
-        GpuDecoder(replace(small_spec(), **change), {}, DecoderOptions(weights))
+        GpuDecoder(small_spec(**change), {}, DecoderOptions(weights))
 
 
 @pytest.mark.parametrize("experts", [None, Experts(5, 2, 48, True)])
 def test_the_estimate_counts_every_matrix(experts):
-    spec = small_spec(experts=experts, layer_kinds=(0, 0))
+    spec = small_spec(experts=experts, layers=2)
     weights = RandomWeights(spec)
-    assert count_weights(spec, weights) == sum(each.numel() for each in weights.values() if each.ndim == 2)
+    assert count_weights(spec) == sum(each.numel() for each in weights.values() if each.ndim == 2)
 
 
 @pytest.mark.parametrize(

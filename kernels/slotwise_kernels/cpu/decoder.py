@@ -57,11 +57,12 @@ class CpuDecoder:
                 f"too little memory: the {options.weights} weights take about {needed >> 20} MB, and "
                 f"{available >> 20} MB are free; choose a smaller model or --weights"
             )
-        key = f"{weights.fingerprint} {options.weights}" if needed >= _SMALLEST_CACHED_BYTES else None
+        # The spec decides which tensors are packed, so the same files under another spec are packed anew.
+        cached = needed >= _SMALLEST_CACHED_BYTES
+        key = f"{weights.fingerprint} {options.weights} {spec.shapes()}" if cached else None
         self._packed = load_packed(key, lambda: pack_model(spec, weights, options.weights, progress))
         self.weight_bytes = self._packed.size_bytes
-        gated = any(f"layers.{layer}.gate" in weights for layer in range(spec.num_layers))
-        self._program = Program(spec, self._packed, gated, options)
+        self._program = Program(spec, self._packed, options)
         self._logits = self._program.logits.values[:, : spec.vocab_size]
 
         progress("compiling", 0, 2)

@@ -1,5 +1,6 @@
 """Turn checkpoint tensors into the layouts of `formats`."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.cpu.formats import FLIPS, GROUP, INT4_GROUP, PANEL, round_up
-from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, Experts, WeightFormat, Weights
 from slotwise_kernels.progress import Progress
 
 Bytes = NDArray[np.uint8]
@@ -18,7 +19,6 @@ _SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds tempor
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
 _HADAMARD = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
 _MIXER = (torch.tensor(FLIPS)[:, None] * torch.tensor(_HADAMARD)).double().div(GROUP**0.5)
-_NORMS = ("attn_norm", "q_norm", "k_norm", "post_attn_norm", "mlp_norm", "post_mlp_norm")
 
 
 def float_format(weights: WeightFormat) -> WeightFormat:
@@ -142,9 +142,9 @@ def _experts(
 
 
 def _norm(weights: Weights, name: str) -> Iterator[Section]:
-    for key in (name, f"{name}.bias"):
-        if key in weights:
-            yield key, _vector(weights[key])
+    yield name, _vector(weights[name])
+    if f"{name}.bias" in weights:
+        yield f"{name}.bias", _vector(weights[f"{name}.bias"])
 
 
 def pack_model(
@@ -152,33 +152,32 @@ def pack_model(
 ) -> Iterator[Section]:
     """All of a model's sections, in the order in which a step reads them."""
     yield "embed", _table(weights["embed"], float_format(form))
-    for number in range(spec.num_layers):
+    for number, layer_spec in enumerate(spec.layers):
         progress("packing", number, spec.num_layers + 1)
-        layer = f"layers.{number}"
-        for norm in _NORMS:
+        layer, part = f"layers.{number}", layer_spec.feed_forward
+        for norm in layer_spec.norms:
             yield from _norm(weights, f"{layer}.{norm}")
-        yield from _product(weights, f"{layer}.qkv", [f"{layer}.{part}" for part in "qkv"], form)
+        yield from _product(weights, f"{layer}.qkv", [f"{layer}.{name}" for name in "qkv"], form)
         yield from _product(weights, f"{layer}.o", [f"{layer}.o"], form)
-        if spec.experts and f"{layer}.router" in weights:
+        if isinstance(part, Experts):
             # Rounding would change which experts are chosen.
             yield from _product(weights, f"{layer}.router", [f"{layer}.router"], "fp32")
-            yield f"{layer}.up", _experts(weights, layer, spec.experts.total, ("gate", "up"), form)
-            yield f"{layer}.down", _experts(weights, layer, spec.experts.total, ("down",), form)
+            yield f"{layer}.up", _experts(weights, layer, part.total, part.expert.inputs, form)
+            yield f"{layer}.down", _experts(weights, layer, part.total, ("down",), form)
         else:
-            parts = [name for name in (f"{layer}.gate", f"{layer}.up") if name in weights]
-            yield from _product(weights, f"{layer}.up", parts, form, activated=True)
+            inputs = [f"{layer}.{name}" for name in part.inputs]
+            yield from _product(weights, f"{layer}.up", inputs, form, activated=True)
             yield from _product(weights, f"{layer}.down", [f"{layer}.down"], form)
     yield from _norm(weights, "final_norm")
-    yield "head", _matrix(weights["head" if "head" in weights else "embed"], head_format(form))
+    yield "head", _matrix(weights["embed" if spec.tied_head else "head"], head_format(form))
     if "head.bias" in weights:
         yield "head.bias", _vector(weights["head.bias"])
     progress("packing", spec.num_layers + 1, spec.num_layers + 1)
 
 
 def packed_bytes(spec: DecoderSpec, form: WeightFormat) -> int:
-    """About what `pack_model` will yield, taking every layer for gated and, with experts, for a mixture."""
+    """About what `pack_model` will yield, padding aside."""
     per_weight = {"fp32": 4, "bf16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / INT4_GROUP}
-    width = spec.experts.total * spec.experts.intermediate_size if spec.experts else spec.intermediate_size
-    layer = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim + 3 * width
+    layers = sum(math.prod(shape) for name, shape in spec.shapes().items() if name.startswith("layers."))
     tables = spec.vocab_size * (per_weight[float_format(form)] + per_weight[head_format(form)])
-    return int(spec.hidden_size * (spec.num_layers * layer * per_weight[form] + tables))
+    return int(layers * per_weight[form] + spec.hidden_size * tables)

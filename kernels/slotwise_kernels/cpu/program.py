@@ -1,4 +1,4 @@
-"""A decoder as a list of operations over fixed buffers."""
+"""Translates a decoder's `forward_pass` into OP records over fixed buffers, for the compiled step to run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,8 @@ from slotwise_kernels.cpu.formats import (
 )
 from slotwise_kernels.cpu.packing import float_format, head_format
 from slotwise_kernels.cpu.weight_cache import PackedWeights
-from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
+from slotwise_kernels.layers.forward import AddBranch, Attend, FeedForward, Normalize, forward_pass
+from slotwise_kernels.layers.spec import DecoderSpec, Experts, Mlp, WeightFormat
 
 _ACTIVATIONS = {"silu": r.SILU, "gelu": r.GELU, "gelu_tanh": r.GELU_TANH}
 
@@ -60,10 +61,8 @@ class Rows:
 
 
 class Program:
-    def __init__(
-        self, spec: DecoderSpec, packed: PackedWeights, gated: bool, options: DecoderOptions
-    ) -> None:
-        self._spec, self._packed, self._gated, self._form = spec, packed, gated, options.weights
+    def __init__(self, spec: DecoderSpec, packed: PackedWeights, options: DecoderOptions) -> None:
+        self._spec, self._packed, self._form = spec, packed, options.weights
         self._ops: list[NDArray[np.void]] = []
         self.buffers: list[Rows] = []
         self.sites: list[Site] = []
@@ -84,65 +83,58 @@ class Program:
 
         embedding_format = FORMAT_CODES[float_format(options.weights)]
         self._op(r.EMBED, target=self._hidden, weights=packed.address("embed"), format=embedding_format)
-        unadded: str | None = None
-        for layer in range(spec.num_layers):
-            self._layer(layer, unadded)
-            unadded = f"layers.{layer}.post_mlp_norm"
-        self._norm("final_norm", unadded, over=r.OUTPUTS)
+        operations = forward_pass(spec)
+        for operation in operations:
+            match operation:
+                case Normalize(norm):
+                    self._op(r.NORM, source=self._hidden, target=self._normed, **self._parameters(norm))
+                case AddBranch():
+                    # The final norm is needed only for the tokens that get logits.
+                    self._add_branch(operation, r.OUTPUTS if operation is operations[-1] else r.TOKENS)
+                case Attend():
+                    self._attend(operation)
+                case FeedForward(layer, Mlp() as mlp):
+                    self._mlp(f"layers.{layer}", mlp)
+                case FeedForward(layer, Experts() as experts):
+                    self._mixture(f"layers.{layer}", experts)
         self._product("head", self._normed, self.logits, form=head_format(options.weights), over=r.OUTPUTS)
         self._op(r.SAMPLE)
         self.ops = np.concatenate(self._ops)
 
-    def _layer(self, number: int, unadded: str | None) -> None:
-        spec, layer = self._spec, f"layers.{number}"
-        self._norm(f"{layer}.attn_norm", unadded)
+    def _add_branch(self, operation: AddBranch, over: int) -> None:
+        fields = self._parameters(operation.norm) | self._parameters(operation.post_norm, "post_")
+        self._op(r.NORM, over=over, source=self._hidden, target=self._normed, branch=self._branch, **fields)
+
+    def _attend(self, operation: Attend) -> None:
+        spec, layer = self._spec, f"layers.{operation.layer}"
         kv_width = spec.num_kv_heads * spec.head_dim
         qkv = {f"{layer}.q": self._attended.width, f"{layer}.k": kv_width, f"{layer}.v": kv_width}
         self._product(f"{layer}.qkv", self._normed, self._projected, parts=qkv)
-        place = {"source": self._projected.address, "layer": number, "kind": spec.layer_kinds[number]}
-        self._op(r.WRITE_CACHE, **place, **self._parameters(f"{layer}.k_norm"))
-        if number == spec.num_layers - 1:
+        place = {
+            "source": self._projected.address,
+            "layer": operation.layer,
+            "kind": operation.attention.kind,
+        }
+        self._op(r.WRITE_CACHE, **place, **self._parameters(operation.k_norm))
+        if operation.layer == spec.num_layers - 1:
             self._op(r.TRIM)  # tokens after the last that gets logits were needed only for the cache
-        self._op(r.ATTEND, **place, **self._parameters(f"{layer}.q_norm"))
+        self._op(r.ATTEND, **place, **self._parameters(operation.q_norm))
         self._op(r.MERGE, **place, target=self._attended)
         self._product(f"{layer}.o", self._attended, self._branch, parts={f"{layer}.o": spec.hidden_size})
-        if spec.parallel_residual:
-            # The MLP's input is taken before attention's result joins the residual stream.
-            if self._packed.address(f"{layer}.mlp_norm"):
-                self._norm(f"{layer}.mlp_norm", None)
-            self._norm(None, f"{layer}.post_attn_norm")
-        else:
-            self._norm(f"{layer}.mlp_norm", f"{layer}.post_attn_norm")
-        if self._packed.address(f"{layer}.router"):
-            self._mixture(layer)
-            return
-        parts = {f"{layer}.{part}": spec.intermediate_size for part in ["gate"] * self._gated + ["up"]}
-        self._product(f"{layer}.up", self._normed, self._activated, parts=parts, activated=True)
-        self._product(
-            f"{layer}.down", self._activated, self._branch, parts={f"{layer}.down": spec.hidden_size}
-        )
 
-    def _mixture(self, layer: str) -> None:
+    def _mlp(self, layer: str, mlp: Mlp) -> None:
+        parts, down = {f"{layer}.{name}": mlp.intermediate_size for name in mlp.inputs}, f"{layer}.down"
+        self._product(f"{layer}.up", self._normed, self._activated, parts=parts, input_of=mlp)
+        self._product(down, self._activated, self._branch, parts={down: self._spec.hidden_size})
+
+    def _mixture(self, layer: str, experts: Experts) -> None:
+        inputs, activated = self._expert_inputs, self._expert_activated
         self._product(f"{layer}.router", self._normed, self._routes, form="fp32")
         self._op(r.ROUTE, source=self._routes)
-        self._op(r.GATHER, over=r.ASSIGNMENTS, source=self._normed, target=self._expert_inputs)
-        self._product(
-            f"{layer}.up", self._expert_inputs, self._expert_activated, activated=True, over=r.ASSIGNMENTS
-        )
-        self._product(f"{layer}.down", self._expert_activated, self._expert_results, over=r.ASSIGNMENTS)
+        self._op(r.GATHER, over=r.ASSIGNMENTS, source=self._normed, target=inputs)
+        self._product(f"{layer}.up", inputs, activated, input_of=experts.expert, over=r.ASSIGNMENTS)
+        self._product(f"{layer}.down", activated, self._expert_results, over=r.ASSIGNMENTS)
         self._op(r.COMBINE, source=self._expert_results, target=self._branch)
-
-    def _norm(self, name: str | None, unadded: str | None, over: int = r.TOKENS) -> None:
-        """Apply the norm `name`. First, with `unadded`, add the branch, through that norm if it exists."""
-        fields = self._parameters(name) if name else {}
-        if unadded:
-            post = self._parameters(unadded)
-            fields |= {
-                "branch": self._branch.address,
-                "post_weights": post["weights"],
-                "post_bias": post["bias"],
-            }
-        self._op(r.NORM, over=over, source=self._hidden, target=self._normed, **fields)
 
     def _product(
         self,
@@ -151,15 +143,17 @@ class Program:
         target: Rows,
         *,
         parts: dict[str, int] | None = None,
-        activated: bool = False,
+        input_of: Mlp | None = None,
         form: WeightFormat | None = None,
         over: int = r.TOKENS,
     ) -> None:
+        """Adapters can add to the fused matrices in `parts`. An MLP's first product also activates."""
+        activated, gated = input_of is not None, input_of is not None and input_of.gated
         site = len(self.sites) if parts else -1
         if parts:
             self.sites.append(Site(parts, activated))
             self._op(r.LORA_DOWN, source=source, site=site)
-        code, gated = FORMAT_CODES[form or self._form], activated and (self._gated or over == r.ASSIGNMENTS)
+        code = FORMAT_CODES[form or self._form]
         outputs = target.groups * GROUP * (1 + gated) if activated else round_up(target.width, PANEL)
         self._op(
             r.PRODUCT,
@@ -175,8 +169,10 @@ class Program:
             **self._parameters(name),
         )
 
-    def _parameters(self, name: str) -> dict[str, int]:
-        return {"weights": self._packed.address(name), "bias": self._packed.address(f"{name}.bias")}
+    def _parameters(self, name: str | None, prefix: str = "") -> dict[str, int]:
+        """The OP fields that point at a tensor and at its bias. Kernels skip what has the address 0."""
+        sections = {"weights": name, "bias": f"{name}.bias"} if name else {}
+        return {prefix + field: self._packed.address(section) for field, section in sections.items()}
 
     def _rows(self, count: int, width: int, quantized: bool = False) -> Rows:
         self.buffers.append(Rows(count, width, quantized))

@@ -60,7 +60,7 @@ class GpuDecoder:
         self._device = find_device(options.gpu_fraction)
         check_supported(spec, options.weights)
         free_bytes = self._device.free_bytes()
-        check_fits(spec, weights, options.weights, free_bytes)
+        check_fits(spec, options.weights, free_bytes)
         self._dtype = activation_type(options.weights)
         self._adapters: dict[str, DeviceAdapter] = {}
         self._adapter_addresses: dict[str, int] = {}

@@ -1,12 +1,14 @@
 """Which models the GPU backend can run, decided before any weight is read."""
 
+import math
+
 from slotwise_kernels.backend import BackendError
 from slotwise_kernels.gpu.device import gibibytes
 from slotwise_kernels.gpu.experts import MAX_EXPERTS
 from slotwise_kernels.gpu.language import HEAD_DIMS
 from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.pointwise import MAX_HIDDEN_SIZE
-from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
 _WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP}
 
@@ -25,8 +27,8 @@ def check_supported(spec: DecoderSpec, weight_format: WeightFormat) -> None:
             raise BackendError(f"the model's {name} is {value}, and the gpu kernels take at most {limit}")
 
 
-def check_fits(spec: DecoderSpec, weights: Weights, weight_format: WeightFormat, free_bytes: int) -> None:
-    count = count_weights(spec, weights)
+def check_fits(spec: DecoderSpec, weight_format: WeightFormat, free_bytes: int) -> None:
+    count = count_weights(spec)
     needed, smallest = count * _WEIGHT_BYTES[weight_format], count * _WEIGHT_BYTES["int8"]
     if needed > free_bytes:
         remedy = (
@@ -38,13 +40,6 @@ def check_fits(spec: DecoderSpec, weights: Weights, weight_format: WeightFormat,
         )
 
 
-def count_weights(spec: DecoderSpec, weights: Weights) -> int:
+def count_weights(spec: DecoderSpec) -> int:
     """The values in all matrices; norms and biases are negligible."""
-    rows = spec.vocab_size * (2 if "head" in weights else 1)  # each as long as the hidden size
-    for layer in range(spec.num_layers):
-        rows += 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
-        if spec.experts and f"layers.{layer}.router" in weights:
-            rows += spec.experts.total * (1 + 3 * spec.experts.intermediate_size)
-        else:
-            rows += (3 if f"layers.{layer}.gate" in weights else 2) * spec.intermediate_size
-    return rows * spec.hidden_size
+    return sum(math.prod(shape) for shape in spec.shapes().values() if len(shape) == 2)

@@ -1,4 +1,4 @@
-"""The decoder's layers, written once over a module of kernels: `reference.ops` or its Triton twin.
+"""The decoder in PyTorch, over a set of kernels: `reference.ops` or the GPU's.
 
 Nothing here waits for the device and no shape depends on data, so a CUDA graph can capture a step.
 """
@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.layers.forward import AddBranch, Attend, FeedForward, forward_pass
 from slotwise_kernels.layers.ops import Matrix, Mixture, Norm, Ops, Rotary, StepT
-from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, Experts, Mlp, WeightFormat, Weights
 from slotwise_kernels.progress import Progress, no_progress
 
 
@@ -28,20 +29,14 @@ class _Projection:
 class _Mlp:
     gate_up: _Projection
     down: _Projection
+    gated: bool
 
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    rotary: Rotary
-    attn_norm: Norm
     qkv: _Projection
-    q_norm: Norm | None
-    k_norm: Norm | None
     o: _Projection
-    post_attn_norm: Norm | None
-    mlp_norm: Norm | None
-    mlp: _Mlp | Mixture
-    post_mlp_norm: Norm | None
+    feed_forward: _Mlp | Mixture
 
 
 def _stack(matrices: list[Matrix]) -> Matrix:
@@ -68,24 +63,13 @@ class _Loader:
         self._spec, self._weights, self._ops = spec, weights, ops
         self._format, self._device = weight_format, device
         self.loaded_bytes = 0
-        self._rotaries = [
-            Rotary(index, torch.tensor(kind.frequencies, dtype=torch.float64, device=device), kind.amplitude)
-            for index, kind in enumerate(spec.kinds)
-        ]
 
     def layer(self, number: int) -> _Layer:
-        at = f"layers.{number}."
+        at, part = f"layers.{number}.", self._spec.layers[number].feed_forward
         return _Layer(
-            rotary=self._rotaries[self._spec.layer_kinds[number]],
-            attn_norm=self.norm(at + "attn_norm"),
-            qkv=self.projection(at + "q", at + "k", at + "v"),
-            q_norm=self._optional_norm(at + "q_norm"),
-            k_norm=self._optional_norm(at + "k_norm"),
-            o=self.projection(at + "o"),
-            post_attn_norm=self._optional_norm(at + "post_attn_norm"),
-            mlp_norm=self._optional_norm(at + "mlp_norm"),
-            mlp=self._mixture(at) if at + "router" in self._weights else self._mlp(at),
-            post_mlp_norm=self._optional_norm(at + "post_mlp_norm"),
+            self.projection(at + "q", at + "k", at + "v"),
+            self.projection(at + "o"),
+            self._mixture(at, part) if isinstance(part, Experts) else self._mlp(at, part),
         )
 
     def projection(self, *names: str, weight_format: WeightFormat | None = None) -> _Projection:
@@ -113,23 +97,16 @@ class _Loader:
         self._count(weight, bias)
         return Norm(weight, bias, self._spec.norm_eps, centered=self._spec.norm == "layer")
 
-    def _optional_norm(self, name: str) -> Norm | None:
-        return self.norm(name) if name in self._weights else None
+    def _mlp(self, at: str, mlp: Mlp) -> _Mlp:
+        gate_up = self.projection(*(at + name for name in mlp.inputs))
+        return _Mlp(gate_up, self.projection(at + "down"), mlp.gated)
 
-    def _mlp(self, at: str) -> _Mlp:
-        inputs = (at + "gate", at + "up") if at + "gate" in self._weights else (at + "up",)
-        return _Mlp(self.projection(*inputs), self.projection(at + "down"))
-
-    def _mixture(self, at: str) -> Mixture:
-        assert self._spec.experts is not None
-        # The router is small, and an error in it picks another expert.
+    def _mixture(self, at: str, experts: Experts) -> Mixture:
+        # The router is never quantized: it is small, and an error in it picks another expert.
         router = self.projection(at + "router", weight_format="fp32" if self._format == "fp32" else "bf16")
-        mlps = [self._mlp(f"{at}experts.{expert}.") for expert in range(self._spec.experts.total)]
-        gate_up, down = (
-            _stack([mlp.gate_up.matrix for mlp in mlps]),
-            _stack([mlp.down.matrix for mlp in mlps]),
-        )
-        return Mixture(router.matrix, gate_up, down, self._spec.experts)
+        mlps = [self._mlp(f"{at}experts.{number}.", experts.expert) for number in range(experts.total)]
+        gate_up = _stack([mlp.gate_up.matrix for mlp in mlps])
+        return Mixture(router.matrix, gate_up, _stack([mlp.down.matrix for mlp in mlps]), experts)
 
     def _count(self, *tensors: Tensor | None) -> None:
         self.loaded_bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
@@ -153,13 +130,20 @@ class TorchModel(Generic[StepT]):
         table_format: WeightFormat = "int8" if weight_format == "int4" else weight_format
         self._embed = loader.projection("embed", weight_format=table_format).matrix
         self._head = self._embed
-        if "head" in weights:
+        if not spec.tied_head:
             self._head = loader.projection("head", weight_format=table_format).matrix
-        self._final_norm = loader.norm("final_norm")
+        self._rotaries = [
+            Rotary(index, torch.tensor(kind.frequencies, dtype=torch.float64, device=device), kind.amplitude)
+            for index, kind in enumerate(spec.kinds)
+        ]
+        self._norms: dict[str | None, Norm] = {"final_norm": loader.norm("final_norm")}
         self._layers: list[_Layer] = []
-        for number in range(spec.num_layers):
+        for number, layer in enumerate(spec.layers):
+            names = [f"layers.{number}.{name}" for name in layer.norms]
+            self._norms.update((name, loader.norm(name)) for name in names)
             self._layers.append(loader.layer(number))
             progress("loading", number + 1, spec.num_layers)
+        self._operations = forward_pass(spec)
         self.weight_bytes = loader.loaded_bytes
 
     def with_ops(self, ops: Ops[StepT]) -> "TorchModel[StepT]":
@@ -178,45 +162,42 @@ class TorchModel(Generic[StepT]):
 
     def forward(self, step: StepT, pool: Tensor) -> Tensor:
         """Write the step's keys and values to `pool`; returns the final states [tokens, hidden]."""
-        ops = self._ops
+        ops, norms, caches = self._ops, self._norms, pool.unbind()
         residual = ops.embed(step.token_ids, self._embed)
         if self.spec.embedding_scale != 1.0:
             residual = residual * self.spec.embedding_scale
-        x = ops.normalize(residual, self._layers[0].attn_norm)
-        # Each residual sum is fused with the norm that follows it.
-        next_norms = [*(layer.attn_norm for layer in self._layers[1:]), self._final_norm]
-        for layer, cache, next_norm in zip(self._layers, pool, next_norms, strict=True):
-            attended = self._attention(x, layer, cache, step)
-            if self.spec.parallel_residual:
-                x = x if layer.mlp_norm is None else ops.normalize(residual, layer.mlp_norm)
-                residual = residual + attended
+        x = branch = residual  # the operations write each before they read it
+        for operation in self._operations:
+            if isinstance(operation, AddBranch):
+                if operation.post_norm:
+                    branch = ops.normalize(branch, norms[operation.post_norm])
+                if operation.norm:
+                    residual, x = ops.add_normalize(residual, branch, norms[operation.norm])
+                else:
+                    residual = residual + branch
+            elif isinstance(operation, Attend):
+                branch = self._attend(x, operation, caches[operation.layer], step)
+            elif isinstance(operation, FeedForward):
+                branch = self._feed_forward(x, self._layers[operation.layer].feed_forward, step)
             else:
-                assert layer.mlp_norm is not None
-                residual, x = ops.add_normalize(residual, attended, layer.mlp_norm)
-            if isinstance(layer.mlp, Mixture):
-                branch = ops.mix(x, layer.mlp, self.spec.activation)
-            else:
-                branch = self._feed_forward(x, layer.mlp, step)
-            branch = self._normalize(branch, layer.post_mlp_norm)
-            residual, x = ops.add_normalize(residual, branch, next_norm)
+                x = ops.normalize(residual, norms[operation.norm])
         return x
 
-    def _attention(self, x: Tensor, layer: _Layer, cache: Tensor, step: StepT) -> Tensor:
-        spec = self.spec
-        qkv = self._project(x, layer.qkv, step).unflatten(1, (-1, spec.head_dim))
-        queries = self._ops.rotate_and_store(qkv, cache, step, layer.rotary, layer.q_norm, layer.k_norm)
-        attended = self._ops.attend(queries, cache, step, layer.rotary, spec.attention_scale)
-        return self._normalize(self._project(attended.flatten(1), layer.o, step), layer.post_attn_norm)
+    def _attend(self, x: Tensor, operation: Attend, cache: Tensor, step: StepT) -> Tensor:
+        layer, rotary = self._layers[operation.layer], self._rotaries[operation.attention.kind]
+        q_norm, k_norm = self._norms.get(operation.q_norm), self._norms.get(operation.k_norm)
+        qkv = self._project(x, layer.qkv, step).unflatten(1, (-1, self.spec.head_dim))
+        queries = self._ops.rotate_and_store(qkv, cache, step, rotary, q_norm, k_norm)
+        attended = self._ops.attend(queries, cache, step, rotary, operation.attention.scale)
+        return self._project(attended.flatten(1), layer.o, step)
 
-    def _feed_forward(self, x: Tensor, mlp: _Mlp, step: StepT) -> Tensor:
-        gated = len(mlp.gate_up.columns) == 2
-        hidden = self._ops.activate(self._project(x, mlp.gate_up, step), self.spec.activation, gated)
-        return self._project(hidden, mlp.down, step)
+    def _feed_forward(self, x: Tensor, part: _Mlp | Mixture, step: StepT) -> Tensor:
+        if isinstance(part, Mixture):
+            return self._ops.mix(x, part, self.spec.activation)
+        hidden = self._ops.activate(self._project(x, part.gate_up, step), self.spec.activation, part.gated)
+        return self._project(hidden, part.down, step)
 
     def _project(self, x: Tensor, projection: _Projection, step: StepT) -> Tensor:
         y = self._ops.linear(x, projection.matrix)
         self._ops.add_adapters(y, x, projection.columns, step)
         return y
-
-    def _normalize(self, x: Tensor, norm: Norm | None) -> Tensor:
-        return x if norm is None else self._ops.normalize(x, norm)
