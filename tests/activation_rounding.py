@@ -8,7 +8,7 @@ import torch
 
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.cpu import records
-from slotwise_kernels.cpu.packing import mixed
+from slotwise_kernels.cpu.packing import hadamard
 from slotwise_kernels.reference import ops
 from tests.decoders import run_sequence
 
@@ -18,7 +18,7 @@ ACTIVATIONS = np.dtype([("values", "i1", 64), ("scale", "f4"), ("starts", "i4", 
 def values_of(groups):
     """[..., groups] of ACTIVATIONS -> the inputs that they stand for."""
     scaled = torch.from_numpy(groups["values"] * groups["scale"][..., None])
-    return mixed(scaled.flatten(-2), undo=True)
+    return hadamard(scaled.flatten(-2), undo=True)
 
 
 def run_with_rounding_of(cpu, reference, tokens, monkeypatch):

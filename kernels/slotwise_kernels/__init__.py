@@ -1,1 +1,1 @@
-"""The decoder and the sampler, three times: plain PyTorch, Numba and Triton. Internal."""
+"""The decoder and the sampler in three backends: plain PyTorch, Numba and Triton. Not a public API."""

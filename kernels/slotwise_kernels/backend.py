@@ -1,4 +1,4 @@
-"""What the engine asks of a backend."""
+"""The interface between the engine and a backend."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class DecoderOptions:
     """Each backend's decoder is built as `Decoder(spec, weights, options, progress)`."""
 
     weights: WeightFormat
-    max_step_tokens: int = 512  # no step holds more tokens
-    max_step_outputs: int = 64  # nor more draws
+    max_step_tokens: int = 512  # the most tokens in one step
+    max_step_outputs: int = 64  # the most rows of logits in one step
     threads: int = 1
     deterministic: bool = False
     cuda_graphs: bool = True
@@ -31,7 +31,7 @@ class DecoderOptions:
 
 
 class Step(Protocol):
-    """A launched step. It stays readable until the next launch (with `overlaps`, the one after)."""
+    """A launched step. Its results are valid until the next launch, or with `overlaps` the one after that."""
 
     def result(self) -> list[Drawn]:
         """Wait for the draws, one for each `Draw` given."""
@@ -49,13 +49,13 @@ class Decoder(Protocol):
 
     @property
     def block_bytes(self) -> int:
-        """What one block of keys and values takes, over all layers."""
+        """The size of one block of keys and values, over all layers."""
 
     @property
     def weight_bytes(self) -> int: ...
 
     def free_bytes(self) -> int:
-        """Memory that a pool could take now, leaving what the largest step needs."""
+        """The memory available for the KV pool, after setting aside what the largest step needs."""
 
     def allocate(self, num_blocks: int) -> None:
         """Create the pool, once, before the first step."""

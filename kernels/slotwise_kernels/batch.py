@@ -45,12 +45,12 @@ class Chunk:
 
 
 class Layout(NamedTuple):
-    """Where a step's tokens stand, for one kind of layer.
+    """The positions of a step's tokens and the keys that each may see, for one kind of layer.
 
     A key is stored once, rotated at its `key_positions` entry. A query attends, under one softmax, to
     up to four ranges of positions [start, end), rotated for each at that region's query position.
-    Keys of a near region are first rotated on by j - j // group, which brings them to their true
-    position j (without the kind's amplitude, which they already hold). Unused regions are empty.
+    Self-Extend stores the key of position j rotated at j // group. In a near region it is rotated further by
+    j - j // group, to its true position, without applying the amplitude again. Unused regions are empty.
     """
 
     key_positions: NDArray[np.int64]  # [tokens]

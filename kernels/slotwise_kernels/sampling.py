@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# Edits saturate here. A model's logit below the negative counts as banned, and one above it as infinite.
+# Edits clamp logits to plus or minus this. A model's logit below that range is a ban, and above it an error.
 LOGIT_LIMIT = 2.0**100
-# A total temperature below the inverse acts as 0, and one above this acts as this.
+# The product of all temperatures is capped at this, and counts as 0 below 1 / TEMPERATURE_LIMIT.
 TEMPERATURE_LIMIT = 2.0**40
 LOWEST_LOGPROB = -9999.0
 MIROSTAT_SAMPLE = 100  # the likeliest tokens, from which version 1 estimates Zipf's exponent
@@ -44,7 +44,7 @@ class Kind(IntEnum):
 
 
 class Stage(NamedTuple):
-    """No parameter exceeds LOGIT_LIMIT in size."""
+    """One stage of a chain. `Kind` names its parameters, whose magnitudes are at most LOGIT_LIMIT."""
 
     kind: Kind
     first: float = 0.0
@@ -54,7 +54,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """What all draws of a request share."""
+    """A request's sampler stages and options, which all its draws share."""
 
     stages: tuple[Stage, ...] = ()
     min_keep: int = 1  # at least 1
@@ -70,7 +70,7 @@ class Chain:
 
 
 class Edits(NamedTuple):
-    """A number for each of a few distinct tokens, in any order. Contiguous, and never changed."""
+    """A sparse vector over the vocabulary: distinct tokens in any order. Contiguous, and never modified."""
 
     tokens: NDArray[np.int32]
     values: NDArray[np.float32]
@@ -78,7 +78,7 @@ class Edits(NamedTuple):
 
 @dataclass(slots=True)
 class Draw:
-    """All that decides one token, given a row of logits."""
+    """Everything that a sampler needs to pick one token from a row of logits."""
 
     seed: int
     choice: int
@@ -90,7 +90,7 @@ class Draw:
     repeats: Edits | None = None  # what DRY subtracts
     mirostat_mu: float | None = None  # before this draw
     scored_token: int | None = None  # draw nothing: report the model's log probability of this token
-    dead_end: str = NO_TOKEN_LEFT  # the error if `mask` and `bias` leave nothing
+    dead_end: str = NO_TOKEN_LEFT  # the error to report if `mask` and `bias` leave no token
 
 
 @dataclass(slots=True)
@@ -102,7 +102,7 @@ class Drawn:
     top: tuple[tuple[int, float], ...] = ()  # (token, log probability), likeliest first
     mirostat_mu: float | None = None  # after this draw
     error: str | None = None  # why there is no token; fails that request alone
-    candidates: int = 0  # how many the chain left
+    candidates: int = 0  # how many tokens were left after the last stage
 
 
 def next_mu(draw: Draw, final_logprob: float) -> float | None:

@@ -1,4 +1,4 @@
-"""A step's draws as one block of memory, and its results as another: what both fused samplers use.
+"""The binary layout in which the CPU and GPU samplers receive a step's draws and return their results.
 
 The table starts with a row of ROW_WORDS int32 for each draw. Offsets in it count bytes from the table's
 start, are multiples of 8, and are 0 for what is absent. A list of edits is its tokens and then its values.

@@ -10,7 +10,7 @@ from model_runtime.models.loading import open_checkpoint
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.cpu.decoder import CpuDecoder
-from slotwise_kernels.cpu.packing import head_format, mixed, quantize_int4, quantize_int8
+from slotwise_kernels.cpu.packing import hadamard, head_format, quantize_int4, quantize_int8
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from tests.activation_rounding import run_with_rounding_of
 from tests.decoders import Feed, logprob_error, open_decoder, random_tokens, run_sequence, run_together
@@ -71,8 +71,8 @@ class Rounded(dict):
         quantize, group = (quantize_int8, 64) if form == "int8" else (quantize_int4, 32)
         padded = tensor.new_zeros(len(tensor), -(-tensor.shape[1] // 64) * 64)
         padded[:, : tensor.shape[1]] = tensor
-        levels, scales = quantize(mixed(padded).unflatten(1, (-1, group)))
-        return mixed((levels * scales.float()[..., None]).flatten(1), undo=True)[:, : tensor.shape[1]]
+        levels, scales = quantize(hadamard(padded).unflatten(1, (-1, group)))
+        return hadamard((levels * scales.float()[..., None]).flatten(1), undo=True)[:, : tensor.shape[1]]
 
 
 @pytest.mark.parametrize("weights", ["int4", "int8", "bf16"])

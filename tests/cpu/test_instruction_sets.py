@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from slotwise_kernels.cpu import integer_tile, llvm
 from slotwise_kernels.cpu.activations import quantize_group
-from slotwise_kernels.cpu.packing import mixed, pack_panels, quantize_int4, quantize_int8
+from slotwise_kernels.cpu.packing import hadamard, pack_panels, quantize_int4, quantize_int8
 from slotwise_kernels.cpu.target import Target, host
 from tests.activation_rounding import ACTIVATIONS, values_of
 from tests.resources import ROOT
@@ -52,10 +52,10 @@ def signed_dot_by_definition(builder, total, weights, inputs):
 def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, bits, rows, panels):
     rng, groups = np.random.default_rng(0), 3
     matrix = torch.from_numpy(rng.normal(size=(16 * panels, 64 * groups)).astype("f"))
-    matrix[0] = mixed(torch.ones(64 * groups), undo=True)
+    matrix[0] = hadamard(torch.ones(64 * groups), undo=True)
     packed = pack_panels(matrix, f"int{bits}")
     quantize = quantize_int8 if bits == 8 else quantize_int4
-    levels, scales = quantize(mixed(matrix).unflatten(1, (-1, 8 * bits)))
+    levels, scales = quantize(hadamard(matrix).unflatten(1, (-1, 8 * bits)))
     activations = np.zeros((rows, groups), ACTIVATIONS)
     activations["values"] = rng.integers(-64, 65, (rows, groups, 64))
     activations["values"][0, 0, :8] = [127, 1, -127, -1, 127, -127, 64, 64]

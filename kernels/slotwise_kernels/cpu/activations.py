@@ -1,4 +1,4 @@
-"""Mix and round one group of activations, as `formats` describes."""
+"""Quantizes one group of activations to int8, after the Hadamard transform that `formats` describes."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def _partners(builder: Any, vector: Any, distance: int) -> Any:
     return llvm.shuffle(builder, vector, [lane ^ distance for lane in range(LANES)])
 
 
-def _mixed_quarter(quarter: int) -> Any:
+def _transformed_quarter(quarter: int) -> Any:
     """Loads 16 of a group's values, flips them, and does the transform's stages that stay within them."""
 
     def emit(builder: Any, group: Any) -> Any:
@@ -39,13 +39,13 @@ def _mixed_quarter(quarter: int) -> Any:
     return simd.operation(simd.floats, types.int64)(emit)
 
 
-_first, _second, _third, _fourth = map(_mixed_quarter, range(GROUP // LANES))
+_first, _second, _third, _fourth = map(_transformed_quarter, range(GROUP // LANES))
 _pair_sums = simd.operation(simd.floats, simd.floats)(lambda b, x: b.fadd(x, _partners(b, x, 1)))
 
 
 @inline
 def _magnitudes(vector: Any) -> Any:
-    """As bits: comparing those lets a NaN win, which then reaches the logits through the scale."""
+    """The magnitudes that the scale must cover, as integer bits, so that a NaN is largest and propagates."""
     unsigned = simd.splat_int(0x7FFFFFFF)
     return simd.maximum_ints(simd.as_ints(vector) & unsigned, simd.as_ints(_pair_sums(vector)) & unsigned)
 

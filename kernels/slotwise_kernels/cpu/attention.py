@@ -1,8 +1,8 @@
 """Paged attention over regions.
 
-Keys fall into segments by region and absolute position. A query's segments are summed separately and merged
-in that order, whether one task does them all or each has its own; masked keys add exact zeros. So a result
-does not depend on chunking, neighbours or the number of threads.
+Keys are divided into segments by region and absolute position. A query's segments are always summed
+separately and then merged in order, however they are split among tasks, and masked keys add exact zeros.
+So a result does not depend on chunking, on the rest of the batch or on the number of threads.
 
 A partial result is [padded_head_dim] weighted values, then the largest score and the sum of weights.
 """
@@ -25,13 +25,13 @@ from slotwise_kernels.cpu.records import (
     rows_at,
     tile_at,
 )
-from slotwise_kernels.cpu.rotary import head_offset, region_of, restore_keys, rotate_head
+from slotwise_kernels.cpu.rotary import head_offset, region_of, rotate_head, ungroup_keys
 from slotwise_kernels.cpu.rows import quantize_row, row_address
 from slotwise_kernels.cpu.simd import LANES
 
 PARTIAL_EXTRA = LANES  # floats after a partial result's values
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
-_SCORES_STRIDE = 4 * SEGMENT_TOKENS + 64  # off a power of two, which would crowd one cache set
+_SCORES_STRIDE = 4 * SEGMENT_TOKENS + 64  # not a power of two, which would map all rows to one cache set
 # Scratch memory: two lists of block addresses, scores, then what depends on the head's size.
 _KEYS, _VALUES, _SCORES = 0, 16 * _SEGMENT_BLOCKS, 32 * _SEGMENT_BLOCKS
 _RESULTS = _SCORES + FLOAT_TILE_ROWS * _SCORES_STRIDE
@@ -54,36 +54,36 @@ def _partial(state: Any, part: int, head: int) -> int:
 
 @inline
 def _score_body(
-    rows: int, form: int, queries: int, stride: int, head_dim: int, keys: int, count: int, out: int
+    rows: int, dtype: int, queries: int, stride: int, head_dim: int, keys: int, count: int, out: int
 ) -> None:
     blocks = simd.int64_at(keys)
     for block in range(count):
-        # Blocks lie anywhere in the pool, so each pass prefetches for the next and memory is never idle:
-        # this one the following keys and the first slice of values, and each slice the next slice.
+        # Blocks are scattered over the pool, so the hardware cannot prefetch them. This loop prefetches the
+        # next block's keys and the first slice of values; `_sum_values_body` prefetches each further slice.
         values = simd.int64_at(keys - _KEYS + _VALUES)[block]
-        for offset in range(0, BLOCK_TOKENS * vector_bytes(form), 64):
+        for offset in range(0, BLOCK_TOKENS * vector_bytes(dtype), 64):
             simd.prefetch(values + offset)
         sums = accumulate(
-            rows, form, zero_sums(), queries, stride, blocks[block], head_dim, blocks[block + 1]
+            rows, dtype, zero_sums(), queries, stride, blocks[block], head_dim, blocks[block + 1]
         )
         store_sums(rows, sums, out + 64 * block, _SCORES_STRIDE)
 
 
 @inline
-def _weigh_body(
-    rows: int, form: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
+def _sum_values_body(
+    rows: int, dtype: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
 ) -> None:
     for lane in range(0, head_dim, LANES):
-        sums, ahead = zero_sums(), BLOCK_TOKENS * vector_bytes(form) if lane + LANES < head_dim else 0
+        sums, ahead = zero_sums(), BLOCK_TOKENS * vector_bytes(dtype) if lane + LANES < head_dim else 0
         for block in range(count):
-            columns, inputs = simd.int64_at(values)[block] + lane * vector_bytes(form), weights + 64 * block
+            columns, inputs = simd.int64_at(values)[block] + lane * vector_bytes(dtype), weights + 64 * block
             sums = accumulate(
-                rows, form, sums, inputs, _SCORES_STRIDE, columns, BLOCK_TOKENS, columns + ahead
+                rows, dtype, sums, inputs, _SCORES_STRIDE, columns, BLOCK_TOKENS, columns + ahead
             )
         store_sums(rows, sums, out + 4 * lane, stride)
 
 
-_score, _weigh = specialized(_score_body, FP16), specialized(_weigh_body, FP16)
+_score, _sum_values = specialized(_score_body, FP16), specialized(_sum_values_body, FP16)
 
 
 @inline
@@ -129,7 +129,9 @@ def _merge(state: Any, into: int, partial: int) -> None:
 
 
 @helper
-def _reach(kind: Any, region: int, first_row: int, end_row: int, low: int, high: int) -> tuple[int, int]:
+def _visible_range(
+    kind: Any, region: int, first_row: int, end_row: int, low: int, high: int
+) -> tuple[int, int]:
     """The positions within [low, high) that any of these rows sees in `region`."""
     start, end = high, low
     for row in range(first_row, end_row):
@@ -141,9 +143,9 @@ def _reach(kind: Any, region: int, first_row: int, end_row: int, low: int, high:
 
 @helper
 def _list_blocks(
-    state: Any, op: Any, tile: Any, kv_head: int, start: int, end: int, restored: int, scratch: int
+    state: Any, op: Any, tile: Any, kv_head: int, start: int, end: int, ungrouped: int, scratch: int
 ) -> None:
-    """Note where the keys and values of [start, end) lie. Near keys are first restored to `restored`."""
+    """List the block addresses of positions [start, end). Near keys are first rotated into `ungrouped`."""
     keys, values = simd.int64_at(scratch + _KEYS), simd.int64_at(scratch + _VALUES)
     pairs = kind_at(state.kinds + op.kind * KIND_BYTES).pairs
     for number in range(start // BLOCK_TOKENS, (end - 1) // BLOCK_TOKENS + 1):
@@ -154,9 +156,9 @@ def _list_blocks(
         block = state.cache + simd.int64_at(tile.blocks)[entry] * state.block_bytes
         keys[index] = block + head_offset(state, op.layer, kv_head)
         values[index] = keys[index] + state.head_bytes // 2
-        if restored:
-            out = restored + 64 * state.head_dim * index
-            restore_keys(state, pairs, keys[index], simd.int64_at(tile.near_tables)[entry], out)
+        if ungrouped:
+            out = ungrouped + 64 * state.head_dim * index
+            ungroup_keys(state, pairs, keys[index], simd.int64_at(tile.near_tables)[entry], out)
             keys[index] = out
         keys[index + 1] = keys[index]  # the last block prefetches itself
 
@@ -169,36 +171,36 @@ def _attend_segment(
     kv_head: int,
     region: int,
     low: int,
-    key_form: int,
+    key_dtype: int,
     queries: int,
     scratch: int,
 ) -> None:
-    sharing, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
+    group_size, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
     scores, results = scratch + _SCORES, scratch + _RESULTS
-    for first in range(0, tile.num_rows * sharing, FLOAT_TILE_ROWS):
-        count = min(FLOAT_TILE_ROWS, tile.num_rows * sharing - first)
+    for first in range(0, tile.num_rows * group_size, FLOAT_TILE_ROWS):
+        count = min(FLOAT_TILE_ROWS, tile.num_rows * group_size - first)
         first_row, last_row = (
-            tile.first_row + first // sharing,
-            tile.first_row + (first + count - 1) // sharing,
+            tile.first_row + first // group_size,
+            tile.first_row + (first + count - 1) // group_size,
         )
-        start, end = _reach(kind, region, first_row, last_row + 1, low, low + SEGMENT_TOKENS)
+        start, end = _visible_range(kind, region, first_row, last_row + 1, low, low + SEGMENT_TOKENS)
         if start >= end:
             continue
         skipped = (start - low) // BLOCK_TOKENS
         blocks, origin = (end - 1 - low) // BLOCK_TOKENS + 1 - skipped, low + skipped * BLOCK_TOKENS
         keys, values = scratch + _KEYS + 8 * skipped, scratch + _VALUES + 8 * skipped
-        _score(count, key_form, queries + first * size, size, state.head_dim, keys, blocks, scores)
+        _score(count, key_dtype, queries + first * size, size, state.head_dim, keys, blocks, scores)
         for index in range(count):
-            bounds = region_of(kind, tile.first_row + (first + index) // sharing, region)
+            bounds = region_of(kind, tile.first_row + (first + index) // group_size, region)
             seen_start = min(max(bounds[REGION_START] - origin, 0), SEGMENT_TOKENS)
             seen_end = min(max(bounds[REGION_END] - origin, 0), SEGMENT_TOKENS)
             statistics = simd.float32_at(results + index * size + 4 * state.padded_head_dim)
             _softmax(scores + index * _SCORES_STRIDE, blocks, seen_start, seen_end, statistics)
-        _weigh(count, state.cache_format, scores, state.head_dim, values, blocks, results, size)
+        _sum_values(count, state.cache_format, scores, state.head_dim, values, blocks, results, size)
         for index in range(count):
             row, head = (
-                tile.first_row + (first + index) // sharing,
-                kv_head * sharing + (first + index) % sharing,
+                tile.first_row + (first + index) // group_size,
+                kv_head * group_size + (first + index) % group_size,
             )
             _merge(
                 state,
@@ -212,14 +214,14 @@ def attend(state: Any, op: Any, task: int, scratch: int) -> None:
     """One tile of queries against one KV head."""
     kind = kind_at(state.kinds + op.kind * KIND_BYTES)
     tile, kv_head = tile_at(kind.tiles + task // state.num_kv_heads * TILE_BYTES), task % state.num_kv_heads
-    sharing, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
+    group_size, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
     first_row, end_row = tile.first_row, tile.first_row + tile.num_rows
-    if first_row >= state.num_tokens:  # trimmed
+    if first_row >= state.num_tokens:  # TRIM has dropped these rows
         return
-    restored = scratch + _RESULTS + FLOAT_TILE_ROWS * size
-    queries = restored + SEGMENT_TOKENS * size
+    ungrouped = scratch + _RESULTS + FLOAT_TILE_ROWS * size
+    queries = ungrouped + SEGMENT_TOKENS * size
     for row in range(first_row, end_row):
-        for head in range(kv_head * sharing, (kv_head + 1) * sharing):
+        for head in range(kv_head * group_size, (kv_head + 1) * group_size):
             partial = _partial(state, simd.int64_at(kind.first_part)[row] + tile.part, head)
             simd.float32_at(partial)[state.padded_head_dim + 1] = 0.0
 
@@ -229,18 +231,18 @@ def attend(state: Any, op: Any, task: int, scratch: int) -> None:
             if region != tile.region:
                 continue
             low, high = tile.segment * SEGMENT_TOKENS, (tile.segment + 1) * SEGMENT_TOKENS
-        start, end = _reach(kind, region, first_row, end_row, low, high)
+        start, end = _visible_range(kind, region, first_row, end_row, low, high)
         if start >= end:
             continue
-        for query in range(tile.num_rows * sharing):
-            row, head = first_row + query // sharing, kv_head * sharing + query % sharing
+        for query in range(tile.num_rows * group_size):
+            row, head = first_row + query // group_size, kv_head * group_size + query % group_size
             rotate_head(state, op, row, head, region, state.attention_scale, queries + query * size)
         near = region_of(kind, first_row, region)[REGION_NEAR]
         for low in range(start - start % SEGMENT_TOKENS, end, SEGMENT_TOKENS):
             first, last = max(start, low), min(end, low + SEGMENT_TOKENS)
-            _list_blocks(state, op, tile, kv_head, first, last, restored if near else 0, scratch)
-            key_form = FP32 if near else state.cache_format
-            _attend_segment(state, kind, tile, kv_head, region, low, key_form, queries, scratch)
+            _list_blocks(state, op, tile, kv_head, first, last, ungrouped if near else 0, scratch)
+            key_dtype = FP32 if near else state.cache_format
+            _attend_segment(state, kind, tile, kv_head, region, low, key_dtype, queries, scratch)
 
 
 @helper
@@ -256,6 +258,6 @@ def merge_heads(state: Any, op: Any, row: int) -> None:
         out = row_address(target, row) + 4 * head * state.head_dim
         for offset in range(0, 4 * state.head_dim, 64):
             simd.store(out + offset, simd.load(total + offset) * inverse)
-    # A head that is no whole number of vectors spills into the next, and the last one into the padding.
+    # If head_dim is not a multiple of LANES, the last head has written into the padding, which must be zero.
     simd.store(row_address(target, row) + 4 * target.width, simd.splat(0.0))
     quantize_row(target, row)

@@ -34,8 +34,8 @@ class AttentionPlanner:
         )
         self._near_table = lru_cache(maxsize=4096)(self._compute_near_table)
 
-    def plan(self, chunks: Sequence[Chunk], words: r.Words) -> tuple[tuple[float, ...], int]:
-        """The step's KIND record, which points into `words`, and how many partial results it needs."""
+    def plan(self, chunks: Sequence[Chunk], arrays: r.StepArrays) -> tuple[tuple[float, ...], int]:
+        """The step's KIND record, which points into `arrays`, and how many partial results it needs."""
         keys = [chunk.start + len(chunk.token_ids) - chunk.dropped for chunk in chunks]
         work = sum(count * len(chunk.token_ids) for count, chunk in zip(keys, chunks, strict=True))
         largest_task = work * self._num_kv_heads // (_TASKS_PER_THREAD * self._threads)
@@ -49,8 +49,8 @@ class AttentionPlanner:
             positions, rows = lay_out_as_lists(chunk, self._kind.window)
             key_positions += positions
             regions += chain.from_iterable(rows)
-            near_tables = self._near_tables(chunk, rows, words) if chunk.group > 1 else 0
-            place = (words.place(chunk.blocks), near_tables, chunk.kept_blocks, chunk.gap_blocks)
+            near_tables = self._near_tables(chunk, rows, arrays) if chunk.group > 1 else 0
+            table = (arrays.add(chunk.blocks), near_tables, chunk.kept_blocks, chunk.gap_blocks)
             segments = [(-1, 0)]
             if self._threads > 1 and num_rows <= r.QUERY_ROWS and count * num_rows > largest_task:
                 segments = [
@@ -61,27 +61,27 @@ class AttentionPlanner:
             # Later rows see more keys, and the longest tasks should start first.
             for row in reversed(range(0, num_rows, r.QUERY_ROWS)):
                 for part, segment in enumerate(segments):
-                    tiles += (first + row, min(r.QUERY_ROWS, num_rows - row), *place, *segment, part)
+                    tiles += (first + row, min(r.QUERY_ROWS, num_rows - row), *table, *segment, part)
             step = len(segments)
             first_part += range(first_part[-1] + step, first_part[-1] + step * num_rows + 1, step)
 
         return (
             *self._constants,
-            words.place(key_positions),
-            words.place(regions),
-            words.place(tiles),
+            arrays.add(key_positions),
+            arrays.add(regions),
+            arrays.add(tiles),
             8 * len(tiles) // r.TILE_BYTES,
-            words.place(first_part),
+            arrays.add(first_part),
             self._kind.amplitude,
         ), first_part[-1]
 
-    def _near_tables(self, chunk: Chunk, rows: list[list[int]], words: r.Words) -> int:
-        """Beside the block table: for each block with near keys, the address of its correction."""
+    def _near_tables(self, chunk: Chunk, rows: list[list[int]], arrays: r.StepArrays) -> int:
+        """A list parallel to the block table: for each block with near keys, its table for `ungroup_keys`."""
         addresses = [0] * len(chunk.blocks)
         for span, near in zip(_spans(rows), rows[0][REGION_NEAR::4], strict=True):
             for number in _covering(span, BLOCK_TOKENS) if near else ():
-                addresses[chunk.table_index(number)] = words.hold(self._near_table(chunk.group, number))
-        return words.place(addresses)
+                addresses[chunk.table_index(number)] = arrays.hold(self._near_table(chunk.group, number))
+        return arrays.add(addresses)
 
     def _compute_near_table(self, group: int, block_number: int) -> NDArray[np.float32]:
         positions = block_number * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)
@@ -90,7 +90,7 @@ class AttentionPlanner:
 
 
 def _spans(rows: list[list[int]]) -> list[tuple[int, int]]:
-    """Each region's reach over a chunk, from its first and last rows: no bound falls as rows go on."""
+    """Each region's range over a whole chunk. Bounds only grow, so the first and last rows give it."""
     return list(zip(rows[0][REGION_START::4], rows[-1][REGION_END::4], strict=True))
 
 

@@ -27,7 +27,7 @@ from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
 
-_SMALLEST_CACHED_BYTES = 16 << 20  # less is packed in a moment
+_SMALLEST_CACHED_BYTES = 16 << 20  # smaller models pack so quickly that they are not cached
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,13 +128,13 @@ class CpuDecoder:
                 self._reserve(field, 8 * assignments)
 
     def _reserve(self, field: str, size_bytes: int) -> None:
-        """Have the state's `field` point at this much memory. What it held is lost if it must grow."""
+        """Make the state's `field` point at a buffer of at least this size. Growing it loses its contents."""
         if field not in self._buffers or len(self._buffers[field]) < size_bytes:
             self._buffers[field] = aligned_zeros(1 << size_bytes.bit_length(), np.uint8)
             self._state[field] = r.address_of(self._buffers[field])
 
     def free_bytes(self) -> int:
-        # Mapped weights count as reclaimable, yet reading them from disk at every step would be ruinous.
+        # The system counts mapped weights as available memory, but every step needs them to stay resident.
         untouched = sum(rows.size_bytes for rows in self._program.buffers)
         return max(0, psutil.virtual_memory().available - self.weight_bytes - untouched)
 
@@ -150,7 +150,7 @@ class CpuDecoder:
         self._num_blocks = num_blocks
 
     def add_adapter(self, name: str, adapter: Adapter) -> int:
-        packed = PackedAdapter(adapter, self._program.sites, float_format(self._options.weights))
+        packed = PackedAdapter(adapter, self._program.lora_targets, float_format(self._options.weights))
         stride = max(int(self._state["lora_stride_bytes"]), 4 * packed.widest_rank)
         self._state["lora_stride_bytes"] = stride
         self._reserve("lora_rows", stride * self._options.max_step_tokens)
@@ -163,24 +163,24 @@ class CpuDecoder:
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
         tokens, outputs = [token for chunk in chunks for token in chunk.token_ids], output_rows(chunks)
         self._check(tokens, chunks, len(outputs), len(draws))
-        state, words, runs = self._state, r.Words(), self._adapter_runs(chunks)
+        state, arrays, runs = self._state, r.StepArrays(), self._adapter_runs(chunks)
         part_bytes = self._spec.num_heads * 4 * (self._padded_head_dim + attention.PARTIAL_EXTRA)
         for index, planner in enumerate(self._planners):
-            self._kinds[index], num_parts = planner.plan(chunks, words)
+            self._kinds[index], num_parts = planner.plan(chunks, arrays)
             self._reserve("partials", num_parts * part_bytes)
 
         logits = self._logits[: len(outputs)]
-        state["num_tokens"], state["token_ids"] = len(tokens), words.place(tokens)
-        state["slots"] = words.place(cache_slots(chunks))
-        state["num_outputs"], state["output_rows"] = len(outputs), words.place(outputs)
-        state["num_adapter_runs"], state["adapter_runs"] = 8 * len(runs) // r.RUN_BYTES, words.place(runs)
+        state["num_tokens"], state["token_ids"] = len(tokens), arrays.add(tokens)
+        state["slots"] = arrays.add(cache_slots(chunks))
+        state["num_outputs"], state["output_rows"] = len(outputs), arrays.add(outputs)
+        state["num_adapter_runs"], state["adapter_runs"] = 8 * len(runs) // r.RUN_BYTES, arrays.add(runs)
         state["num_draws"] = len(draws)
         state["sampler_argument"] = self._sampler.prepare(logits, draws) if draws else 0
         self._threads.run()
         return _FinishedStep(self._sampler.collect() if draws else [], logits)
 
     def _check(self, tokens: list[int], chunks: Sequence[Chunk], num_outputs: int, num_draws: int) -> None:
-        """Compiled code trusts its indices."""
+        """Compiled code does not check bounds, so a bad index has to be caught here."""
         options = self._options
         if not 0 < len(tokens) <= options.max_step_tokens or num_outputs > options.max_step_outputs:
             raise ValueError(
@@ -194,7 +194,7 @@ class CpuDecoder:
             raise ValueError("a block lies outside the pool")
 
     def _adapter_runs(self, chunks: Sequence[Chunk]) -> list[int]:
-        """The words of RUN records."""
+        """RUN records, flattened, for each stretch of rows that uses one adapter."""
         runs: list[int] = []
         end = 0
         for adapter, neighbours in groupby(chunks, attrgetter("adapter")):

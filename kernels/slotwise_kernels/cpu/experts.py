@@ -11,7 +11,7 @@ from slotwise_kernels.cpu.rows import quantize_row, row_address
 
 @helper
 def _choose(state: Any, logits: Any, first: int) -> None:
-    """Write one token's experts and their shares, likeliest first. Uses up its logits."""
+    """Write one token's experts and their shares, likeliest first. Overwrites its router logits."""
     chosen, shares = simd.int64_at(state.assignments), simd.float32_at(state.shares)
     peak = -math.inf
     for expert in range(state.num_experts):

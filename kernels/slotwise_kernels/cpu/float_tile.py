@@ -11,15 +11,15 @@ from slotwise_kernels.cpu.jit import helper, inline
 
 
 @inline
-def vector_bytes(form: int) -> int:
-    return 64 if form == FP32 else 32
+def vector_bytes(dtype: int) -> int:
+    return 64 if dtype == FP32 else 32
 
 
 @inline
-def load_as(form: int, address: int) -> Any:
-    if form == FP16:
+def load_as(dtype: int, address: int) -> Any:
+    if dtype == FP16:
         return simd.load_f16(address)
-    if form == BF16:
+    if dtype == BF16:
         return simd.load_bf16(address)
     return simd.load(address)
 
@@ -32,13 +32,13 @@ def zero_sums() -> Any:
 
 @inline
 def accumulate(
-    rows: int, form: int, sums: Any, inputs: int, stride: int, columns: int, count: int, ahead: int
+    rows: int, dtype: int, sums: Any, inputs: int, stride: int, columns: int, count: int, ahead: int
 ) -> Any:
     """Add inputs[rows][count] @ columns[count][16], and prefetch as many bytes from `ahead` on."""
     s0, s1, s2, s3, s4, s5 = sums
     for index in range(count):
-        column = load_as(form, columns + index * vector_bytes(form))
-        simd.prefetch(ahead + index * vector_bytes(form))
+        column = load_as(dtype, columns + index * vector_bytes(dtype))
+        simd.prefetch(ahead + index * vector_bytes(dtype))
         s0 = simd.fma(simd.splat(simd.float32_at(inputs)[index]), column, s0)
         if rows > 1:
             s1 = simd.fma(simd.splat(simd.float32_at(inputs + stride)[index]), column, s1)
@@ -68,29 +68,29 @@ def store_sums(rows: int, sums: Any, out: int, stride: int) -> None:
         simd.store(out + 5 * stride, sums[5])
 
 
-def specialized(body: Any, narrow_form: int) -> Any:
-    """Compile `body(rows, form, *rest)` once for each tile height, in FP32 and in `narrow_form`."""
+def specialized(body: Any, narrow_dtype: int) -> Any:
+    """Compile `body(rows, form, *rest)` once for each tile height, in FP32 and in `narrow_dtype`."""
 
     @inline
-    def by_rows(rows: int, form: int, rest: Any) -> None:
+    def by_rows(rows: int, dtype: int, rest: Any) -> None:
         if rows == 6:
-            body(6, form, *rest)
+            body(6, dtype, *rest)
         elif rows == 5:
-            body(5, form, *rest)
+            body(5, dtype, *rest)
         elif rows == 4:
-            body(4, form, *rest)
+            body(4, dtype, *rest)
         elif rows == 3:
-            body(3, form, *rest)
+            body(3, dtype, *rest)
         elif rows == 2:
-            body(2, form, *rest)
+            body(2, dtype, *rest)
         else:
-            body(1, form, *rest)
+            body(1, dtype, *rest)
 
     @helper
-    def by_form(rows: int, form: int, *rest: int) -> None:
-        if form == FP32:
+    def by_dtype(rows: int, dtype: int, *rest: int) -> None:
+        if dtype == FP32:
             by_rows(rows, FP32, rest)
         else:
-            by_rows(rows, narrow_form, rest)
+            by_rows(rows, narrow_dtype, rest)
 
-    return by_form
+    return by_dtype

@@ -1,4 +1,4 @@
-"""How matrices and activations lie in memory.
+"""The memory layout of packed matrices and quantized activations.
 
 A matrix is a run of panels, each holding 16 outputs for all inputs, so that a product reads memory once,
 in order. Inputs are padded with zeros to whole groups of 64. A panel is, by format:
@@ -9,8 +9,8 @@ in order. Inputs are padded with zeros to whole groups of 64. A panel is, by for
                  the first in its low nibble; then 16 bf16 scales
 
 For the integer formats, activations are rounded to 8 bits too. That would cost much quality, since a few
-large ones would set each group's scale. So each group of both factors is first *mixed*: its signs are
-flipped by FLIPS, and it is multiplied by the orthogonal Hadamard matrix. That leaves every product as it
+large ones would set each group's scale. So each group of weights and of activations first has its signs
+flipped by FLIPS and is multiplied by the orthogonal Hadamard matrix. That leaves every product as it
 was, and spreads an outlier over the whole group.
 
 A group of activations is 64 int8 levels, a float32 scale, and the int32 values that sums start from to
@@ -32,7 +32,7 @@ GROUP_BYTES = (
     PANEL * GROUP // 2 + 2 * SCALES_BYTES,
 )
 ACTIVATION_SCALE, INT8_START, INT4_STARTS, ACTIVATION_GROUP_BYTES = GROUP, GROUP + 4, GROUP + 8, GROUP + 16
-# Bounds each level, and before rounding the sum of each pair: x86 adds a pair's products in 16 bits.
+# Bounds each level, and also the sum of two neighbours, because x86 adds their two products in 16 bits.
 ACTIVATION_LIMIT = 127
 # These signs spread a group's mean evenly too, which the Hadamard matrix alone would gather in one place.
 FLIPS = tuple((-1.0) ** (index & index >> 3).bit_count() for index in range(GROUP))

@@ -35,8 +35,8 @@ def emit_tile(
 ) -> None:  # fmt: skip
     """Multiply `num_rows` quantized rows by `num_panels` panels that lie `spacing` panels apart.
 
-    A core reads four streams of memory about a quarter faster than one, and then best without software
-    prefetching. That is what several panels are for.
+    Several panels are read at once because a core reads four streams of memory about a quarter faster than
+    one. Software prefetching slows that down, so it is used for a single panel only.
     """
     span = GROUP if bits == 8 else INT4_GROUP  # inputs that share a weight scale
     span_bytes = PANEL * span * bits // 8
@@ -140,10 +140,10 @@ class _X86Sums:
     def _by_register(self, emit: Callable[..., Any], *values: Any) -> Any:
         builder, count = self._builder, 1 if self._wide else 2
         parts = ([None] * count if value is None else llvm.split(builder, value, count) for value in values)
-        return llvm.join(builder, [_pinned(builder, emit(*each)) for each in zip(*parts, strict=True)])
+        return llvm.join(builder, [_opaque(builder, emit(*each)) for each in zip(*parts, strict=True)])
 
 
-def _pinned(builder: Any, register: Any) -> Any:
+def _opaque(builder: Any, register: Any) -> Any:
     """Hide an x86 register's origin. Otherwise LLVM regroups the sums into trees, which spill."""
     return builder.asm(
         ir.FunctionType(register.type, [register.type]), "", "=v,0", [register], side_effect=True
@@ -151,7 +151,7 @@ def _pinned(builder: Any, register: Any) -> Any:
 
 
 class _SignedSums:
-    """Elsewhere both factors are signed, so the weights lose their offset first."""
+    """On other processors both factors are signed, so the weights' offset is subtracted first."""
 
     def __init__(self, builder: Any, target: Target, bits: int) -> None:
         self._builder, self._has_dot = builder, target.integer_path == "arm-dotprod"

@@ -18,7 +18,7 @@ Section = tuple[str, Iterator[Bytes]]
 _SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds temporary memory
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
 _HADAMARD = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
-_MIXER = (torch.tensor(FLIPS)[:, None] * torch.tensor(_HADAMARD)).double().div(GROUP**0.5)
+_TRANSFORM = (torch.tensor(FLIPS)[:, None] * torch.tensor(_HADAMARD)).double().div(GROUP**0.5)
 
 
 def float_format(weights: WeightFormat) -> WeightFormat:
@@ -27,12 +27,12 @@ def float_format(weights: WeightFormat) -> WeightFormat:
 
 
 def head_format(weights: WeightFormat) -> WeightFormat:
-    """The output projection's errors reach the logits undamped, so it keeps at least 8 bits."""
+    """The output projection keeps at least 8 bits, since its errors go straight into the logits."""
     return "int8" if weights == "int4" else weights
 
 
 def padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """With zeros, up to multiples of these."""
+    """Pad with zeros until the sides are multiples of `rows` and `columns`."""
     extra = (0, -matrix.shape[1] % columns, 0, -matrix.shape[0] % rows)
     return torch.nn.functional.pad(matrix, extra) if any(extra) else matrix
 
@@ -41,13 +41,13 @@ def _bytes(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(torch.uint8)
 
 
-def mixed(matrix: Tensor, *, undo: bool = False) -> Tensor:
-    """Mix each group of [..., whole groups], giving float32.
+def hadamard(matrix: Tensor, *, undo: bool = False) -> Tensor:
+    """Apply the transform that `formats` describes to each group of [..., whole groups], giving float32.
 
     In float64, so that the order of a library's sums cannot make two machines round a weight differently.
     """
     groups = matrix.double().reshape(-1, GROUP)
-    return (groups @ (_MIXER.T if undo else _MIXER)).reshape(matrix.shape).float()
+    return (groups @ (_TRANSFORM.T if undo else _TRANSFORM)).reshape(matrix.shape).float()
 
 
 def quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
@@ -57,7 +57,7 @@ def quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantize_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
-    """As `quantize_int8`. A scale's sign sends the largest weight to the longer, negative side."""
+    """As `quantize_int8`. Levels run from -8 to 7, so the scale's sign makes the largest one negative."""
     peaks = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
     unit = groups / -peaks.where(peaks.abs() > 1e-30, 1.0)
     scales, gains = [], []
@@ -70,16 +70,16 @@ def quantize_int4(groups: Tensor) -> tuple[Tensor, Tensor]:
     return (groups / best.float().where(best != 0, 1.0)).round_().clamp_(-8, 7), best[..., 0]
 
 
-def pack_panels(matrix: Tensor, form: WeightFormat) -> Bytes:
+def pack_panels(matrix: Tensor, dtype: WeightFormat) -> Bytes:
     """[whole panels, inputs] -> bytes. The integer formats need whole groups of inputs."""
     panels = matrix.shape[0] // PANEL
-    if form in ("fp32", "bf16"):
-        values = matrix.to(torch.float32 if form == "fp32" else torch.bfloat16)
+    if dtype in ("fp32", "bf16"):
+        values = matrix.to(torch.float32 if dtype == "fp32" else torch.bfloat16)
         return _bytes(values.reshape(panels, PANEL, -1).transpose(1, 2)).numpy().ravel()
-    quantize, span = (quantize_int8, GROUP) if form == "int8" else (quantize_int4, INT4_GROUP)
-    levels, scales = quantize(mixed(matrix).reshape(panels, PANEL, -1, span))
-    quads = (levels + (128 if form == "int8" else 8)).to(torch.uint8).view(torch.int32)
-    if form == "int4":
+    quantize, span = (quantize_int8, GROUP) if dtype == "int8" else (quantize_int4, INT4_GROUP)
+    levels, scales = quantize(hadamard(matrix).reshape(panels, PANEL, -1, span))
+    quads = (levels + (128 if dtype == "int8" else 8)).to(torch.uint8).view(torch.int32)
+    if dtype == "int4":
         quads = quads[..., 0::2] | quads[..., 1::2] << 4
     packed = _bytes(quads.permute(0, 2, 3, 1)).flatten(2)  # [panel][span][quad][output]
     return torch.cat([packed, _bytes(scales.transpose(1, 2))], dim=2).numpy().ravel()
@@ -95,19 +95,19 @@ def _slabs(matrix: Tensor) -> Iterator[Tensor]:
     yield from matrix.split(round_up(_SLAB_VALUES // matrix.shape[1] + 1, PANEL))
 
 
-def _matrix(matrix: Tensor, form: WeightFormat) -> Iterator[Bytes]:
+def _matrix(matrix: Tensor, dtype: WeightFormat) -> Iterator[Bytes]:
     for slab in _slabs(matrix):
-        yield pack_panels(padded(slab, PANEL, GROUP), form)
+        yield pack_panels(padded(slab, PANEL, GROUP), dtype)
 
 
 def _vector(vector: Tensor) -> Iterator[Bytes]:
     yield _bytes(padded(vector.float().reshape(1, -1), 1, GROUP)).numpy().ravel()
 
 
-def _table(table: Tensor, form: WeightFormat) -> Iterator[Bytes]:
+def _table(table: Tensor, dtype: WeightFormat) -> Iterator[Bytes]:
     for slab in _slabs(table):
         yield (
-            _bytes(padded(slab, 1, GROUP).to(torch.float32 if form == "fp32" else torch.bfloat16))
+            _bytes(padded(slab, 1, GROUP).to(torch.float32 if dtype == "fp32" else torch.bfloat16))
             .numpy()
             .ravel()
         )
@@ -119,9 +119,9 @@ def _fused(weights: Weights, names: Sequence[str], activated: bool) -> Tensor:
 
 
 def _product(
-    weights: Weights, name: str, parts: Sequence[str], form: WeightFormat, activated: bool = False
+    weights: Weights, name: str, parts: Sequence[str], dtype: WeightFormat, activated: bool = False
 ) -> Iterator[Section]:
-    yield name, _matrix(_fused(weights, parts, activated), form)
+    yield name, _matrix(_fused(weights, parts, activated), dtype)
     if any(f"{part}.bias" in weights for part in parts):
         biases = [
             weights[f"{part}.bias"].float() if f"{part}.bias" in weights else torch.zeros(len(weights[part]))
@@ -134,11 +134,11 @@ def _product(
 
 
 def _experts(
-    weights: Weights, layer: str, count: int, parts: Sequence[str], form: WeightFormat
+    weights: Weights, layer: str, count: int, parts: Sequence[str], dtype: WeightFormat
 ) -> Iterator[Bytes]:
     for expert in range(count):
         names = [f"{layer}.experts.{expert}.{part}" for part in parts]
-        yield from _matrix(_fused(weights, names, activated=len(parts) > 1), form)
+        yield from _matrix(_fused(weights, names, activated=len(parts) > 1), dtype)
 
 
 def _norm(weights: Weights, name: str) -> Iterator[Section]:
@@ -148,36 +148,36 @@ def _norm(weights: Weights, name: str) -> Iterator[Section]:
 
 
 def pack_model(
-    spec: DecoderSpec, weights: Weights, form: WeightFormat, progress: Progress
+    spec: DecoderSpec, weights: Weights, dtype: WeightFormat, progress: Progress
 ) -> Iterator[Section]:
     """All of a model's sections, in the order in which a step reads them."""
-    yield "embed", _table(weights["embed"], float_format(form))
+    yield "embed", _table(weights["embed"], float_format(dtype))
     for number, layer_spec in enumerate(spec.layers):
         progress("packing", number, spec.num_layers + 1)
         layer, part = f"layers.{number}", layer_spec.feed_forward
         for norm in layer_spec.norms:
             yield from _norm(weights, f"{layer}.{norm}")
-        yield from _product(weights, f"{layer}.qkv", [f"{layer}.{name}" for name in "qkv"], form)
-        yield from _product(weights, f"{layer}.o", [f"{layer}.o"], form)
+        yield from _product(weights, f"{layer}.qkv", [f"{layer}.{name}" for name in "qkv"], dtype)
+        yield from _product(weights, f"{layer}.o", [f"{layer}.o"], dtype)
         if isinstance(part, Experts):
             # Rounding would change which experts are chosen.
             yield from _product(weights, f"{layer}.router", [f"{layer}.router"], "fp32")
-            yield f"{layer}.up", _experts(weights, layer, part.total, part.expert.inputs, form)
-            yield f"{layer}.down", _experts(weights, layer, part.total, ("down",), form)
+            yield f"{layer}.up", _experts(weights, layer, part.total, part.expert.inputs, dtype)
+            yield f"{layer}.down", _experts(weights, layer, part.total, ("down",), dtype)
         else:
             inputs = [f"{layer}.{name}" for name in part.inputs]
-            yield from _product(weights, f"{layer}.up", inputs, form, activated=True)
-            yield from _product(weights, f"{layer}.down", [f"{layer}.down"], form)
+            yield from _product(weights, f"{layer}.up", inputs, dtype, activated=True)
+            yield from _product(weights, f"{layer}.down", [f"{layer}.down"], dtype)
     yield from _norm(weights, "final_norm")
-    yield "head", _matrix(weights["embed" if spec.tied_head else "head"], head_format(form))
+    yield "head", _matrix(weights["embed" if spec.tied_head else "head"], head_format(dtype))
     if "head.bias" in weights:
         yield "head.bias", _vector(weights["head.bias"])
     progress("packing", spec.num_layers + 1, spec.num_layers + 1)
 
 
-def packed_bytes(spec: DecoderSpec, form: WeightFormat) -> int:
+def packed_bytes(spec: DecoderSpec, dtype: WeightFormat) -> int:
     """About what `pack_model` will yield, padding aside."""
     per_weight = {"fp32": 4, "bf16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / INT4_GROUP}
     layers = sum(math.prod(shape) for name, shape in spec.shapes().items() if name.startswith("layers."))
-    tables = spec.vocab_size * (per_weight[float_format(form)] + per_weight[head_format(form)])
-    return int(layers * per_weight[form] + spec.hidden_size * tables)
+    tables = spec.vocab_size * (per_weight[float_format(dtype)] + per_weight[head_format(dtype)])
+    return int(layers * per_weight[dtype] + spec.hidden_size * tables)

@@ -29,9 +29,9 @@ _GROUP_PANELS = GROUP // PANEL
 _UNIT_STRIDE = 2 * 4 * GROUP  # a row of gate and up values in scratch memory
 _LORA_SCRATCH = BLOCK_ROWS * _UNIT_STRIDE
 SCRATCH_BYTES = _LORA_SCRATCH + FLOAT_TILE_ROWS * 64
-# Large tasks keep memory streaming; small ones keep threads level when one is interrupted.
+# A task's size is a compromise: large ones stream memory well, and small ones balance the threads' load.
 _TASK_WORK = 1 << 22  # multiply-adds
-_MEMORY_ROWS = 4  # reading a weight costs about as much as using it this often
+_MEMORY_ROWS = 4  # loading a weight costs about as much as multiplying it by this many rows
 
 
 def _integer_tile(bits: int, rows: int, panels: int) -> Any:
@@ -65,12 +65,12 @@ _stream_int8, _stream_int4 = _integer_tile(8, 1, TILE_SUMS), _integer_tile(4, 1,
 
 @inline
 def _float_tile(
-    rows: int, form: int, inputs: int, in_stride: int, panel: int, count: int, out: int, stride: int
+    rows: int, dtype: int, inputs: int, in_stride: int, panel: int, count: int, out: int, stride: int
 ) -> None:
     sums = zero_sums()
     for first in range(0, count, PANEL):
-        columns = panel + first * vector_bytes(form)
-        sums = accumulate(rows, form, sums, inputs + 4 * first, in_stride, columns, PANEL, columns + 2048)
+        columns = panel + first * vector_bytes(dtype)
+        sums = accumulate(rows, dtype, sums, inputs + 4 * first, in_stride, columns, PANEL, columns + 2048)
     store_sums(rows, sums, out, stride)
 
 
@@ -108,7 +108,7 @@ def _multiply_panels(
 def lora_down(state: Any, op: Any, task: int) -> None:
     """The first half of LoRA, for one run of rows with the same adapter."""
     run = run_at(state.adapter_runs + task * RUN_BYTES)
-    lora, source = lora_at(run.owner + op.site * LORA_BYTES), rows_at(op.source)
+    lora, source = lora_at(run.owner + op.lora_target * LORA_BYTES), rows_at(op.source)
     out = state.lora_rows + run.first_row * state.lora_stride_bytes
     for panel in range(lora.down_panels):
         _multiply_floats(
@@ -132,7 +132,7 @@ def _add_lora(
 ) -> None:
     for index in range(state.num_adapter_runs):
         run = run_at(state.adapter_runs + index * RUN_BYTES)
-        lora = lora_at(run.owner + op.site * LORA_BYTES)
+        lora = lora_at(run.owner + op.lora_target * LORA_BYTES)
         start, end = max(run.first_row, first_row), min(run.first_row + run.num_rows, first_row + num_rows)
         if start >= end or not lora.rank:
             continue
@@ -232,7 +232,7 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
             for at in range(out, out + num_rows * stride, stride):
                 for offset in range(0, 64 * count, 64):
                     simd.store(at + offset, simd.load(at + offset) + simd.load(op.bias + 64 * first + offset))
-        if state.num_adapter_runs and op.site >= 0:
+        if state.num_adapter_runs and op.lora_target >= 0:
             _add_lora(state, op, first, count, first_row, num_rows, out, stride, scratch + _LORA_SCRATCH)
         if op.activation:
             _activate_group(op, first // unit_panels, first_row, num_rows, scratch)

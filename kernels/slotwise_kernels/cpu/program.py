@@ -33,7 +33,7 @@ def aligned_zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Site:
+class LoraTarget:
     """A product that adapters can add to."""
 
     parts: dict[str, int]  # the fused matrices' names, and their outputs
@@ -62,10 +62,10 @@ class Rows:
 
 class Program:
     def __init__(self, spec: DecoderSpec, packed: PackedWeights, options: DecoderOptions) -> None:
-        self._spec, self._packed, self._form = spec, packed, options.weights
+        self._spec, self._packed, self._dtype = spec, packed, options.weights
         self._ops: list[NDArray[np.void]] = []
         self.buffers: list[Rows] = []
-        self.sites: list[Site] = []
+        self.lora_targets: list[LoraTarget] = []
 
         tokens, quantized = options.max_step_tokens, options.weights in ("int4", "int8")
         self._hidden = self._rows(tokens, spec.hidden_size)
@@ -97,7 +97,7 @@ class Program:
                     self._mlp(f"layers.{layer}", mlp)
                 case FeedForward(layer, Experts() as experts):
                     self._mixture(f"layers.{layer}", experts)
-        self._product("head", self._normed, self.logits, form=head_format(options.weights), over=r.OUTPUTS)
+        self._product("head", self._normed, self.logits, dtype=head_format(options.weights), over=r.OUTPUTS)
         self._op(r.SAMPLE)
         self.ops = np.concatenate(self._ops)
 
@@ -129,7 +129,7 @@ class Program:
 
     def _mixture(self, layer: str, experts: Experts) -> None:
         inputs, activated = self._expert_inputs, self._expert_activated
-        self._product(f"{layer}.router", self._normed, self._routes, form="fp32")
+        self._product(f"{layer}.router", self._normed, self._routes, dtype="fp32")
         self._op(r.ROUTE, source=self._routes)
         self._op(r.GATHER, over=r.ASSIGNMENTS, source=self._normed, target=inputs)
         self._product(f"{layer}.up", inputs, activated, input_of=experts.expert, over=r.ASSIGNMENTS)
@@ -144,16 +144,16 @@ class Program:
         *,
         parts: dict[str, int] | None = None,
         input_of: Mlp | None = None,
-        form: WeightFormat | None = None,
+        dtype: WeightFormat | None = None,
         over: int = r.TOKENS,
     ) -> None:
         """Adapters can add to the fused matrices in `parts`. An MLP's first product also activates."""
         activated, gated = input_of is not None, input_of is not None and input_of.gated
-        site = len(self.sites) if parts else -1
+        lora_target = len(self.lora_targets) if parts else -1
         if parts:
-            self.sites.append(Site(parts, activated))
-            self._op(r.LORA_DOWN, source=source, site=site)
-        code = FORMAT_CODES[form or self._form]
+            self.lora_targets.append(LoraTarget(parts, activated))
+            self._op(r.LORA_DOWN, source=source, lora_target=lora_target)
+        code = FORMAT_CODES[dtype or self._dtype]
         outputs = target.groups * GROUP * (1 + gated) if activated else round_up(target.width, PANEL)
         self._op(
             r.PRODUCT,
@@ -165,7 +165,7 @@ class Program:
             expert_bytes=outputs // PANEL * source.groups * GROUP_BYTES[code],
             activation=_ACTIVATIONS[self._spec.activation] if activated else r.NO_ACTIVATION,
             gated=gated,
-            site=site,
+            lora_target=lora_target,
             **self._parameters(name),
         )
 

@@ -39,13 +39,13 @@ ROWS = _record("values stride_bytes width groups quantized")
 OP = _record(
     """
     code over source target
-    weights bias format panels expert_bytes activation gated site
+    weights bias format panels expert_bytes activation gated lora_target
     branch post_weights post_bias
     layer kind
     """
 )
 
-# One adapter's part in one product. Panel p reads `rank` of the down products, from `offsets[p]` on.
+# One adapter's two factors for one product. Panel p reads `rank` of the down products, from `offsets[p]` on.
 LORA = _record("down down_panels up rank offsets format")
 
 # Consecutive rows that share something: an expert's index, or the address of an adapter's LORA records.
@@ -83,18 +83,18 @@ def address_of(values: NDArray[Any]) -> int:
     return values.ctypes.data
 
 
-class Words:
+class StepArrays:
     """One step's lists of integers, where compiled code can read them.
 
-    A step's weights push everything else out of the caches, and a cold call into NumPy then takes tens of
-    microseconds. So a step is described with Python's own types.
+    It avoids NumPy: a step's weights evict everything else from the processor's caches, and a cold call
+    into NumPy then takes tens of microseconds.
     """
 
     def __init__(self) -> None:
         self._held: list[object] = []
 
-    def place(self, integers: Sequence[int]) -> int:
-        """Their address, which is valid for as long as this object lives."""
+    def add(self, integers: Sequence[int]) -> int:
+        """Store the integers and return their address, which is valid for as long as this object lives."""
         words = array("q", integers)
         self._held.append(words)
         return words.buffer_info()[0]

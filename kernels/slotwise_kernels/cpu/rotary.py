@@ -27,7 +27,7 @@ def region_of(kind: Any, row: int, region: int) -> Any:
 
 @inline
 def _rotation(kind: Any, row: int, index: int) -> int:
-    """Cosines, then sines."""
+    """The address of one rotation's cosines, which its sines follow."""
     return int(kind.rotations + 8 * kind.pairs * (row * ROTATIONS_PER_ROW + index))
 
 
@@ -38,7 +38,7 @@ def head_offset(state: Any, layer: int, kv_head: int) -> int:
 
 @helper
 def compute_rotations(state: Any, row: int) -> None:
-    """Once a step for all layers. Angles are float64, since positions have no bound."""
+    """Compute a token's cosines and sines for all layers. Angles are float64, as positions have no bound."""
     for number in range(state.num_kinds):
         kind = kind_at(state.kinds + number * KIND_BYTES)
         for index in range(ROTATIONS_PER_ROW):
@@ -103,7 +103,7 @@ def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
         head = state.num_heads + state.num_kv_heads + kv_head
         source = row_address(rows_at(op.source), row) + 4 * head * state.head_dim
         for lane in range(0, state.head_dim, LANES):
-            # Finite even for NaN: a later owner of this block multiplies its stale values by zero.
+            # Store a finite value even for NaN: the block's next owner masks stale values by a weight of 0.
             value = simd.minimum(simd.maximum(simd.load(source + 4 * lane), low), high)
             at = keys + state.head_bytes // 2 + (lane + token) * size
             if wide:
@@ -113,16 +113,16 @@ def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
 
 
 @helper
-def restore_keys(state: Any, pairs: int, keys: int, table: int, out: int) -> None:
-    """Turn one block of Self-Extend's grouped keys on to their true positions, as float32.
+def ungroup_keys(state: Any, pairs: int, keys: int, table: int, out: int) -> None:
+    """Rotate one block of Self-Extend's grouped keys to their true positions, as float32.
 
     table: [cos, sin][pairs][16 tokens]
     """
-    form, size = state.cache_format, vector_bytes(state.cache_format)
+    dtype, size = state.cache_format, vector_bytes(state.cache_format)
     for pair in range(pairs):
         cos, sin = simd.load(table + 64 * pair), simd.load(table + 64 * (pairs + pair))
-        first, second = load_as(form, keys + size * pair), load_as(form, keys + size * (pairs + pair))
+        first, second = load_as(dtype, keys + size * pair), load_as(dtype, keys + size * (pairs + pair))
         simd.store(out + 64 * pair, first * cos - second * sin)
         simd.store(out + 64 * (pairs + pair), second * cos + first * sin)
     for dimension in range(2 * pairs, state.head_dim):
-        simd.store(out + 64 * dimension, load_as(form, keys + size * dimension))
+        simd.store(out + 64 * dimension, load_as(dtype, keys + size * dimension))

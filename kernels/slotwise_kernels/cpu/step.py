@@ -1,7 +1,7 @@
 """A whole step as one native call: a list of operations, each split into tasks that threads claim.
 
-There is no barrier. Whoever finishes an operation's last task opens the next, so a thread that the system
-has given to the ingress delays nobody unless it holds a task.
+There is no barrier: the thread that finishes an operation's last task schedules the next operation. So a
+thread that loses its core to another process delays the others only if it is in the middle of a task.
 """
 
 import os
@@ -15,13 +15,13 @@ from slotwise_kernels.cpu import attention, experts, products, rotary, rows, sim
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.jit import entry_point, helper, inline
 
-# Words of the control block. Tickets only grow, so a thread that arrives late finds nothing to claim.
-# Each busy word has a cache line to itself.
+# Indices into the int64 control block. A thread claims a task by incrementing _TICKET, up to _LIMIT. Neither
+# is ever reset, so a late thread cannot claim an old task. Contended words have a cache line to themselves.
 _TICKET, _DONE, _LIMIT, _FIRST, _OP, _RUNNING, _STOPPED, _PIPE_BYTE = 0, 16, 32, 33, 34, 35, 36, 48
 _CONTROL_WORDS = 64
 _SPINS = 4000  # about 100 microseconds; then sleep, so that an interrupted thread can take this core
 _TASK_ROWS = 16  # at most, in an operation on rows
-_SERIAL_ROWS = 4  # so few are done sooner than shared out
+_SERIAL_ROWS = 4  # up to this many rows, one thread is faster than several
 
 
 @inline
@@ -82,8 +82,8 @@ def _run_task(state: Any, op: Any, task: int, num_tasks: int, thread: int) -> No
 
 
 @helper
-def _open_from(state: Any, control: int, first_op: int, thread: int) -> None:
-    """Offer the next operation that is worth sharing, doing those before it; or end the step."""
+def _schedule_from(state: Any, control: int, first_op: int, thread: int) -> None:
+    """Run single-task operations, up to one with several tasks, which is offered to all; or end the step."""
     words = simd.int64_at(control)
     for index in range(first_op, state.num_ops):
         op = r.op_at(state.ops + index * r.OP_BYTES)
@@ -110,7 +110,7 @@ def _work(state: Any, control: int, thread: int) -> None:
             index, first, idle = words[_OP], words[_FIRST], 0
             _run_task(state, r.op_at(state.ops + index * r.OP_BYTES), ticket - first, limit - first, thread)
             if threads.fetch_add(control + 8 * _DONE, 1) + 1 == limit:
-                _open_from(state, control, index + 1, thread)
+                _schedule_from(state, control, index + 1, thread)
         elif idle < _SPINS:
             idle += 1
             threads.pause()
@@ -118,7 +118,7 @@ def _work(state: Any, control: int, thread: int) -> None:
             threads.sleep_microseconds(20)
 
 
-def _take_part(state_address: int, control: int, thread: int, pipe: int) -> None:
+def _thread_main(state_address: int, control: int, thread: int, pipe: int) -> None:
     """Thread 0 runs one step. The others wait on the pipe and help with every step, until stopped."""
     state = r.state_at(state_address)
     while not threads.load_acquire(control + 8 * _STOPPED):
@@ -127,7 +127,7 @@ def _take_part(state_address: int, control: int, thread: int, pipe: int) -> None
         else:
             threads.store_release(control + 8 * _RUNNING, 1)
             threads.write_bytes(pipe, state.scratch, state.threads - 1)
-            _open_from(state, control, 0, thread)
+            _schedule_from(state, control, 0, thread)
         _work(state, control, thread)
         if not thread:
             return
@@ -136,21 +136,21 @@ def _take_part(state_address: int, control: int, thread: int, pipe: int) -> None
 @cache
 def compiled_step() -> Any:
     """Compile the step. That is slow on a machine's first call; later calls read it from disk."""
-    return entry_point(_take_part, "void(int64, int64, int64, int64)")
+    return entry_point(_thread_main, "void(int64, int64, int64, int64)")
 
 
 class StepThreads:
     """The threads that run steps on one STATE record, which must outlive them."""
 
     def __init__(self, state_address: int, count: int) -> None:
-        self._take_part = compiled_step()
+        self._thread_main = compiled_step()
         self._control = np.zeros(_CONTROL_WORDS, np.int64)
         self._addresses = (state_address, r.address_of(self._control))
         self._wait_end, self._wake_end = os.pipe()
         os.set_blocking(self._wake_end, False)  # a full pipe already holds enough wake-ups
         self._helpers = [
             threading.Thread(
-                target=self._take_part,
+                target=self._thread_main,
                 args=(*self._addresses, thread, self._wait_end),
                 name="kernel",
                 daemon=True,
@@ -163,7 +163,7 @@ class StepThreads:
     def run(self) -> None:
         if self._control[_STOPPED]:
             raise RuntimeError("the decoder is closed")
-        self._take_part(*self._addresses, 0, self._wake_end)
+        self._thread_main(*self._addresses, 0, self._wake_end)
 
     def close(self) -> None:
         if self._control[_STOPPED]:

@@ -33,7 +33,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def prefer_huge_pages(memory: mmap.mmap) -> None:
-    """Streaming through small pages spends a tenth of its time on address translation."""
+    """Ask for huge pages. With small ones, a tenth of the time to read the weights is address translation."""
     with contextlib.suppress(AttributeError, OSError):  # not every system has them
         memory.madvise(mmap.MADV_HUGEPAGE)
 
@@ -53,7 +53,7 @@ class PackedWeights:
 
 def _write(file: IO[bytes], sections: Iterable[Section]) -> dict[str, int]:
     offsets, checksum, written = {}, 0, 0
-    pending = bytearray()  # written in whole huge pages, which lets the page cache keep it in such
+    pending = bytearray()  # written in multiples of a huge page, so that the page cache can use huge pages
 
     def flush(size: int) -> None:
         nonlocal checksum, written
@@ -113,14 +113,14 @@ def _open_or_build(path: Path, pack: Callable[[], Iterable[Section]]) -> PackedW
 
 
 def cache_path(key: str) -> Path:
-    """Named by layout too, since two releases share the folder during an update."""
+    """The name includes the layout version, since two releases share the folder during an update."""
     return (
         cache_root() / "weights" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}-{LAYOUT_VERSION}.packed"
     )
 
 
 def load_packed(key: str | None, pack: Callable[[], Iterable[Section]]) -> PackedWeights:
-    """The sections of `pack()`, from the cache if `key` is there. With None they are not kept."""
+    """The sections of `pack()`, from the cache if `key` is there. With no key, nothing is cached."""
     if key is not None:
         try:
             return _open_or_build(cache_path(key), pack)

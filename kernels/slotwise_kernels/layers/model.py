@@ -22,7 +22,7 @@ class _Projection:
     """Matrices that read the same input, stacked into one product."""
 
     matrix: Matrix
-    columns: dict[str, slice]  # each one's share of the result, by its name in `Weights`
+    columns: dict[str, slice]  # each matrix's columns of the result, by its name in `Weights`
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,7 @@ class Mixture:
 
 
 class Tokens(Protocol):
-    """All that the layers read of a step. The rest is for the backend's own kernels."""
+    """The part of a step that `TorchModel` reads itself. It passes the step on to the backend's kernels."""
 
     @property
     def token_ids(self) -> Tensor: ...
@@ -57,7 +57,7 @@ StepT = TypeVar("StepT", bound=Tokens, contravariant=True)
 
 
 class Ops(Protocol[StepT]):
-    """A module satisfies this. Activations may be views whose rows lie apart; their last axis is dense."""
+    """A module or an object with these functions. Activations may be strided views with a dense last axis."""
 
     def pack(
         self, weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device

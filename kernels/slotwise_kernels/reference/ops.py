@@ -18,7 +18,7 @@ from slotwise_kernels.reference.rounding import round_to_format
 
 
 def pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:
-    """Copy a checkpoint's matrix. Here it takes the format's values, but stays float32."""
+    """Copy a checkpoint's matrix. Here it is rounded to the format, but stays float32."""
     return Matrix(
         round_to_format(weight, weight_format).to(device),
         None if bias is None else bias.to(device, torch.float32, copy=True),
@@ -66,7 +66,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-    """Turn x [rows, heads, head_dim] to positions [rows]; float32.
+    """Rotate x [rows, heads, head_dim] to positions [rows]; float32.
 
     The angles are float64, since float32 is off by 0.03 radians at a position of a million.
     """

@@ -1,10 +1,10 @@
-"""What each weight format does to a matrix's values, without its storage."""
+"""Simulates each weight format: rounds a matrix's values as the format would, but keeps them as float32."""
 
 import torch
 from torch import Tensor
 
 from slotwise_kernels.cpu.formats import GROUP, INT4_GROUP
-from slotwise_kernels.cpu.packing import mixed, padded, quantize_int4, quantize_int8
+from slotwise_kernels.cpu.packing import hadamard, padded, quantize_int4, quantize_int8
 from slotwise_kernels.layers.spec import WeightFormat
 
 
@@ -16,6 +16,6 @@ def round_to_format(weight: Tensor, weight_format: WeightFormat) -> Tensor:
         return weight.bfloat16().float()
     # The CPU backend's own levels, so that both backends multiply by the same matrices.
     quantize, group = (quantize_int8, GROUP) if weight_format == "int8" else (quantize_int4, INT4_GROUP)
-    levels, scales = quantize(mixed(padded(weight, 1, GROUP)).unflatten(1, (-1, group)))
-    values = mixed((levels * scales.float()[..., None]).flatten(1), undo=True)
+    levels, scales = quantize(hadamard(padded(weight, 1, GROUP)).unflatten(1, (-1, group)))
+    values = hadamard((levels * scales.float()[..., None]).flatten(1), undo=True)
     return values[:, : weight.shape[1]].contiguous()

@@ -1,4 +1,4 @@
-"""The sampler's definition: every stage as its rule reads, by sorting, in float64."""
+"""The reference sampler, which defines every stage. It favours clarity: it sorts, and computes in float64."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,7 +39,7 @@ class Candidates:
         return len(self.tokens)
 
     def log_weights(self) -> Tensor:
-        """Log probabilities, but for a constant that makes the largest 0."""
+        """Unnormalized log probabilities, shifted so that the largest is 0."""
         return (self.logits - self.logits.max()) * self.scale
 
     def logprobs(self) -> Tensor:
@@ -222,7 +222,7 @@ def _tail_free(candidates: Candidates, z: float, min_keep: int, slack: float) ->
 
 
 def _typical(candidates: Candidates, mass: float, min_keep: int, slack: float) -> Candidates:
-    # -log p differs from the entropy as a logit does from the expected logit.
+    # Ranking by |-log p - entropy| is the same as ranking by |logit - expected logit|.
     weights, top = candidates.log_weights().exp(), candidates.logits.max()
     expected = top + (weights * (candidates.logits - top)).sum() / weights.sum()
     expected += slack * (top - expected + expected.abs() / 100)

@@ -64,7 +64,7 @@ def token_at(c: Any, index: int) -> Any:
 
 @inline
 def keys_at(logits: int, index: int, centre: Any) -> Any:
-    """What ranks 16 entries, highest first. A hole's key is -inf."""
+    """The sort keys of 16 entries: their logits, or minus their distance from `centre`. A hole's is -inf."""
     x = simd.load(logits + 4 * index)
     return x if centre == BY_LOGIT else simd.minimum(x - splat(centre), splat(centre) - x)
 
@@ -102,7 +102,7 @@ def split(c: Any, centre: Any, pivot: Any) -> tuple[Any, Any, Any, Any]:
 
 
 @helper
-def weigh(c: Any) -> None:
+def compute_weights(c: Any) -> None:
     """Set `weights` (1 for the likeliest), their `sums` by chunk and `total`, `top` and `mean_gap`.
 
     `mean_gap` is the expected logit less the top one.
@@ -143,7 +143,7 @@ def compact(c: Any, centre: Any, floor: Any) -> None:
 
 @helper
 def floor_for(c: Any, count: int) -> Any:
-    """A logit that at least `count` candidates reach, and seldom many times more. One pass.
+    """A cheap lower bound on the `count`-th highest logit, found in one pass.
 
     It deals the entries out into `count` or more groups, and takes the lowest of the groups' highest.
     """
@@ -164,7 +164,7 @@ def floor_for(c: Any, count: int) -> Any:
 def keep_best(c: Any, centre: Any, mass: float, count: int) -> None:
     """Keep the fewest entries, by key and then by token, that have both this weight and this number.
 
-    A bisection on the key, whose ends snap to keys that occur. With `mass` 0 it needs no weights.
+    It bisects on the key, moving each bound to a key that occurs. With `mass` 0 it needs no weights.
     """
     if count >= c.alive:
         return

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import int64  # casts to it spare Numba another compilation for an int32 or a constant
+from numba import int64  # casting arguments to it keeps Numba from compiling a helper once for each type
 from numpy.typing import NDArray
 
 from slotwise_kernels import sampling_table as table
@@ -22,6 +22,7 @@ from slotwise_kernels.cpu.sampler.candidates import (
     LOWEST,
     candidates_at,
     compact,
+    compute_weights,
     floor_for,
     highest,
     keep_best,
@@ -29,7 +30,6 @@ from slotwise_kernels.cpu.sampler.candidates import (
     sort_logits,
     split,
     token_at,
-    weigh,
 )
 from slotwise_kernels.cpu.simd import float32_at, float64_at, int32_at, int64_at
 from slotwise_kernels.sampling import DRAW_PURPOSE, MIROSTAT_SAMPLE, TEMPERATURE_LIMIT, Draw, Drawn, Kind
@@ -60,7 +60,7 @@ class CpuSampler:
         self._argument = (ctypes.c_int64 * 7)(0, 0, 0, 0, 0, base + first, stride)
         self._results = np.zeros((0, table.TOP))
         self._draws: Sequence[Draw] = ()
-        self._in_use: object = None  # what the argument points to
+        self._in_use: object = None  # keeps alive the memory that the argument points to
 
     def prepare(self, logits: NDArray[np.float32], draws: Sequence[Draw]) -> int:
         """Returns the argument. `logits` [rows, vocab] need not be written yet, and is only ever read."""
@@ -81,7 +81,7 @@ class CpuSampler:
         return table.unpack_results(self._results[: len(self._draws)], self._draws)
 
     def sample(self, logits: NDArray[np.float32], draws: Sequence[Draw]) -> list[Drawn]:
-        """All three steps, on the calling thread."""
+        """Prepare, run and collect, on the calling thread."""
         argument = self.prepare(logits, draws)
         for row in range(len(draws)):
             self._run(argument, row, 0)
@@ -120,7 +120,7 @@ def _sample_row(argument: int, row_index: int, thread: int) -> None:
             if c.alive > 1:
                 parameters = float64_at(base + row[table.CHAIN] + 4 * table.CHAIN_WORDS + 32 * stage)
                 _apply(c, parameters, int64(chain[table.MIN_KEEP]), base, row_address)
-        weigh(c)
+        compute_weights(c)
         index = stages.pick(c, stages.uniform(row, int64(DRAW_PURPOSE)))
         token = token_at(c, index)
         result[table.CANDIDATES] = c.alive
@@ -130,7 +130,7 @@ def _sample_row(argument: int, row_index: int, thread: int) -> None:
     if chain[table.TOP_LOGPROBS] >= 0:
         if scoring or not chain[table.POST_SAMPLING]:
             load_row(c, source, int64(0))
-            weigh(c)
+            compute_weights(c)
             result[table.LOGPROB] = _logprob(c, float32_at(source)[token])
         _list_likeliest(c, int64(chain[table.TOP_LOGPROBS]), result)
 
@@ -167,7 +167,7 @@ def _apply(c: Any, parameters: Any, min_keep: int, base: int, row_address: int) 
         stages.edit(c, base + row[table.REPEATS], int64(row[table.REPEATS + 1]), 1.0, 1.0, 0.0)
     elif kind == Kind.TEMPERATURE:
         if second > 0:
-            weigh(c)
+            compute_weights(c)
             first = stages.dynamic_temperature(c, first, second, third)
         if first * TEMPERATURE_LIMIT < c.scale:
             count = 1
@@ -182,17 +182,17 @@ def _apply(c: Any, parameters: Any, min_keep: int, base: int, row_address: int) 
         sort_logits(c, LOWEST)
         count = stages.tail_free_count(c, first, min_keep)
     elif kind == Kind.TYP_P:
-        weigh(c)
+        compute_weights(c)
         centre, count = np.float32(c.top + c.mean_gap), min_keep
         mass = np.nextafter(first * c.total, math.inf)  # to be exceeded, not just reached
     elif kind == Kind.TOP_P:
-        weigh(c)
+        compute_weights(c)
         mass, count = first * c.total, min_keep
     elif kind == Kind.MIN_P:
         floor, count = stages.floor_at(highest(c, BY_LOGIT), math.log(first) / c.scale), min_keep
     elif kind == Kind.XTC:
         if stages.uniform(row, int(third)) < first:
-            weigh(c)
+            compute_weights(c)
             threshold = stages.floor_at(c.top, math.log(second * c.total) / c.scale)
             _, reaching, lowest, _ = split(c, BY_LOGIT, threshold)
             if reaching > 1 and c.alive - (reaching - 1) >= min_keep:
@@ -201,7 +201,7 @@ def _apply(c: Any, parameters: Any, min_keep: int, base: int, row_address: int) 
         sort_logits(c, floor_for(c, int64(MIROSTAT_SAMPLE)))
         count = stages.mirostat_count(c, mu)
     elif kind == Kind.MIROSTAT_2:
-        weigh(c)
+        compute_weights(c)
         floor, count = stages.floor_at(c.top, (math.log(c.total) - mu * math.log(2.0)) / c.scale), 1
 
     if floor > HOLE and split(c, BY_LOGIT, floor)[1] >= count:

@@ -89,7 +89,7 @@ def deviation(c: Any, top: Any, bottom: Any) -> float:
 
 @helper
 def dynamic_temperature(c: Any, temperature: float, spread: float, exponent: float) -> float:
-    """Needs weights."""
+    """The temperature for this row's entropy. Call `compute_weights` first."""
     entropy = math.log(c.total) - c.mean_gap * c.scale
     relative = min(max(entropy / math.log(c.alive), 0.0), 1.0)
     low = max(0.0, temperature - spread)
@@ -98,7 +98,7 @@ def dynamic_temperature(c: Any, temperature: float, spread: float, exponent: flo
 
 @helper
 def tail_free_count(c: Any, z: float, min_keep: int) -> int:
-    """Needs all logits sorted. In float64, since second differences magnify rounding."""
+    """How many tokens `tfs_z` keeps, given sorted logits. In float64, since differences magnify rounding."""
     ranked, count = float32_at(c.spare), int(c.alive)
     top, total, curvature = np.float64(ranked[0]), 0.0, 0.0
     for summing in (True, False):
@@ -136,7 +136,7 @@ def exclude_top(c: Any, lowest: Any) -> None:
 
 @helper
 def mirostat_count(c: Any, mu: float) -> int:
-    """Version 1's k. Needs the likeliest MIROSTAT_SAMPLE logits sorted."""
+    """How many tokens Mirostat 1 keeps. Needs the likeliest MIROSTAT_SAMPLE logits sorted."""
     ranked, covariance, variance = float32_at(c.spare), 0.0, 0.0
     for i in range(min(c.alive, MIROSTAT_SAMPLE) - 1):
         step = math.log((i + 2) / (i + 1))
