@@ -6,13 +6,13 @@ from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Settings
 
 MIN_WINDOW = 8
-# Attention rests on the first few tokens; without them, quality collapses after a shift.
+# Models use the first few tokens as attention sinks; if a shift drops them, quality collapses.
 ANCHOR_TOKENS = 4
 
 
 @dataclass(frozen=True, slots=True)
 class ContextPolicy:
-    """Already clamped. What is dropped depends on position alone, so a replay writes the same keys."""
+    """A request's clamped window settings. Shifts depend on position alone, so recomputed keys are equal."""
 
     n_ctx: int
     n_keep: int
@@ -38,7 +38,7 @@ def resolve_context(
 ) -> tuple[ContextPolicy, dict[str, int]]:
     """The policy in force within the server's `window`, and each given value that had to change for it.
 
-    The prompt may still be too long, since truncating it takes the policy: see `check_prompt_fits`.
+    It does not check the prompt's length, since truncation needs the policy first; `check_prompt_fits` does.
     """
     adjusted: dict[str, int] = {}
 
@@ -68,7 +68,7 @@ def resolve_context(
         )
     if settings.context_shift and n_discard % group:
         n_discard = adjusted["n_discard"] = max(group, n_discard - n_discard % group)
-    # No key is further away than the window is long. The default says as much, so it goes unreported.
+    # A neighbour window beyond n_ctx changes nothing. Clamping the default value is not reported.
     neighbours = min(max(settings.grp_attn_w, 1), n_ctx)
     if settings.grp_attn_w not in (neighbours, Settings().grp_attn_w):
         adjusted["grp_attn_w"] = neighbours

@@ -1,4 +1,4 @@
-"""The one request that every route builds, and the one event stream that every route reads."""
+"""The engine's input and output: a `GenerationRequest`, and a stream of `Delta` for each of its choices."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -82,16 +82,15 @@ class Finish:
     queue_s: float = 0.0
     prompt_s: float = 0.0
     output_s: float = 0.0
-    # What this engine did for it, replays aside. The prompt's share is on one choice only.
+    # The work that this engine did for it, without recomputation. Only one choice carries the prompt's.
     work: TenantWork = field(default_factory=TenantWork)
     replica: str = ""
 
 
-@dataclass(
-    slots=True
-)  # not frozen, since one is made for every token, and that would take four times as long
+# Not frozen: one is made for every token, and a frozen dataclass takes four times as long to make.
+@dataclass(slots=True)
 class Delta:
-    """News of one choice. Text may lag behind tokens, while it could be half a character or a stop string."""
+    """One choice's new output. Text is held back while it could be half a character or a stop string."""
 
     choice: int
     text: str = ""
@@ -100,4 +99,4 @@ class Delta:
     prompt_logprobs: tuple[TokenLogprobs, ...] = ()  # of prompt[1:], once, in choice 0's first delta
     mirostat_mu: float | None = None
     finish: Finish | None = None  # on each choice's last delta
-    cached_tokens: int = 0  # as in `finish`, which a replica that dies never sends
+    cached_tokens: int = 0  # also in `finish`, but needed for billing if the replica dies before that

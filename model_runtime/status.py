@@ -1,4 +1,4 @@
-"""What an engine tells about itself."""
+"""A snapshot of an engine's state, for metrics, health checks and the status page."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,7 +22,7 @@ class SlotStatus:
 
 @dataclass(frozen=True, slots=True)
 class TenantWork:
-    """Totals since the engine started. A replay after preemption or failover adds nothing."""
+    """Totals since the engine started. Recomputing after preemption or failover adds nothing."""
 
     prompt_tokens: int = 0  # computed, not read from the cache
     cached_tokens: int = 0

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
-    """A job that waited for its adapter may start, or must fail."""
+    """The result for a job that waited for its adapter. With no error, the job can start."""
 
     job: Job
     error: str | None
@@ -28,7 +28,7 @@ class _Resident:
     num_bytes: int
     digest: str
     users: set[Job] = field(default_factory=set)
-    draining: bool = False  # it makes way for another once its users end, and takes no new ones
+    draining: bool = False  # it takes no new jobs, and is evicted once its current ones end
 
 
 class _Read(NamedTuple):
@@ -47,20 +47,20 @@ class AdapterStore:
         self, decoder: Decoder, names: Collection[str], read: Callable[[str], Adapter], max_bytes: int
     ) -> None:
         self.names = names
-        self.has_news = False  # whether `advance` could do anything
+        self.needs_update = False  # whether `advance` could do anything
         self.wake: Callable[[], None] = lambda: None  # called from the reading thread
         self._decoder, self._read, self._max_bytes = decoder, read, max_bytes
         self._resident: OrderedDict[str, _Resident] = OrderedDict()  # least recently used first
         self._waiting: dict[str, dict[Job, None]] = {}
         self._reading: str | None = None
-        self._result: _Read | AdapterError | None = None  # of reading: the adapter, or why there is none
+        self._result: _Read | AdapterError | None = None  # set by the reading thread
 
     @property
     def resident_bytes(self) -> int:
         return sum(resident.num_bytes for resident in self._resident.values())
 
     def digest(self, name: str | None) -> str:
-        """Of a resident adapter's weights, which may differ from those that had its name before."""
+        """A hash of a loaded adapter's weights, for the prefix cache: its files can change between loads."""
         return "" if name is None else self._resident[name].digest
 
     def acquire(self, job: Job) -> bool:
@@ -71,7 +71,7 @@ class AdapterStore:
         resident = self._resident.get(name)
         if resident is None or resident.draining:
             self._waiting.setdefault(name, {})[job] = None
-            self.has_news = True
+            self.needs_update = True
             return False
         resident.users.add(job)
         self._resident.move_to_end(name)
@@ -88,11 +88,11 @@ class AdapterStore:
             if not self._waiting[name]:
                 del self._waiting[name]
         if self._result is not None:
-            self.has_news = True
+            self.needs_update = True
 
     def advance(self) -> list[Outcome]:
         """Install what has been read, if there is room, and read the next. No step may be in flight."""
-        self.has_news = False
+        self.needs_update = False
         outcomes: list[Outcome] = []
         name, result = self._reading, self._result
         if name is not None and result is not None:
@@ -114,7 +114,7 @@ class AdapterStore:
         if self._reading is None and self._waiting:
             self._reading = name = next(iter(self._waiting))
             threading.Thread(
-                target=self._read_aside, args=(name,), name="adapter-reader", daemon=True
+                target=self._read_in_thread, args=(name,), name="adapter-reader", daemon=True
             ).start()
         return outcomes
 
@@ -143,7 +143,7 @@ class AdapterStore:
         self._decoder.remove_adapter(name)
         del self._resident[name]
 
-    def _read_aside(self, name: str) -> None:
+    def _read_in_thread(self, name: str) -> None:
         result: _Read | AdapterError
         try:
             result = _measure(self._read(name))
@@ -155,12 +155,12 @@ class AdapterStore:
         except Exception as error:
             result = AdapterError("it could not be read; the server's log tells why", repr(error))
         self._result = result
-        self.has_news = True
+        self.needs_update = True
         self.wake()
 
 
 def _measure(adapter: Adapter) -> _Read:
-    """Sized as float32, the widest form in which a backend holds it."""
+    """Hash an adapter, and count its bytes as float32, the widest type in which a backend holds it."""
     digest, num_bytes = hashlib.sha256(), 0
     for name, pair in sorted(adapter.matrices.items()):
         digest.update(name.encode())

@@ -41,7 +41,7 @@ class LaunchedStep(NamedTuple):
 
 
 class EngineCore:
-    """One thread owns all of it. `clock` times steps, and decides only their size."""
+    """Not thread-safe. `clock` measures steps; their times decide the sizes of chunks and drafts only."""
 
     def __init__(
         self,
@@ -77,12 +77,12 @@ class EngineCore:
         if self.in_flight is not None:
             self.in_flight = self._overlap(self.in_flight)
             return True
-        if self.adapters.has_news:
+        if self.adapters.needs_update:
             self.jobs.load_adapters()
         planned_at, overlaps = self._clock(), self.guard.overlaps(self.decoder)
         plan = self._scheduler.plan(overlaps=overlaps)
         if plan is None:
-            return self.adapters.has_news
+            return self.adapters.needs_update
         draws = build_draws(plan)
         launched = LaunchedStep(plan, self.guard.launch(self.decoder, build_chunks(plan), draws), planned_at)
         if overlaps:
@@ -102,7 +102,7 @@ class EngineCore:
             assert sequence.has_slot == (sequence in self.slots.running)
             assert sequence.has_slot != (sequence in sequence.tenant.waiting)
             assert sequence.has_slot or bool(sequence.table.blocks) == (sequence in self.slots.paused)
-            # A step that is planned ahead comes before the blocks of the last shift are freed.
+            # A step planned ahead allocates before the last shift's blocks are freed, so it may hold more.
             assert self.in_flight or len(sequence.table.blocks) <= window_blocks(sequence.policy.n_ctx)
 
     def _overlap(self, running: LaunchedStep) -> LaunchedStep | None:
@@ -113,7 +113,7 @@ class EngineCore:
         planned_at, decoder = self._clock(), self.decoder
         if (
             self.guard.overlaps(decoder)
-            and not self.adapters.has_news
+            and not self.adapters.needs_update
             and (plan := self._scheduler.plan_ahead(running.plan))
         ):
             forward = decoder.launch(build_chunks(plan), ())

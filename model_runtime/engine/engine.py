@@ -9,7 +9,7 @@ import time
 from model_runtime.engine.core import EngineCore
 from model_runtime.engine.sequence import Ending, Job, Sink
 from model_runtime.engine.validation import validate
-from model_runtime.engine.waiting import WaitingRoom
+from model_runtime.engine.waiting import WaitingCounter
 from model_runtime.request import EngineStopped, GenerationRequest
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.status import EngineStatus
@@ -29,8 +29,8 @@ class Engine:
         self.description = core.config.description
         self._core = core
         self._samplers = SamplerFactory(core.vocabulary)
-        self._room = WaitingRoom()
-        # A job to add, the id of a request to cancel, or None to look for other news.
+        self._waiting_counter = WaitingCounter()
+        # A job to add, the id of a request to cancel, or None, which only wakes the thread.
         self._inbox: queue.SimpleQueue[Job | str | None] = queue.SimpleQueue()
         self._inbox_lock = threading.Lock()  # no job enters the inbox once `_stopped` is set
         self._stopped: str | None = None
@@ -41,7 +41,7 @@ class Engine:
         self._thread.start()
 
     def check(self, request: GenerationRequest) -> None:
-        """Raise InvalidRequest if `submit` would. Keeps nothing, and may block as long."""
+        """Raise InvalidRequest if `submit` would. It queues nothing, but blocks as `submit` does."""
         validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
         self._samplers.prepare(request)
 
@@ -52,15 +52,15 @@ class Engine:
         Each choice ends with a delta that has a `finish`, whatever happens.
         """
         validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
-        self._room.enter(request.share.tenant)
+        self._waiting_counter.enter(request.share.tenant)
         try:
-            job = Job(request, self._samplers.prepare(request), sink, self._room)
+            job = Job(request, self._samplers.prepare(request), sink, self._waiting_counter)
             with self._inbox_lock:
                 if self._stopped is not None:
                     raise EngineStopped(self._stopped)
                 self._inbox.put(job)
         except BaseException:
-            self._room.leave(request.share.tenant)
+            self._waiting_counter.leave(request.share.tenant)
             raise
 
     def cancel(self, request_id: str) -> None:
@@ -69,14 +69,14 @@ class Engine:
             self._inbox.put(request_id)
 
     def status(self) -> EngineStatus:
-        """Read without a lock, so that a stalled engine can still tell of it. Figures may be a step apart."""
+        """Takes no lock, so it works while a step is stalled. Its figures may come from different steps."""
         core, advanced_at = self._core, self._advanced_at
         free, cached = core.pool.num_free, core.pool.num_cached
         has_work = bool(core.jobs.open) or not self._inbox.empty()
         return EngineStatus(
             num_slots=core.config.num_slots,
             slots=tuple(sequence.status() for sequence in core.slots.running.copy()),
-            waiting=self._room.by_tenant(),
+            waiting=self._waiting_counter.by_tenant(),
             free_blocks=free,
             cached_blocks=cached,
             used_blocks=max(core.pool.num_blocks - free - cached, 0),
@@ -89,7 +89,7 @@ class Engine:
         )
 
     def close(self) -> None:
-        """Cancel what is open, and end the threads. A stalled step is left behind after a few seconds."""
+        """Cancel all requests and end the threads. It waits CLOSE_TIMEOUT_S at most for a stalled step."""
         self._stop("the engine is closed")
         self._inbox.put(None)
         self._thread.join(CLOSE_TIMEOUT_S)
@@ -134,7 +134,7 @@ class Engine:
             self._core.jobs.cancel(message)
 
     def _fail(self, failure: str) -> None:
-        """Tell every open request. The pool and the queues may be inconsistent, so they are left alone."""
+        """End every open request. The pool and the queues may be inconsistent, so they are left alone."""
         self._failure = failure
         self._stop(failure)
         unread = [self._inbox.get() for _ in range(self._inbox.qsize())]

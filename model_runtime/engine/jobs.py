@@ -1,4 +1,4 @@
-"""The life of a request inside the engine: from its arrival to each choice's last delta."""
+"""Starts and ends requests inside the engine, from their arrival to each choice's last delta."""
 
 import heapq
 import itertools
@@ -18,14 +18,14 @@ logger = logging.getLogger(__name__)
 
 
 class Jobs:
-    """Whatever ends a choice goes through here, so that it gives back all that it held, once."""
+    """The open jobs. Every choice ends here, so that its slot, blocks and adapter are freed exactly once."""
 
     def __init__(
         self, vocabulary: Vocabulary, pool: BlockPool, queue: FairQueue, slots: Slots, adapters: AdapterStore
     ) -> None:
         self._vocabulary, self._pool, self._queue, self._slots = vocabulary, pool, queue, slots
         self._adapters = adapters
-        self.open: dict[Job, int] = {}  # to its serial number
+        self.open: dict[Job, int] = {}  # each job's serial number
         self._by_serial: dict[int, Job] = {}
         self._by_id: dict[str, list[Job]] = {}
         self._deadlines: list[tuple[float, int]] = []  # a heap of (Unix time, serial); some have ended
@@ -66,7 +66,7 @@ class Jobs:
             self.start_next_choice(sequence.job, after=sequence)
 
     def start_next_choice(self, job: Job, after: Sequence | None) -> None:
-        """Does nothing if a choice was started since `after`."""
+        """Queue the job's next choice, unless another has been started since `after`."""
         while job.unstarted and job.newest is after:
             request, resume = job.request, job.unstarted[0]
             output = Output(request, self._vocabulary, resume)
@@ -120,10 +120,10 @@ class Jobs:
         job.update_waiting()
         if job.is_open:
             return
-        job.newest = None  # so that its memory goes now, and not with the next garbage collection
+        job.newest = None  # breaks a reference cycle, so that its memory is freed at once
         del self._by_serial[self.open.pop(job)]
-        namesakes = self._by_id[job.request.request_id]
-        namesakes.remove(job)
-        if not namesakes:
+        same_id = self._by_id[job.request.request_id]
+        same_id.remove(job)
+        if not same_id:
             del self._by_id[job.request.request_id]
         self._adapters.release(job)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 REPEATS = 4
 # How many of the latest tokens must be one cycle throughout. A longer span catches longer cycles.
 SPANS = (128, 256, 512, 1024, 2048, 4096)
-# Tables and arrays do repeat exactly for a while. The model can end them as long as it sees their start.
+# Tables and arrays can repeat exactly for a while, and the model ends them itself if their start is still
+# in its window. So the short spans apply only in small windows.
 SHORTEST_SPAN_IN_A_LARGE_WINDOW = 512
 CHECKS_PER_SPAN = 16
 CHECK_INTERVAL = SPANS[0] // CHECKS_PER_SPAN

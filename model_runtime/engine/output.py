@@ -1,4 +1,4 @@
-"""What a choice has produced, what its client has yet to hear, and why it ends."""
+"""One choice's output: its tokens and text, the part not yet sent, and its stop conditions."""
 
 from array import array
 
@@ -10,7 +10,7 @@ from slotwise_kernels.sampling import Drawn
 
 
 def output_limit(request: GenerationRequest) -> tuple[int, StopReason]:
-    """The first of the caps that are known in advance, in output tokens."""
+    """The most tokens that a request can produce, and the stop reason if it does."""
     policy, max_shifts, prompt_tokens = request.context, request.settings.max_shifts, len(request.prompt)
     limits: list[tuple[int, StopReason]] = [(request.max_tokens, "max_tokens")]
     if not policy.shift:
@@ -40,7 +40,7 @@ class Output:
         self._detokenizer = Detokenizer(vocabulary, settings.stop, request.visible_tokens)
         self._wants_logprobs = settings.top_logprobs is not None
         self._guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
-        self._named_a_cap = settings.max_tokens is not None and settings.max_tokens >= 0
+        self._has_own_cap = settings.max_tokens is not None and settings.max_tokens >= 0
         self._mirostat_mu = resume.mirostat_mu
         self._unsent_tokens: tuple[int, ...] = ()
         self._unsent_logprobs: tuple[TokenLogprobs, ...] = ()
@@ -68,7 +68,7 @@ class Output:
 
     def take_delta(self, finish: Finish | None = None) -> Delta:
         """All that is new since the last call."""
-        # Another replica goes on from the characters sent, so those that are held back must stay unsent.
+        # After a failure, do not flush the held-back text: the next replica may find it starts a stop string.
         if finish is not None and not finish.replica_failed:
             self._unsent_text += self._detokenizer.flush()
         delta = Delta(
@@ -105,6 +105,6 @@ class Output:
             self.ended = self.limit_reason
         elif self._guarded and not count % CHECK_INTERVAL:
             shifted = self.shifts > 0
-            if (shifted or not self._named_a_cap) and ends_in_cycle(tokens, count, policy.n_ctx):
+            if (shifted or not self._has_own_cap) and ends_in_cycle(tokens, count, policy.n_ctx):
                 self.ended = "shift_loop" if shifted else "repetition"
         return text

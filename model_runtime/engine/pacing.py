@@ -5,7 +5,7 @@ import math
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Sequence
 
-# Short, since a new request has to wait for the step under way.
+# The step time to aim for. It is short because a new request has to wait for the current step.
 TARGET_STEP_S = 0.06
 # A step may take this long if that is what an efficient chunk needs.
 LONGEST_STEP_S = 0.22
@@ -14,7 +14,7 @@ FEWEST_TOKENS = 4  # prompts advance even when decoding alone takes too long
 
 
 class Pacer:
-    """Learns what work costs. The unit of work is one token with no context to attend to."""
+    """Estimates the time of a unit of work from past steps. A unit is one token with no context."""
 
     def __init__(self, doubling_context: float) -> None:
         """A token with `doubling_context` tokens in its window costs two units."""
@@ -45,6 +45,6 @@ class Pacer:
             self._unit_s = unit_s
 
     def _decode_work(self, decoding: list[Sequence]) -> float:
-        """The sum of `token_work` for one token of each, without a call for each."""
+        """The sum of `token_work` over the sequences, inlined because it runs in every step."""
         contexts = [s.launched if s.launched < s.policy.n_ctx else s.policy.n_ctx for s in decoding]
         return len(decoding) + sum(contexts) / self._doubling_context

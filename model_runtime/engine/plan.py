@@ -7,7 +7,7 @@ from model_runtime.engine.sequence import Sequence
 
 
 class Prefill(NamedTuple):
-    """Evaluate a sequence's positions from `start` before `end`: a part of its prompt, or of a replay."""
+    """Evaluate the positions [start, end) of a prompt, or of a sequence that is being recomputed."""
 
     sequence: Sequence
     start: int
@@ -30,4 +30,4 @@ class StepPlan:
     decodes: list[Sequence]  # each evaluates its next position and its drafts, and draws after each
     prefills: list[Prefill]
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)
-    errors: dict[Sequence, str] = field(default_factory=dict)  # of samplers that could not build a draw
+    errors: dict[Sequence, str] = field(default_factory=dict)  # sequences whose sampler raised an error

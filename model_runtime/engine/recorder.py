@@ -1,4 +1,4 @@
-"""Applies a finished step's results: new tokens, their bills, full blocks, deltas and endings."""
+"""Records a finished step: appends and charges its tokens, caches full blocks, and sends the deltas."""
 
 import time
 
@@ -27,7 +27,7 @@ class Recorder:
                     self._record_drafts(sequence, results[row : row + len(drafts) + 1], drafts)
                 row += len(drafts)
             elif not sequence.ended:
-                sequence.undrawn -= 1
+                sequence.pending_draws -= 1
                 if self._accept(sequence, results[row]):
                     self._deliver(sequence)
             row += 1
@@ -37,10 +37,10 @@ class Recorder:
             row += prefill.num_outputs
 
     def _record_drafts(self, sequence: Sequence, results: list[Drawn], drafts: list[int]) -> None:
-        """Take each draw for as long as the drafts before it were right."""
+        """Accept draws up to and including the first that differs from its draft."""
         assert self._speculator is not None
         self._speculator.drafted += len(drafts)
-        sequence.undrawn -= 1
+        sequence.pending_draws -= 1
         for drawn, draft in zip(results, [*drafts, None], strict=True):
             sequence.launched = len(sequence.tokens)
             if not self._accept(sequence, drawn):
@@ -58,7 +58,7 @@ class Recorder:
         if error := next((score.error for score in scores if score.error), None):
             self._fail(sequence, error)
         elif prefill.draws:
-            sequence.undrawn -= 1
+            sequence.pending_draws -= 1
             if self._accept(sequence, results[-1]):
                 self._deliver(sequence)
         else:
@@ -72,8 +72,8 @@ class Recorder:
 
         Each choice's own work counts against its tenant's share, but a prompt is billed only once.
         """
-        count = max(min(written, sequence.given_tokens) - sequence.reached, 0)
-        sequence.reached += count
+        count = max(min(written, sequence.given_tokens) - sequence.charged_until, 0)
+        sequence.charged_until += count
         self._queue.charge(sequence, count)
         if sequence.pays_for_prompt:
             sequence.computed_tokens += count
@@ -82,7 +82,7 @@ class Recorder:
     def _accept(self, sequence: Sequence, drawn: Drawn) -> bool:
         """Append a token to the output, and charge it. False if the sequence has failed instead."""
         output, tenant = sequence.output, sequence.tenant
-        sequence.replaying = False
+        sequence.recomputing = False
         if sequence.first_token_at is None:
             self._charge_prompt(sequence, sequence.given_tokens)
             sequence.first_token_at = time.monotonic()

@@ -13,21 +13,21 @@ _DUMMY_DRAW = Draw(seed=0, choice=0, position=0)
 
 
 def build_chunks(plan: StepPlan) -> list[Chunk]:
-    """The forward pass's input. Each sequence's `launched` moves on, so it must be launched at once.
+    """The forward pass's input. This advances each sequence's `launched`, so the caller must launch it.
 
     The chunks and their tables are valid during that launch only.
     """
     chunks: list[Chunk] = []
     drafts, num_outputs = plan.drafts, 0
     for sequence in plan.decodes:
-        token_ids = [-1 - sequence.draw_index if sequence.undrawn else sequence.tokens[-1]]
+        token_ids = [-1 - sequence.draw_index if sequence.pending_draws else sequence.tokens[-1]]
         if drafts:
             token_ids += drafts.get(sequence, ())
         count = len(token_ids)
         chunks.append(_chunk(sequence, token_ids, count))
         num_outputs += count
         sequence.launched += 1
-        sequence.undrawn += 1
+        sequence.pending_draws += 1
         sequence.draw_index = num_outputs - 1
     for prefill in plan.prefills:
         sequence = prefill.sequence
@@ -36,7 +36,7 @@ def build_chunks(plan: StepPlan) -> list[Chunk]:
         sequence.launched = prefill.end
         sequence.unscored = sequence.unscored[len(prefill.scored) :]
         if prefill.draws:
-            sequence.undrawn += 1
+            sequence.pending_draws += 1
             sequence.draw_index = num_outputs - 1
     return chunks
 

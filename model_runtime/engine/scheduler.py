@@ -15,7 +15,7 @@ from model_runtime.engine.speculation.speculator import Speculator
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class StepLimits:
-    """Both exceed the number of slots, so that every running sequence gets its token."""
+    """The most tokens and rows of logits in a step. Each is at least the number of slots."""
 
     tokens: int
     outputs: int
@@ -41,49 +41,49 @@ class Scheduler:
 
         `overlaps` tells whether the step after it could be planned ahead, which drafts would prevent.
         """
-        plan = self._plan(displace=True)
+        plan = self._plan(may_preempt=True)
         if plan is not None and (proposals := self._propose_drafts(plan, overlaps=overlaps)):
             self._add_drafts(plan, proposals)
         return plan
 
     def plan_ahead(self, in_flight: StepPlan) -> StepPlan | None:
         """The step after one whose tokens are not known yet. None if it has to wait for them."""
-        if any(in_flight.drafts.values()):  # where its sequences go on depends on how many are accepted
+        if any(in_flight.drafts.values()):  # the next positions depend on how many drafts are accepted
             return None
         try:
-            plan = self._plan(displace=False)
+            plan = self._plan(may_preempt=False)
         except StepInFlight:
             return None
-        # A draft has to follow a known token, so drafts that pay are worth the wait.
+        # Drafts must follow a known token. If they would pay off, wait for the running step instead.
         return None if plan is not None and self._propose_drafts(plan, overlaps=True) else plan
 
-    def _plan(self, *, displace: bool) -> StepPlan | None:
-        """Changes who holds slots and blocks, but nothing else, so a plan may be thrown away."""
+    def _plan(self, *, may_preempt: bool) -> StepPlan | None:
+        """It assigns slots and blocks but advances no sequence, so the plan can be discarded."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
         for sequence in list(self._slots.running):
             launched = sequence.launched
-            if sequence.undrawn and launched < sequence.table.capacity and launched < sequence.end:
+            if sequence.pending_draws and launched < sequence.table.capacity and launched < sequence.end:
                 decoding.append(sequence)  # a shortcut for nearly every sequence of an overlapped step
                 continue
             pending = sequence.pending
             if not pending or not sequence.has_slot:
                 continue
             if launched + pending > sequence.table.capacity:
-                self._slots.provide(sequence, sequence.horizon(), displace=displace)
+                self._slots.ensure_blocks(sequence, sequence.max_chunk_end(), may_preempt=may_preempt)
             (decoding if pending == 1 else prefilling).append(sequence)
 
-        counts = self._fill(decoding, prefilling, displace=displace)
-        # Some may have lost their slot on the way; one that was given it back is in `counts`.
-        decodes = [s for s in decoding if s.has_slot and s not in counts] if displace else decoding
+        counts = self._fill(decoding, prefilling, may_preempt=may_preempt)
+        # Planning may have paused some of them. One that then got a slot again is in `counts`.
+        decodes = [s for s in decoding if s.has_slot and s not in counts] if may_preempt else decoding
         prefills = [_prefill(s, count) for s, count in counts.items() if s.has_slot]
-        # Neighbours with the same adapter share one reading of its weights.
+        # Group by adapter: for adjacent rows the kernels read an adapter's weights once.
         if [s for s in decodes if s.adapter]:
             decodes.sort(key=lambda sequence: sequence.adapter or "")
         return StepPlan(decodes, prefills) if decodes or prefills else None
 
     def _fill(
-        self, decoding: list[Sequence], prefilling: list[Sequence], *, displace: bool
+        self, decoding: list[Sequence], prefilling: list[Sequence], *, may_preempt: bool
     ) -> dict[Sequence, int]:
         """Spend the rest of the budget on prompts, tenant by tenant: how many tokens each gets.
 
@@ -91,47 +91,51 @@ class Scheduler:
         before it have computed.
         """
         counts: dict[Sequence, int] = {}
-        line = self._queue.first_in_line()
-        if line is None and not prefilling:
+        next_waiting = self._queue.next_tenant()
+        if next_waiting is None and not prefilling:
             return counts
         tokens = self._limits.tokens - len(decoding)
         outputs = self._limits.outputs - len(decoding)
         work = self._pacer.spare_work(decoding)
         self._shortest_first = not self._shortest_first
-        answered: Tenant | None = None  # the first whose prompt this step completes
+        first_done: Tenant | None = None  # the tenant of the first prompt that this step completes
         while tokens > 0 and outputs > 0 and (work >= 1 or not counts):
-            sequence = self._next_prompt([s for s in prefilling if s.has_slot and s not in counts], line)
+            sequence = self._next_prompt(
+                [s for s in prefilling if s.has_slot and s not in counts], next_waiting
+            )
             if sequence is None:
                 break
-            if answered and len(sequence.tenant.running) > 2 * len(answered.running):
-                break  # a first token does not wait for the prompt of a far busier tenant
+            if first_done and len(sequence.tenant.running) > 2 * len(first_done.running):
+                break  # do not delay that first token with the prompt of a far busier tenant
             if not sequence.has_slot:
-                if not self._slots.admit(sequence, displace=displace):
-                    line = None  # nobody may overtake it, or a large request would wait for ever
+                if not self._slots.admit(sequence, may_preempt=may_preempt):
+                    next_waiting = None  # admit no other, or a large request could starve
                     continue
                 self._on_admitted(sequence)
-                line = self._queue.first_in_line()
+                next_waiting = self._queue.next_tenant()
             token_work = self._pacer.token_work(sequence, sequence.launched)
-            count = min(sequence.horizon() - sequence.launched, outputs if sequence.unscored else tokens)
+            count = min(
+                sequence.max_chunk_end() - sequence.launched, outputs if sequence.unscored else tokens
+            )
             count = counts[sequence] = int(min(count, tokens, max(work / token_work, FEWEST_TOKENS)))
             tokens -= count
             outputs -= count if sequence.unscored else 1
             work -= count * token_work
-            if answered is None and count == sequence.pending:
-                answered = sequence.tenant
+            if first_done is None and count == sequence.pending:
+                first_done = sequence.tenant
         return counts
 
-    def _next_prompt(self, prefilling: list[Sequence], line: Tenant | None) -> Sequence | None:
+    def _next_prompt(self, prefilling: list[Sequence], next_waiting: Tenant | None) -> Sequence | None:
         """The tenant with the lowest rank goes first, and within a tenant the oldest sequence.
 
         In every other step a much shorter prompt overtakes, so that it need not wait for a long one.
         """
-        tenants = [sequence.tenant for sequence in prefilling] + ([line] if line else [])
+        tenants = [sequence.tenant for sequence in prefilling] + ([next_waiting] if next_waiting else [])
         if not tenants:
             return None
         tenant = min(tenants, key=attrgetter("prompt_rank"))
         own = [sequence for sequence in prefilling if sequence.tenant is tenant]
-        if tenant is line:
+        if tenant is next_waiting:
             own.append(next(iter(tenant.waiting)))
         shortest = min(own, key=attrgetter("pending"))
         return shortest if self._shortest_first and 2 * shortest.pending < own[0].pending else own[0]
@@ -145,8 +149,8 @@ class Scheduler:
     def _add_drafts(self, plan: StepPlan, proposals: dict[Sequence, list[int]]) -> None:
         for sequence, drafts in proposals.items():
             end = sequence.launched + 1 + len(drafts)
-            # A guess is no reason to preempt anybody.
-            if sequence.table.shortfall(end) <= self._pool.num_available:
+            # Drafts use spare blocks only, and never cause a preemption.
+            if sequence.table.blocks_needed(end) <= self._pool.num_available:
                 sequence.table.grow(end)
                 plan.drafts[sequence] = drafts
 

@@ -1,29 +1,30 @@
-"""The engine's two nouns: a job is one request, and a sequence is one of its choices."""
+"""The scheduler's state: a `Job` is a request, a `Sequence` one of its choices, a `Tenant` their owner."""
 
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 from model_runtime.engine.kv.block_table import BlockTable
 from model_runtime.engine.output import Output
-from model_runtime.engine.waiting import WaitingRoom
-from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
+from model_runtime.engine.waiting import WaitingCounter
+from model_runtime.request import Delta, Finish, GenerationRequest, Resume, Share, StopReason
 from model_runtime.sampling.state import RequestSampler
 from model_runtime.status import SlotStatus, TenantWork
 from slotwise_kernels.batch import Chunk
-
-if TYPE_CHECKING:
-    from model_runtime.engine.fairness import Tenant
-    from model_runtime.engine.speculation.ngrams import NgramDrafter
 
 logger = logging.getLogger(__name__)
 
 Sink = Callable[[Delta], None]
 
+# A tenant without a slot may be served this much cost ahead of its share, so that a light user never queues.
+HEAD_START = 256
+
 
 class Ending(NamedTuple):
+    """The fields of `Finish` that say why a choice ends."""
+
     reason: StopReason
     error: str | None = None
     replica_failed: bool = False
@@ -31,20 +32,65 @@ class Ending(NamedTuple):
 
 
 def sampler_failure(error: Exception) -> str:
-    """Log an error in one request's sampler state, which must not harm the others, and describe it."""
+    """Log an error in one request's sampler state, and return the message that ends that request alone."""
     logger.error("A request's sampler failed", exc_info=error)
     return f"the sampler failed: {type(error).__name__}"
 
 
-class Job:
-    """An accepted request, which has entered `room`.
+class Drafter(Protocol):
+    """Guesses one sequence's next tokens, for speculative decoding."""
 
-    Its choices become sequences one at a time: the first alone, until it has put the prompt in the cache,
-    and each further one when the one before gets a slot. So waiting choices take no memory.
+    num_read: int  # how many of the sequence's tokens it has seen
+
+    def catch_up(self) -> bool:
+        """Read the sequence's new tokens, and tell whether there is a guess."""
+
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        """Each next token, with the chance that it and all before it are right. Call `catch_up` first."""
+
+
+class Tenant:
+    """One tenant's sequences, and how much it has been served. `FairQueue` keeps it up to date."""
+
+    def __init__(self, share: Share) -> None:
+        self.share = share
+        self.counter = 0.0  # the cost of its tokens so far, divided by its weight
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
+        self.heap_entry: int | None = None  # the id of its valid entry in `FairQueue._without_slot`
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = self.shifts = 0
+
+    @property
+    def rank(self) -> float:
+        """The tenant with the lowest rank gets the next slot."""
+        return self.counter if self.running else self.counter - HEAD_START / self.share.weight
+
+    @property
+    def prompt_rank(self) -> float:
+        """The rank for prompt chunks. The head start lasts for as long as it has at most one slot."""
+        return self.counter if len(self.running) > 1 else self.counter - HEAD_START / self.share.weight
+
+    @property
+    def wants_slot(self) -> bool:
+        limit = self.share.max_slots
+        return bool(self.waiting) and (limit is None or len(self.running) < limit)
+
+    def slot_share(self, more: int = 0) -> float:
+        return (len(self.running) + more) / self.share.weight
+
+    def work(self) -> TenantWork:
+        return TenantWork(self.prompt_tokens, self.cached_tokens, self.output_tokens, self.shifts)
+
+
+class Job:
+    """An accepted request. The caller has already counted it in `waiting_counter`.
+
+    Its choices become sequences one at a time, so that waiting choices take no memory. The second starts once
+    the first has put the prompt in the cache, and each further one when the one before it gets a slot.
     """
 
     def __init__(
-        self, request: GenerationRequest, sampler: RequestSampler, sink: Sink, room: WaitingRoom
+        self, request: GenerationRequest, sampler: RequestSampler, sink: Sink, waiting_counter: WaitingCounter
     ) -> None:
         self.request, self.sampler, self.sink = request, sampler, sink
         self.unstarted = deque(request.resume or map(Resume, range(request.settings.n)))
@@ -52,13 +98,13 @@ class Job:
         self.newest: Sequence | None = None
         self.cache_root = b""
         self.cached_tokens = 0
-        # After a failover, the prompt was paid for if any choice came far enough to show it.
+        # After a failover the prompt has been billed already, if any choice has ended or produced a token.
         self.pays_for_prompt = len(self.unstarted) == request.settings.n and not any(
             resume.tokens for resume in self.unstarted
         )
         self.arrived_at = time.monotonic()
-        self._room = room
-        self._in_room = True
+        self._waiting_counter = waiting_counter
+        self._counted_as_waiting = True
 
     @property
     def is_open(self) -> bool:
@@ -67,14 +113,14 @@ class Job:
     def update_waiting(self) -> None:
         """To be called when one of its choices gains or loses a slot, or ends."""
         waiting = self.is_open and not any(sequence.has_slot for sequence in self.sequences)
-        if waiting and not self._in_room:
-            self._room.enter(self.request.share.tenant, returning=True)
-        elif self._in_room and not waiting:
-            self._room.leave(self.request.share.tenant)
-        self._in_room = waiting
+        if waiting and not self._counted_as_waiting:
+            self._waiting_counter.enter(self.request.share.tenant, returning=True)
+        elif self._counted_as_waiting and not waiting:
+            self._waiting_counter.leave(self.request.share.tenant)
+        self._counted_as_waiting = waiting
 
     def abandon(self, ending: Ending) -> None:
-        """Send each open choice's last delta and give nothing back: for an engine that has failed."""
+        """Send each open choice's last delta without freeing anything, because the engine has failed."""
         for sequence in self.sequences:
             self.sink(sequence.last_delta(ending))
         for resume in self.unstarted:
@@ -97,16 +143,16 @@ class Job:
 
 
 class Sequence:
-    """Waiting (no slot, no blocks), running (both), paused (blocks alone) or ended."""
+    """One choice. It is waiting (no slot, no blocks), running (both), paused (blocks alone) or ended."""
 
-    def __init__(self, job: Job, tenant: "Tenant", resume: Resume, output: Output, table: BlockTable) -> None:
+    def __init__(self, job: Job, tenant: Tenant, resume: Resume, output: Output, table: BlockTable) -> None:
         request = job.request
         policy, adapter = request.context, request.adapter
         self.job, self.tenant, self.output, self.table = job, tenant, output, table
         self.policy, self.adapter = policy, adapter
         self.tokens = output.tokens
         self.sampler = job.sampler.choice(resume.choice, resume if request.resume else None)
-        self.drafter: NgramDrafter | None = None
+        self.drafter: Drafter | None = None
         # Filled in again for each step, which takes half as long as making a new one.
         self.chunk = Chunk(
             (), 0, (), n_keep=policy.n_keep, group=policy.group, neighbours=policy.neighbours, adapter=adapter
@@ -118,16 +164,16 @@ class Sequence:
         # Positions. The last token of the output is never evaluated.
         self.end = output.prompt_tokens + max(output.limit - 1, 0)
         self.given_tokens = len(output.tokens)  # the prompt, and what was resumed
-        self.launched = 0  # those before it are in its blocks, or will be once the launched steps complete
-        self.reached = 0  # how far it has ever come through those given; going there again is free
-        self.undrawn = 0  # tokens that launched steps have yet to deliver
-        self.draw_index = 0  # where the latest of them will be among its step's draws
+        self.launched = 0  # positions before this are in its blocks, or in a step that has been launched
+        self.charged_until = 0  # given tokens before this were charged or cached; recomputing them is free
+        self.pending_draws = 0  # tokens that launched steps will draw
+        self.draw_index = 0  # the index of the latest of them among its step's draws
         wants_scores = request.prompt_logprobs and resume.choice == 0 and not resume.tokens
         self.unscored = range(output.prompt_tokens - 1 if wants_scores else 0)
 
-        self.replaying = False  # from preemption until its next new token
-        self.served_in_slot = 0  # in the units of the tenant's counter, since it last got a slot
-        self.computed_tokens = 0  # of the prompt, if it pays for that
+        self.recomputing = False  # from preemption until its next new token
+        self.turn_cost = 0  # the cost of its tokens since it last got a slot
+        self.computed_tokens = 0  # prompt tokens evaluated, if this choice is billed for the prompt
         self.pays_for_prompt = self.is_first and job.pays_for_prompt
         self._resumed_shifts = output.shifts
         self.admitted_at: float | None = None
@@ -136,15 +182,15 @@ class Sequence:
     @property
     def pending(self) -> int:
         """How many positions could be evaluated now: 1 while it decodes."""
-        return min(len(self.tokens) + self.undrawn, self.end) - self.launched
+        return min(len(self.tokens) + self.pending_draws, self.end) - self.launched
 
-    def horizon(self) -> int:
-        """Where its next chunk ends at the latest."""
+    def max_chunk_end(self) -> int:
+        """The furthest that its next chunk may reach: its last known token, or the next shift."""
         return min(self.launched + self.pending, self.policy.next_shift(self.launched))
 
     def reusable_tokens(self) -> int:
         """How many may come from the cache: never the last, nor any whose logits are still wanted."""
-        if self.is_first and not self.reached and not self.job.request.settings.cache_prompt:
+        if self.is_first and not self.charged_until and not self.job.request.settings.cache_prompt:
             return 0
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
@@ -157,7 +203,7 @@ class Sequence:
         return SlotStatus(
             request_id=self.job.request.request_id,
             tenant=self.tenant.share.tenant,
-            state="prefill" if self.first_token_at is None or self.replaying else "decode",
+            state="prefill" if self.first_token_at is None or self.recomputing else "decode",
             n_ctx=self.policy.n_ctx,
             prompt_tokens=output.prompt_tokens,
             output_tokens=output.num_tokens,

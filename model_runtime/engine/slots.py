@@ -10,49 +10,51 @@ from model_runtime.engine.sequence import Sequence
 
 
 class StepInFlight(Exception):
-    """A running sequence would have to give way, which it cannot while a step is using it."""
+    """A running sequence would have to be paused or preempted, but a step is still using it."""
 
 
 class Slots:
-    """Calls that take `displace` raise StepInFlight, without it, rather than disturb a running sequence."""
+    """Without `may_preempt`, a call that would have to stop a running sequence raises StepInFlight."""
 
     def __init__(self, num_slots: int, pool: BlockPool, queue: FairQueue) -> None:
         self.num_slots = num_slots
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.paused: dict[Sequence, None] = {}
         self.preemptions = 0
-        self.short_of_blocks: Sequence | None = None  # the latest to be refused for that, while it waits
+        self.short_of_blocks: Sequence | None = (
+            None  # the last one refused for lack of blocks, while it waits
+        )
         self._pool, self._queue = pool, queue
 
-    def admit(self, sequence: Sequence, *, displace: bool) -> bool:
-        """Give a slot, and blocks for all that it knows so far, to the sequence that is first in line."""
+    def admit(self, sequence: Sequence, *, may_preempt: bool) -> bool:
+        """Give the next waiting sequence a slot, and blocks for its known tokens. False if it must wait."""
         tenant = sequence.tenant
         while True:
             full = len(self.running) >= self.num_slots
-            if full and self._queue.must_yield_to(tenant, loses_blocks=False) is None:
+            if full and self._queue.choose_victim(tenant, loses_blocks=False) is None:
                 return False
             match = None if sequence in self.paused else sequence.table.match(sequence.reusable_tokens())
             short = self._blocks_to_start(sequence, match) > self._pool.num_available
             if not full and not short:
                 self._start(sequence, match)
                 return True
-            if not full and self._preempt_paused(but=sequence):
+            if not full and self._preempt_paused(exclude=sequence):
                 continue
-            victim = self._queue.must_yield_to(tenant, loses_blocks=short)
+            victim = self._queue.choose_victim(tenant, loses_blocks=short)
             if victim is None:
                 if short:
                     self.short_of_blocks = sequence
                 return False
-            if not displace:
+            if not may_preempt:
                 raise StepInFlight
             self._pause(victim)
 
-    def provide(self, sequence: Sequence, end: int, *, displace: bool) -> None:
+    def ensure_blocks(self, sequence: Sequence, end: int, *, may_preempt: bool) -> None:
         """Find blocks for a running sequence's positions before `end`, or else preempt it."""
-        while sequence.table.shortfall(end) > self._pool.num_available:
+        while sequence.table.blocks_needed(end) > self._pool.num_available:
             if self._preempt_paused():
                 continue
-            if not displace:
+            if not may_preempt:
                 raise StepInFlight
             victim = self._cheapest_to_preempt()
             self.preempt(victim)
@@ -65,9 +67,9 @@ class Slots:
         if sequence.has_slot:
             self._pause(sequence)
         del self.paused[sequence]
-        sequence.table.release_for_replay(sequence.launched)
+        sequence.table.release_for_recompute(sequence.launched)
         sequence.launched = 0
-        sequence.replaying = True
+        sequence.recomputing = True
         self.preemptions += 1
 
     def release(self, sequence: Sequence) -> None:
@@ -85,9 +87,9 @@ class Slots:
 
     def _blocks_to_start(self, sequence: Sequence, match: Match | None) -> int:
         if match is None:
-            return sequence.table.shortfall(sequence.horizon())
+            return sequence.table.blocks_needed(sequence.max_chunk_end())
         peak = min(blocks_for(len(sequence.tokens)), window_blocks(sequence.policy.n_ctx))
-        # Leave a block for each that runs, or this one would soon be preempted for them.
+        # Leave a spare block for each running sequence, or their growth would soon preempt this one.
         return peak - sum(map(self._pool.is_held, match.blocks)) + len(self.running)
 
     def _start(self, sequence: Sequence, match: Match | None) -> None:
@@ -97,13 +99,13 @@ class Slots:
         else:
             sequence.table.adopt(match)
             sequence.launched = match.position
-            cached = min(match.position, sequence.output.prompt_tokens) - sequence.reached
+            cached = min(match.position, sequence.output.prompt_tokens) - sequence.charged_until
             if sequence.is_first and cached > 0:
                 job.cached_tokens += cached
                 sequence.tenant.cached_tokens += cached if sequence.pays_for_prompt else 0
             sequence.output.cached_tokens = job.cached_tokens
-            sequence.reached = max(sequence.reached, match.position)
-        sequence.table.grow(sequence.horizon())
+            sequence.charged_until = max(sequence.charged_until, match.position)
+        sequence.table.grow(sequence.max_chunk_end())
         sequence.has_slot = True
         sequence.admitted_at = sequence.admitted_at or time.monotonic()
         self.running[sequence] = None
@@ -118,18 +120,18 @@ class Slots:
         self._queue.enqueue(sequence, front=True)
         sequence.job.update_waiting()
 
-    def _preempt_paused(self, but: Sequence | None = None) -> bool:
-        victim = next((sequence for sequence in reversed(self.paused) if sequence is not but), None)
+    def _preempt_paused(self, exclude: Sequence | None = None) -> bool:
+        victim = next((sequence for sequence in reversed(self.paused) if sequence is not exclude), None)
         if victim is not None:
             self.preempt(victim)
         return victim is not None
 
     def _cheapest_to_preempt(self) -> Sequence:
-        """The youngest of the tenant that holds the most blocks for its weight.
+        """The youngest sequence of the tenant that holds the most blocks for its weight.
 
-        A replay is spared until its next new token. Should only replays be left, the oldest is.
+        To ensure progress, one that is recomputing is not preempted again unless all are recomputing.
         """
-        candidates = [sequence for sequence in reversed(self.running) if not sequence.replaying]
+        candidates = [sequence for sequence in reversed(self.running) if not sequence.recomputing]
         if not candidates:
             return next(reversed(self.running))
         held: Counter[Tenant] = Counter()

@@ -6,8 +6,8 @@ from collections import Counter
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded
 
 
-class WaitingRoom:
-    """Any thread may call it, so that a refusal never waits for a step."""
+class WaitingCounter:
+    """Thread-safe, so that a request can be refused without waiting for the engine's thread."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

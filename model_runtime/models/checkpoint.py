@@ -29,8 +29,8 @@ def resolve(model: str, revision: str | None = None, progress: Progress = no_pro
         raise StartError(f"{model} is not a .gguf file; for safetensors, name the folder")
     if path.is_dir():
         _check_config(path, model)
-    if lack := _lack(path):
-        raise StartError(f"{model} {lack}")
+    if missing := _missing_files(path):
+        raise StartError(f"{model} {missing}")
     return path.absolute()
 
 
@@ -52,12 +52,13 @@ def _fetch(model: str, revision: str | None, progress: Progress) -> Path:
     if not hub.is_repository_id(model):
         raise StartError(f"the model {model!r} is not a folder, a .gguf file or a Hub id")
     folder = hub.cached_snapshot(model, revision, "config.json")
-    if folder and not _lack(folder):
+    if folder and not _missing_files(folder):
         # Another program may have filled the cache, and left out modules.json.
         with suppress(StartError):
             _check_config(folder, model)
             return folder
-    # The weights come last: an unsupported model is refused before them, and with them all else is there.
+    # Download the weights last. An unsupported model is then refused early, and if the weights are in the
+    # cache, so is everything else.
     folder = hub.download(model, revision, _SMALL_FILES)
     _check_config(folder, model)
     names = [glob.escape(str(path.relative_to(folder))) for path in safetensors_paths(folder)]
@@ -70,7 +71,7 @@ def _fetch_gguf(model: str, revision: str | None, progress: Progress) -> Path:
     if not name or not hub.is_repository_id(repository):
         raise StartError(f"{model} does not exist; a file on the Hub is named owner/repository/file.gguf")
     folder = hub.cached_snapshot(repository, revision, name)
-    if not folder or _lack(folder / name):
+    if not folder or _missing_files(folder / name):
         names = [glob.escape(str(path)) for path in gguf_paths(Path(name))]
         folder = hub.download(repository, revision, names, progress)
     return folder / name
@@ -87,7 +88,7 @@ def _check_config(folder: Path, model: str) -> None:
         family_of(read_json(folder / "config.json"))
 
 
-def _lack(path: Path) -> str | None:
+def _missing_files(path: Path) -> str | None:
     """What is missing from a model's files, as the end of a sentence."""
     for needed in gguf_paths(path) if is_gguf(path) else safetensors_paths(path):
         if needed.name == "model.safetensors" and not needed.exists():

@@ -117,7 +117,7 @@ def _layer_types(config: Any, family: Family) -> list[str]:
     width = getattr(config, "sliding_window", None) or 0
     if width < 0:
         raise StartError("sliding_window must be positive")
-    # A window that covers all that the model knows is none, and would only keep Self-Extend off the layer.
+    # A window as long as the trained length counts as full attention, so that Self-Extend can apply.
     slides = width > 0 and (
         width < config.max_position_embeddings or "sliding_attention" in config.rope_parameters
     )

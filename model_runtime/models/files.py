@@ -11,8 +11,8 @@ from model_runtime.options import StartError
 
 
 @contextmanager
-def refusing(what: str) -> Iterator[None]:
-    """Around a library that reads a user's file: they raise errors of every type, over many lines."""
+def as_start_error(what: str) -> Iterator[None]:
+    """Turn any error into a one-line StartError that begins with `what`. File readers raise many types."""
     try:
         yield
     except StartError:
@@ -23,7 +23,7 @@ def refusing(what: str) -> Iterator[None]:
 
 
 def read_json_value(path: Path) -> Any:
-    with refusing(f"cannot read {path}"):
+    with as_start_error(f"cannot read {path}"):
         return json.loads(path.read_bytes())
 
 
@@ -41,7 +41,7 @@ def safetensors_paths(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists() or not index.exists():
         return [single]
-    with refusing(f"cannot read {index}"):
+    with as_start_error(f"cannot read {index}"):
         return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
 
 

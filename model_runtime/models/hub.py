@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
-from model_runtime.models.files import refusing
+from model_runtime.models.files import as_start_error
 from model_runtime.options import StartError
 from slotwise_kernels.progress import Progress, no_progress
 
@@ -48,7 +48,7 @@ def download(
                 Reporter.furthest = int(min(self.n, self.total))
                 progress("downloading", Reporter.furthest, int(self.total))
 
-    with refusing(f"cannot download {repository}"):
+    with as_start_error(f"cannot download {repository}"):
         try:
             folder = huggingface_hub.snapshot_download(
                 repository, revision=revision, allow_patterns=list(patterns), tqdm_class=Reporter

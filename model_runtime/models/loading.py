@@ -6,7 +6,7 @@ from pathlib import Path
 from model_runtime.models.checkpoint import gguf_paths, is_gguf
 from model_runtime.models.description import describe
 from model_runtime.models.families import family_of
-from model_runtime.models.files import fingerprint, read_json, refusing, safetensors_paths
+from model_runtime.models.files import as_start_error, fingerprint, read_json, safetensors_paths
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
@@ -21,7 +21,7 @@ class Checkpoint:
 
 def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
     """`path` is from `checkpoint.resolve`. `ctx_size` fixes rotary tables that depend on the length."""
-    with refusing(f"cannot load {path}"):
+    with as_start_error(f"cannot load {path}"):
         return _open_gguf(path, ctx_size) if is_gguf(path) else _open_folder(path, ctx_size)
 
 

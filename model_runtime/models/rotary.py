@@ -17,7 +17,7 @@ from model_runtime.options import StartError
 
 class RotaryTable(NamedTuple):
     frequencies: NDArray[np.float64]
-    trained_tokens: int  # how far it is good for
+    trained_tokens: int  # the longest context that this table supports
     amplitude: float = 1.0
 
 

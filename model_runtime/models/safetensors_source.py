@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
-from model_runtime.models.files import refusing
+from model_runtime.models.files import as_start_error
 from model_runtime.options import StartError
 
 
@@ -17,7 +17,10 @@ class SafetensorsSource:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
         for path in paths:
-            with refusing(f"{path} is truncated or damaged"), safe_open(path, "pt", backend="pread") as file:
+            with (
+                as_start_error(f"{path} is truncated or damaged"),
+                safe_open(path, "pt", backend="pread") as file,
+            ):
                 for name in file.keys():  # noqa: SIM118 (it is not iterable)
                     entry = file.get_slice(name)
                     if name.endswith(".weight") and entry.get_dtype() not in ("F64", "F32", "F16", "BF16"):
@@ -26,6 +29,9 @@ class SafetensorsSource:
 
     def read(self, name: str) -> Tensor:
         path = self._paths[name]
-        with refusing(f"cannot read {name} from {path}"), safe_open(path, "pt", backend="pread") as file:
+        with (
+            as_start_error(f"cannot read {name} from {path}"),
+            safe_open(path, "pt", backend="pread") as file,
+        ):
             tensor: Tensor = file.get_tensor(name)
         return tensor

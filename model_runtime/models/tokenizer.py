@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from model_runtime.models.checkpoint import is_gguf
-from model_runtime.models.files import read_json, refusing
+from model_runtime.models.files import as_start_error, read_json
 from model_runtime.options import StartError
 
 # Checkpoints often list only the end of a text, and then a chat would run on past the end of its turn.
@@ -36,13 +36,13 @@ class ModelTokenizer:
 def read_chat_template(file: Path | str | None) -> str | None:
     if file is None:
         return None
-    with refusing(f"cannot read the chat template {file}"):
+    with as_start_error(f"cannot read the chat template {file}"):
         return Path(file).read_text(encoding="utf-8-sig")
 
 
 def load_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokenizer:
     """`path` is from `checkpoint.resolve`. The end markers of `chat_template` count beside the model's."""
-    with refusing(f"cannot load the tokenizer of {path}"):
+    with as_start_error(f"cannot load the tokenizer of {path}"):
         if is_gguf(path):
             return _load_from_gguf(path)
         pretrained = read_pretrained(path)
@@ -56,7 +56,7 @@ def load_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokeniz
 def read_pretrained(folder: Path) -> Any:
     import transformers
 
-    # tokenizer.json says it all. AutoTokenizer can convert the older files, but imports PyTorch.
+    # AutoTokenizer imports PyTorch, so it only converts the older files when there is no tokenizer.json.
     whole = (folder / "tokenizer.json").exists()
     reader = transformers.TokenizersBackend if whole else transformers.AutoTokenizer
     pretrained = reader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)

@@ -79,7 +79,7 @@ class CheckpointWeights:
             self._expect(name, f"{part.module}.weight", part, part.module_shape)
             if f"{part.module}.bias" in source.shapes:
                 self._expect(f"{name}.bias", f"{part.module}.bias", part, (part.module_rows,))
-        # A tied head is often saved all the same.
+        # Checkpoints often store a head even though it is tied; that copy is ignored.
         known = {stored for stored, _ in self._tensors.values()} | {family.outer["head"] + ".weight"}
         for stored in source.shapes:
             if stored not in known and not stored.startswith(family.unused) and not _BUFFER.search(stored):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_runtime.errors import InvalidRequest
-from model_runtime.models.files import read_json, read_json_value, refusing
+from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.tokenizer import read_pretrained
 from model_runtime.options import StartError
@@ -53,7 +53,7 @@ class EmbeddingModel:
     def __init__(self, path: Path, threads: int | None = None, device: str = "cpu") -> None:
         if threads:
             torch.set_num_threads(threads)
-        with refusing(f"cannot load the embedding model {path}"):
+        with as_start_error(f"cannot load the embedding model {path}"):
             modules = _modules(path)
             settings = read_json(path / "sentence_bert_config.json", required=False)
             _refuse_options(settings, _ENCODER_OPTIONS, transformer_task="feature-extraction")
@@ -175,7 +175,7 @@ def _load_encoder(path: Path) -> Any:
         use_safetensors=True,
         local_files_only=True,
         output_loading_info=True,
-        # Left open, config.json could name a kernel to fetch from the Hub.
+        # Without this, config.json could name an attention kernel to download from the Hub and run.
         attn_implementation="sdpa" if architecture._supports_sdpa else "eager",
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):

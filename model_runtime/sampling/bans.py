@@ -16,8 +16,8 @@ from slotwise_kernels.sampling import Edits
 BANNING_BIAS = -100.0
 MAX_BAD_WORD_BYTES = 16 * 1024  # in all
 
-Begun = frozenset[bytes]
-"""The starts of bad words that the output ends with."""
+WordPrefixes = frozenset[bytes]
+"""The prefixes of bad words with which the output currently ends."""
 
 
 class TokenSearch:
@@ -60,9 +60,9 @@ def encoded(text: str) -> bytes:
 class Bans:
     """A request's biases at any point of its output.
 
-    A bad word is banned as text, however it is spelled in tokens: any token that would complete it is out.
-    Control tokens, and the `markers` around a chat's thoughts and calls, are not text: "end" must leave
-    <|im_end|> alone, or no turn would end. As with stop strings, only their whole spelling names them.
+    A bad word is banned as text, however it is spelled in tokens: any token that completes it is banned.
+    Control tokens, and the `markers` around reasoning and tool calls, are banned only by their whole
+    spelling. Otherwise the bad word "end" would ban <|im_end|>, and no turn could end.
     """
 
     def __init__(
@@ -96,29 +96,29 @@ class Bans:
                 if self._is_text(token) or search.token_bytes[token] in words:
                     biases[token] = -math.inf
         self._always = Edits(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32))
-        self._recent: dict[tuple[Begun, bool], Edits | None] = {}
+        self._recent: dict[tuple[WordPrefixes, bool], Edits | None] = {}
 
     @property
     def follow_text(self) -> bool:
         """Whether the bans depend on the output so far."""
         return bool(self._endings)
 
-    def begun_after(self, begun: Begun, token: int) -> Begun:
+    def prefixes_after(self, prefixes: WordPrefixes, token: int) -> WordPrefixes:
         if token in self._markers:
             return frozenset()
         if token in self._search.control_ids:  # it is left out of the output, so the text around it joins
-            return begun
+            return prefixes
         text = self._search.token_bytes[token]
-        tails = [start + text for start in begun] + [text[i:] for i in range(len(text))]
+        tails = [start + text for start in prefixes] + [text[i:] for i in range(len(text))]
         return frozenset(tail for tail in tails if tail in self._endings)
 
-    def edits(self, begun: Begun, ban_eos: bool) -> Edits | None:
-        key = (begun, ban_eos)
+    def edits(self, prefixes: WordPrefixes, ban_eos: bool) -> Edits | None:
+        key = (prefixes, ban_eos)
         if key not in self._recent:
             if len(self._recent) >= 64:
                 self._recent.clear()
             banned = list(self._eos_ids) if ban_eos else []
-            for ending in {ending for start in begun for ending in self._endings[start]}:
+            for ending in {ending for start in prefixes for ending in self._endings[start]}:
                 banned += filter(self._is_text, self._search.starting_with(ending))
             self._recent[key] = self._with_bans(banned)
         return self._recent[key]

@@ -1,4 +1,4 @@
-"""The names of the stages, and which of them a request's settings put to work."""
+"""The table of sampler stages, and the chain that a request's settings select from it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,8 +15,8 @@ class _Entry(NamedTuple):
     letters: str
     aliases: tuple[str, ...]
     parameters: tuple[str, ...]  # the settings that the backend reads, in its order
-    switches: tuple[str, ...]  # those that turn the stage on, by leaving their defaults
-    enabled: Callable[[Settings], bool] = lambda settings: True  # unless this overrules them
+    switches: tuple[str, ...]  # the stage runs if one of these settings differs from its default
+    enabled: Callable[[Settings], bool] = lambda settings: True  # and if this holds too
 
 
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty")
@@ -70,7 +70,7 @@ def ineffective_settings(settings: Settings) -> list[str]:
         if name not in running
         for switch in _switched_on(entry, settings)
     ]
-    if settings.temperature == 0:  # takes the likeliest in any chain, and so leaves no range
+    if settings.temperature == 0:  # greedy works in any chain, but makes a dynamic range meaningless
         ineffective = [name for name in ineffective if name not in _TEMPERATURE]
         ineffective += ["dynatemp_range"] if settings.dynatemp_range else []
     return ineffective
@@ -99,7 +99,7 @@ def build_chain(settings: Settings) -> Chain:
 
 
 def bounded(value: float) -> float:
-    """Larger values would act no differently, and could overflow a backend's products."""
+    """Clamp to LOGIT_LIMIT. Larger values would act no differently, and could overflow in a backend."""
     return float(min(max(value, -LOGIT_LIMIT), LOGIT_LIMIT))
 
 

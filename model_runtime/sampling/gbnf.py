@@ -16,7 +16,7 @@ _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)", re.DOTALL)
 
 def gbnf_to_lark(source: str) -> str:
     """Raises ValueError, or the parser's own error, with the cause."""
-    rules = GrammarParser().parse(_ESCAPE.sub(_spell_out, source))
+    rules = GrammarParser().parse(_ESCAPE.sub(_replace_unicode_escape, source))
     nodes = {name: list(_walk(rule)) for name, rule in rules.items()}
     uses = {name: {node.name for node in nodes[name] if isinstance(node, RuleRefNode)} for name in rules}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
@@ -39,7 +39,7 @@ def gbnf_to_lark(source: str) -> str:
     return "\n".join(lines)
 
 
-def _spell_out(escape: re.Match[str]) -> str:
+def _replace_unicode_escape(escape: re.Match[str]) -> str:
     if not (digits := escape[1] or escape[2]):
         return escape[0]
     code = int(digits, 16)

@@ -33,20 +33,20 @@ MAX_WORKERS = 4
 _FIELDS = {"json_schema": "json_schema", "regex": "regex", "gbnf": "grammar", "lark": "grammar"}
 _STACK_BYTES = 64 * 2**20  # more than a worker has, so that what passed there cannot overflow here
 _STACK_SIZE_LOCK = threading.Lock()
-_WORKER_PLACES = threading.Semaphore(MAX_WORKERS)
+_WORKER_LIMIT = threading.Semaphore(MAX_WORKERS)
 _idle_workers: list[subprocess.Popen[str]] = []
 
 
 def validate_grammar(grammar: Grammar) -> None:
     """Raise InvalidRequest for all faults that show without a tokenizer. Blocks while it compiles."""
-    _vetted(grammar)
+    _compile_in_worker(grammar)
 
 
 @dataclass(frozen=True, slots=True)
 class CompiledGrammar:
     matcher: "LLMatcher"  # at the start; only ever copied
     first_mask: bytes
-    rolls_back: bool  # some Lark features rule it out, and with it drafts
+    rolls_back: bool  # whether the matcher can undo tokens, which drafts need; some Lark features prevent it
     eos_ids: frozenset[int]
 
 
@@ -61,7 +61,7 @@ class GrammarCompiler:
     def compile(self, grammar: Grammar) -> CompiledGrammar:
         from llguidance import LLMatcher, LLParserLimits
 
-        text, tokenizer = _vetted(grammar), self._shared_tokenizer(grammar)
+        text, tokenizer = _compile_in_worker(grammar), self._shared_tokenizer(grammar)
 
         def build() -> CompiledGrammar:
             limits = LLParserLimits(verbose_errors=False)  # which would quote the output
@@ -74,7 +74,7 @@ class GrammarCompiler:
             rolls_back = probe.consume_token(allowed) and probe.rollback(1)
             return CompiledGrammar(matcher, mask, rolls_back, self._vocabulary.eos_ids)
 
-        return _on_deep_stack(build, grammar)
+        return _run_with_large_stack(build, grammar)
 
     def _shared_tokenizer(self, grammar: Grammar) -> "LLTokenizer":
         from llguidance.hf import from_tokenizer
@@ -144,11 +144,11 @@ class GrammarCursor:
         return bytes(size) if self._matcher.is_error() else mask
 
 
-def _vetted(grammar: Grammar) -> str:
+def _compile_in_worker(grammar: Grammar) -> str:
     """The grammar in llguidance's own format, once a worker process has compiled it within the limit."""
     if len(grammar.source.encode(errors="replace")) > MAX_GRAMMAR_BYTES:
-        raise _refusal(grammar, f"it is larger than {MAX_GRAMMAR_BYTES // 1024} KiB")
-    with _WORKER_PLACES:
+        raise _compile_error(grammar, f"it is larger than {MAX_GRAMMAR_BYTES // 1024} KiB")
+    with _WORKER_LIMIT:
         worker = _take_worker()
         assert worker.stdin is not None and worker.stdout is not None
         print(json.dumps([grammar.kind, grammar.source, COMPILE_LIMIT_S]), file=worker.stdin, flush=True)
@@ -156,12 +156,12 @@ def _vetted(grammar: Grammar) -> str:
         if not line:
             worker.communicate()
             if worker.returncode == -signal.SIGPROF:
-                raise _refusal(grammar, f"it takes more than {COMPILE_LIMIT_S:g} s")
-            raise _refusal(grammar, f"it ended the compiler (status {worker.returncode})")
+                raise _compile_error(grammar, f"it takes more than {COMPILE_LIMIT_S:g} s")
+            raise _compile_error(grammar, f"it ended the compiler (status {worker.returncode})")
         _idle_workers.append(worker)
     answer: dict[str, str] = json.loads(line)
     if "error" in answer:
-        raise _refusal(grammar, answer["error"])
+        raise _compile_error(grammar, answer["error"])
     return answer["grammar"]
 
 
@@ -182,19 +182,19 @@ def _take_worker() -> subprocess.Popen[str]:
 
 
 @atexit.register
-def _dismiss_workers() -> None:
+def _stop_workers() -> None:
     while _idle_workers:
         _idle_workers.pop().communicate()
 
 
-def _on_deep_stack(work: Callable[[], Result], grammar: Grammar) -> Result:
+def _run_with_large_stack(work: Callable[[], Result], grammar: Grammar) -> Result:
     outcome: Future[Result] = Future()
 
     def run() -> None:
         try:
             outcome.set_result(work())
         except BaseException as error:  # a panic in llguidance is no Exception
-            outcome.set_exception(_refusal(grammar, str(error)))
+            outcome.set_exception(_compile_error(grammar, str(error)))
 
     with _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
@@ -205,7 +205,7 @@ def _on_deep_stack(work: Callable[[], Result], grammar: Grammar) -> Result:
     return outcome.result()
 
 
-def _refusal(grammar: Grammar, cause: str) -> InvalidRequest:
+def _compile_error(grammar: Grammar, cause: str) -> InvalidRequest:
     field = _FIELDS[grammar.kind]
     return InvalidRequest(f"{field} does not compile: {_first_lines(cause)}", field)
 

@@ -1,7 +1,7 @@
 """A process that translates grammars for llguidance and tries them out, one for each line of JSON it reads.
 
 llguidance cannot be interrupted, and a few kilobytes of rules can keep it busy for minutes or overflow its
-stack. Here the operating system ends such a compilation, and takes nothing else with it.
+stack. In a process of its own, such a compilation can be killed without harming the server.
 """
 
 import json

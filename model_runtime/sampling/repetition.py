@@ -1,7 +1,7 @@
 """What the penalties and DRY need to know of the history.
 
-Both states are values: `after` returns a new one. So choices share their prompt's, and a rejected draft
-leaves nothing to undo.
+Both states are immutable: `after` returns a new one. So choices can share the state after their prompt, and
+a rejected draft leaves nothing to undo.
 """
 
 import math
@@ -85,7 +85,7 @@ class DryRule:
 
 @dataclass(frozen=True, slots=True)
 class Repeats:
-    """DRY's view: `matches[i]` tokens before `window[i]` equal the history's last ones, with no breaker."""
+    """DRY's state. The `matches[i]` tokens before `window[i]` equal the latest ones, and hold no breaker."""
 
     rule: DryRule
     window: Tokens

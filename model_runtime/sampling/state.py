@@ -8,7 +8,7 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from model_runtime.request import GenerationRequest, Resume
-from model_runtime.sampling.bans import Bans, Begun, TokenSearch
+from model_runtime.sampling.bans import Bans, TokenSearch, WordPrefixes
 from model_runtime.sampling.chain import bounded, build_chain
 from model_runtime.sampling.grammar import GrammarCompiler, GrammarCursor
 from model_runtime.sampling.repetition import DryRule, Repeats, SeenTokens
@@ -23,7 +23,7 @@ class _History(NamedTuple):
 
     seen: SeenTokens | None = None
     repeats: Repeats | None = None
-    begun: Begun = frozenset()
+    prefixes: WordPrefixes = frozenset()
 
 
 class SamplerFactory:
@@ -35,7 +35,7 @@ class SamplerFactory:
         self.grammars = GrammarCompiler(vocabulary)
 
     def prepare(self, request: GenerationRequest) -> "RequestSampler":
-        """Do all that is slow or can refuse the request (InvalidRequest)."""
+        """Do the slow work, such as compiling a grammar, on the caller's thread. Raises InvalidRequest."""
         return RequestSampler(request, self)
 
 
@@ -73,18 +73,18 @@ class RequestSampler:
 
     def _history(self, output: Sequence[int]) -> _History:
         prompt, settings, n_ctx = self.request.prompt, self.request.settings, self.request.context.n_ctx
-        begun: Begun = frozenset()
+        prefixes: WordPrefixes = frozenset()
         for token in output if self.bans.follow_text else ():
-            begun = self.bans.begun_after(begun, token)
+            prefixes = self.bans.prefixes_after(prefixes, token)
         return _History(
             SeenTokens.of(prompt, output, settings, n_ctx) if self._penalties else None,
             Repeats.of([*prompt, *output], self._dry) if self._dry else None,
-            begun,
+            prefixes,
         )
 
 
 class ChoiceSampler:
-    """One choice's place in its output. One thread at a time may use it."""
+    """One choice's sampling state, which builds each of its draws. One thread at a time may use it."""
 
     def __init__(
         self,
@@ -146,13 +146,13 @@ class ChoiceSampler:
 
     def _draw(self, ahead: int, history: _History) -> Draw:
         position = self._position + ahead
-        seen, repeats, begun = history
+        seen, repeats, prefixes = history
         return Draw(
             self._seed,
             self._index,
             position,
             self._chain,
-            self._bans.edits(begun, position < self._eos_banned_until),
+            self._bans.edits(prefixes, position < self._eos_banned_until),
             None,
             seen.edits if seen else None,
             repeats.edits if repeats else None,
@@ -162,11 +162,11 @@ class ChoiceSampler:
     def _after(self, history: _History, token: int) -> _History:
         if not self._reads_history:
             return history
-        seen, repeats, begun = history
+        seen, repeats, prefixes = history
         return _History(
             seen.after(token) if seen else None,
             repeats.after(token) if repeats else None,
-            self._bans.begun_after(begun, token) if self._bans.follow_text else begun,
+            self._bans.prefixes_after(prefixes, token) if self._bans.follow_text else prefixes,
         )
 
 

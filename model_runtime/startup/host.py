@@ -1,4 +1,4 @@
-"""How much of the machine this process may use. A container sees all of it, but gets only its limits."""
+"""The cores and memory that this process may use, within its container's cgroup limits."""
 
 import os
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ def allowed_cores() -> int:
 
 
 def available_bytes() -> int:
-    import psutil  # a bare GPU machine may lack it, and never asks
+    import psutil  # imported here: the GPU backend does not call this, and must run without psutil
 
     limits = [_numbers(group / "memory.max") + _anonymous(group, "anon") for group in _groups()]
     legacy = CGROUPS / "memory"

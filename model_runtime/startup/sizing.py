@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 CPU_SLOTS, GPU_SLOTS = 16, 256
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
 SPARE_OUTPUTS = 64  # rows of logits for drafts and for scoring prompts
-# Of the free memory. On a CPU the rest is for the other processes, and for the weights' pages.
+# The KV pool's share of the free memory. On a CPU the rest is for other processes and the mapped weights.
 CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.95
 FEWEST_WINDOWS = 4  # so that a server with one slot still has a cache
 SMALLEST_LOWERED_WINDOW = 256
@@ -29,7 +29,7 @@ def choose_slots(options: RuntimeOptions, on_gpu: bool) -> tuple[int, StepLimits
 
 
 def wanted_window(options: RuntimeOptions, trained_tokens: int) -> int:
-    """Checks all that needs no weights, so that a wrong flag is refused at once."""
+    """The window that the options ask for. It needs no weights, so a wrong flag is refused before loading."""
     window = options.ctx_size or trained_tokens
     if window < MIN_WINDOW:
         raise StartError(f"--ctx-size must be at least {MIN_WINDOW}, not {window}")
@@ -49,13 +49,13 @@ def wanted_window(options: RuntimeOptions, trained_tokens: int) -> int:
 def choose_pool(
     options: RuntimeOptions, window: int, slots: int, block_bytes: int, free_bytes: int, on_gpu: bool
 ) -> tuple[int, int]:
-    """The window, lowered to fit if it was left to us, and the number of blocks."""
+    """The window and the number of blocks. Without --ctx-size, the window is lowered to fit the memory."""
     most = free_bytes // block_bytes
     if options.kv_tokens is not None:
         blocks, flag = blocks_for(options.kv_tokens), "--kv-tokens"
     else:
         blocks, flag = int(most * (GPU_POOL_SHARE if on_gpu else CPU_POOL_SHARE)), "--ctx-size"
-        if not on_gpu:  # there, a cached block takes memory that others could use
+        if not on_gpu:  # main memory is shared with other processes, so take no more than the slots need
             blocks = min(blocks, max(slots, FEWEST_WINDOWS) * window_blocks(window))
         if not options.ctx_size and window_blocks(window) > blocks:
             window = min(window, max((blocks - 2) * BLOCK_TOKENS, SMALLEST_LOWERED_WINDOW))
@@ -70,7 +70,7 @@ def choose_pool(
 
 
 def doubling_context(spec: DecoderSpec) -> float:
-    """About where attention costs a token as much as the matrices do, whose arithmetic is twice as fast."""
+    """The context at which a token's attention takes as long as its products, which run twice as fast."""
     experts, width = spec.experts, spec.num_heads * spec.head_dim
     inner = experts.active * experts.intermediate_size if experts else spec.intermediate_size
     matrices = spec.hidden_size * (2 * width + 2 * spec.num_kv_heads * spec.head_dim + 3 * inner)

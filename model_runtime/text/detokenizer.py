@@ -41,17 +41,17 @@ class Detokenizer:
             data = self._partial_character + data
             text, used = utf_8_decode(data, "replace", False)
             self._partial_character = data[used:]
-        return self._screen(text) if self._stops else text
+        return self._hold_back_stops(text) if self._stops else text
 
     def flush(self) -> str:
         """What was held back, now that no token follows."""
         if self.stop_text is not None:
             return ""
-        text = self._screen(self._partial_character.decode(errors="replace")) + self._held
+        text = self._hold_back_stops(self._partial_character.decode(errors="replace")) + self._held
         self._partial_character, self._held = b"", ""
         return text
 
-    def _screen(self, new_text: str) -> str:
+    def _hold_back_stops(self, new_text: str) -> str:
         text = self._held + new_text
         if found := [stop for stop in self._stops if stop in text]:
             self.stop_text, self._held = min(found, key=text.index), ""

@@ -6,7 +6,7 @@ import time
 from model_runtime.context import resolve_context
 from model_runtime.engine.sequence import Job
 from model_runtime.engine.validation import validate
-from model_runtime.engine.waiting import WaitingRoom
+from model_runtime.engine.waiting import WaitingCounter
 from model_runtime.request import GenerationRequest, Resume, Share
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.settings import DECLARATIONS, Settings
@@ -74,7 +74,7 @@ class Answer:
 class Rig:
     def __init__(self, core, checked=True):
         self.core, self.checked, self.steps = core, checked, 0
-        self.room = WaitingRoom()
+        self.waiting_counter = WaitingCounter()
         self._samplers = SamplerFactory(core.vocabulary)
 
     def submit(self, prompt, **fields):
@@ -83,8 +83,8 @@ class Rig:
     def submit_request(self, request):
         core, answer = self.core, Answer(request)
         validate(request, core.config, core.vocabulary.size, core.adapters.names)
-        self.room.enter(request.share.tenant)
-        core.jobs.add(Job(request, self._samplers.prepare(request), answer, self.room))
+        self.waiting_counter.enter(request.share.tenant)
+        core.jobs.add(Job(request, self._samplers.prepare(request), answer, self.waiting_counter))
         return answer
 
     def cancel(self, answer):
@@ -111,7 +111,11 @@ class Rig:
         """Run until every request has ended, and check that nothing is left held."""
         taken = self.run_until(lambda: not self.core.jobs.open and not self.core.in_flight, max_steps)
         assert self.core.pool.num_available == self.core.pool.num_blocks
-        assert not self.room.by_tenant() and not self.core.slots.running and not self.core.slots.paused
+        assert (
+            not self.waiting_counter.by_tenant()
+            and not self.core.slots.running
+            and not self.core.slots.paused
+        )
         return taken
 
     def generate(self, prompt, **fields):

@@ -171,4 +171,4 @@ def test_waiting_is_limited_for_each_tenant_and_for_the_replica():
         assert refusal.value.scope == scope
     rig.step()
     rig.submit([5], tenant="new")
-    assert sum(rig.room.by_tenant().values()) == MAX_WAITING - 1
+    assert sum(rig.waiting_counter.by_tenant().values()) == MAX_WAITING - 1

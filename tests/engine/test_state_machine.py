@@ -115,7 +115,7 @@ class EngineMachine(RuleBasedStateMachine):
         assert sum(sequence.tenant.share.tenant == "c" for sequence in running) <= 2
         in_slots = {sequence.job.sink for sequence in running}
         waiting = [answer.request.share.tenant for answer in self.open_answers() if answer not in in_slots]
-        assert self.rig.room.by_tenant() == Counter(waiting)
+        assert self.rig.waiting_counter.by_tenant() == Counter(waiting)
 
     def teardown(self):
         if not hasattr(self, "rig"):

@@ -163,7 +163,7 @@ class _WatchedStep:
 class _LenientGuard(SamplerGuard):
     """Scans every step as usual, but finds no fault with the stub's tokens."""
 
-    def _judge(self, logits, draw, drawn):
+    def _check_draw(self, logits, draw, drawn):
         pass
 
 

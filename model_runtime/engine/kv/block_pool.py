@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which blocks can be found again by their content."""
+"""The pool of KV blocks: their reference counts, and the prefix cache's index from hashes to blocks."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -42,7 +42,7 @@ class BlockPool:
         return block
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offer a held block, which is full and written, to others. The first one with a key keeps it."""
+        """Enter a held, fully written block in the cache, unless another block already has this key."""
         if self._block_of.setdefault(key, block) == block:
             self._key_of[block] = key
 

@@ -18,12 +18,12 @@ def blocks_for(num_tokens: int) -> int:
 
 
 def window_blocks(n_ctx: int) -> int:
-    """The most that a sequence holds: its kept prefix and its window can each waste a block."""
+    """The most blocks that a sequence can hold. Its kept prefix and its window can each waste one."""
     return blocks_for(n_ctx) + 2
 
 
 def cache_root(request: GenerationRequest, adapter_digest: str) -> bytes:
-    """All that a block's key depends on besides tokens. The model is implied, since each has its own pool."""
+    """A hash of what a block's key depends on besides tokens. The model is implied by the pool."""
     context = request.context
     scope = (request.share.tenant, request.settings.cache_salt, request.adapter, adapter_digest)
     return sha256(ascii((*scope, context.group, context.neighbours)).encode()).digest()
@@ -44,7 +44,7 @@ class BlockTable:
     """
 
     def __init__(self, pool: BlockPool, policy: ContextPolicy, tokens: "array[int]", root: bytes) -> None:
-        """`tokens` stays the sequence's, which only ever appends to it."""
+        """`tokens` is shared with the sequence, which only appends to it."""
         self._pool, self._policy, self._tokens, self._root = pool, policy, tokens, root
         self._kept_blocks = blocks_for(policy.n_keep)
         self._unshifted_blocks = policy.n_ctx // BLOCK_TOKENS
@@ -57,7 +57,7 @@ class BlockTable:
         self.next_commit = 0  # `commit` has nothing to do for fewer written positions
 
     def match(self, max_position: int) -> Match:
-        """The furthest that the cache can take this sequence, which holds no blocks.
+        """The longest cached prefix of this sequence, which must hold no blocks.
 
         Only what the query at that position sees must be cached, not what earlier shifts have dropped.
         """
@@ -87,7 +87,7 @@ class BlockTable:
         self.capacity = self.next_commit = match.position
         self._num_published = match.position // BLOCK_TOKENS
 
-    def shortfall(self, end: int) -> int:
+    def blocks_needed(self, end: int) -> int:
         """How many more blocks the positions before `end` need."""
         return max(0, blocks_for(end - self.capacity))
 
@@ -97,7 +97,7 @@ class BlockTable:
             self.capacity += BLOCK_TOKENS
 
     def commit(self, written: int) -> None:
-        """The positions before `written` are final: publish full blocks, and free those out of sight."""
+        """The positions before `written` are final: publish full blocks, and free those shifted out."""
         for number in range(self._num_published, min(written // BLOCK_TOKENS, self._unshifted_blocks)):
             self._pool.publish(self.blocks[self._index(number)], self._key(number))
             self._num_published += 1
@@ -108,12 +108,12 @@ class BlockTable:
         self.next_commit = min((written // BLOCK_TOKENS + 1) * BLOCK_TOKENS, self._policy.next_shift(written))
 
     def release(self) -> None:
-        """Give everything back, for good."""
+        """Free all blocks of a sequence that has ended."""
         self._release(0, len(self.blocks), self._unshifted_blocks)
         self.gap_blocks = self.capacity = 0
 
-    def release_for_replay(self, written: int) -> None:
-        """Give everything back, leaving as much as possible in the cache for `match` to find."""
+    def release_for_recompute(self, written: int) -> None:
+        """Free all blocks of a preempted sequence, but cache the full ones for `match` to find again."""
         full_blocks = written // BLOCK_TOKENS
         for index, block in enumerate(self.blocks):
             if (number := self._number(index)) < full_blocks:

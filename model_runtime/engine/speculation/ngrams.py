@@ -3,22 +3,22 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 
-NGRAM = 3  # `catch_up` names each of the three
-# The longer a passage has matched, the likelier it goes on. Each band has its own record.
+NGRAM = 3  # `catch_up` is unrolled for this length
+# A longer match is likelier to continue, so match lengths are divided into bands, each with its own hit rate.
 BAND_STARTS = (5, 9, 16)
 FIRST_HIT_RATES = (0.3, 0.5, 0.75, 0.9)
 LEARNING_RATE = 0.1
 
 
 class NgramDrafter:
-    """Follows the latest earlier passage that ends in the same three tokens, for as long as it matches.
+    """A `Drafter` that finds the last occurrence of the latest three tokens, and guesses what followed there.
 
     Every guess is scored against the token that comes, whether or not it was used as a draft, so that the
     hit rates are known at no cost. A token takes constant time.
     """
 
     def __init__(self, tokens: Sequence[int]) -> None:
-        """`tokens` stays the sequence's, which only ever appends to it."""
+        """`tokens` is shared with the sequence, which only appends to it."""
         self._tokens = tokens
         self.num_read = max(len(tokens) - 1, NGRAM - 1)
         read = tokens[: self.num_read]
@@ -30,7 +30,6 @@ class NgramDrafter:
         self._hit_rates = list(FIRST_HIT_RATES)
 
     def catch_up(self) -> bool:
-        """Read the new tokens, and tell whether there is a guess."""
         tokens, after, source, end = self._tokens, self._after, self._source, self.num_read
         if end >= len(tokens):
             return source > 0
@@ -53,8 +52,7 @@ class NgramDrafter:
         return source > 0
 
     def guesses(self) -> Iterator[tuple[int, float]]:
-        """Each next token, and the chance that it and all before it are right. Needs `catch_up` first."""
-        period = len(self._tokens) - self._source  # a guess that reaches the present goes round again
+        period = len(self._tokens) - self._source  # at the end of the text, the guessed passage repeats
         chance, count = 1.0, 0
         while True:
             chance *= self._hit_rates[bisect_right(BAND_STARTS, self._matched + count)]

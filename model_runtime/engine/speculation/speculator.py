@@ -4,16 +4,16 @@ import math
 from itertools import islice, takewhile
 
 from model_runtime.engine.plan import StepPlan
-from model_runtime.engine.sequence import Sequence
+from model_runtime.engine.sequence import Drafter, Sequence
 from model_runtime.engine.speculation.ngrams import NgramDrafter
 
 MAX_DRAFTS = 15
 LOWEST_CHANCE = 0.3
 MARGIN = 1.1  # a row must be expected to earn this many times its cost
-# While every step has drafts, one in this many goes without, to see what that would cost.
+# After this many steps with drafts, one runs without, to measure the time of a plain step again.
 BASELINE_INTERVAL = 64
-# While none has, the cost of a row fades by this factor a step, so that it is tried again one day.
-FADING = 0.998
+# Each step without drafts multiplies a row's estimated cost by this, so that drafts are tried again.
+COST_DECAY = 0.998
 # A step with drafts cannot overlap with its neighbours, so the whole batch waits for the host. On a decoder
 # that overlaps, drafts must be expected to add at least this share to the step's tokens.
 LEAST_GAIN_OVER_OVERLAP = 0.25
@@ -33,7 +33,7 @@ class Speculator:
         self._plain_rows = 0  # the batch size that `_plain_s` is known for
         self._plain_s = 0.0
         self._steps_since_plain = self._steps_to_skip = 0
-        # Fading sums of the time that steps took beyond a plain one, and of their draft rows.
+        # Decaying sums of the time that steps took beyond a plain one, and of their draft rows.
         self._extra_s = 0.0
         self._extra_rows = 8.0  # rows are taken to be free, until a few steps have shown otherwise
 
@@ -46,7 +46,7 @@ class Speculator:
             return {}
         least_gain = LEAST_GAIN_OVER_OVERLAP * len(decoding) if ends_overlap else 0
         sampled = ends_overlap and len(decoding) > SAMPLED_STREAMS
-        if sampled and (max_rows <= least_gain or not _promising(decoding[:SAMPLED_STREAMS])):
+        if sampled and (max_rows <= least_gain or not _drafts_could_pay(decoding[:SAMPLED_STREAMS])):
             self._back_off(len(decoding))
             return {}
         guessing = _with_guesses(decoding, MOST_TOKENS_A_SEARCH if sampled else math.inf)
@@ -95,14 +95,14 @@ class Speculator:
             self._plain_s += 0.25 * (min(seconds, 2 * self._plain_s) - self._plain_s)
         else:
             self._plain_rows, self._plain_s = rows, seconds
-        self._extra_s *= FADING
+        self._extra_s *= COST_DECAY
         self._steps_since_plain = 0
 
     def _back_off(self, streams: int) -> None:
         self._steps_to_skip = min(streams // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
 
 
-def _with_guesses(sequences: list[Sequence], max_tokens: float) -> list[tuple[Sequence, NgramDrafter]]:
+def _with_guesses(sequences: list[Sequence], max_tokens: float) -> list[tuple[Sequence, Drafter]]:
     """The sequences that have a guess. Their drafters read their new tokens, until `max_tokens` are read."""
     guessing = []
     for sequence in sequences:
@@ -116,8 +116,8 @@ def _with_guesses(sequences: list[Sequence], max_tokens: float) -> list[tuple[Se
     return guessing
 
 
-def _promising(sample: list[Sequence]) -> bool:
-    """Whether drafts could be worth the end of overlap for these sequences, if rows cost nothing."""
+def _drafts_could_pay(sample: list[Sequence]) -> bool:
+    """Whether drafts for these sequences could make up for losing overlap, if their rows cost nothing."""
     gain = 0.0
     for _, drafter in _with_guesses(sample, MOST_TOKENS_A_SEARCH):
         chances = (chance for _, chance in islice(drafter.guesses(), MAX_DRAFTS))

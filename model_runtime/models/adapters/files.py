@@ -1,4 +1,4 @@
-"""Finding an adapter, and all that can be checked without its base's shapes. It needs no PyTorch."""
+"""Finds an adapter's files and checks its config. It does not import PyTorch."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from model_runtime.models import hub
-from model_runtime.models.files import read_json, refusing
+from model_runtime.models.files import as_start_error, read_json
 from model_runtime.options import AdapterError, StartError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -30,7 +30,7 @@ def is_local(source: str) -> bool:
 
 
 def check_local_adapters(sources: Mapping[str, str], base: str) -> None:
-    """For the start. Those on the Hub are left until they are asked for, since there may be many."""
+    """Check the local adapters at start-up. Those on the Hub may be many, and are checked on first use."""
     for name, source in sources.items():
         try:
             if is_local(source):
@@ -41,13 +41,13 @@ def check_local_adapters(sources: Mapping[str, str], base: str) -> None:
 
 def open_adapter(source: str, base: str | None) -> tuple[Path, dict[str, Any]]:
     """The file of its weights, and its config. Raises AdapterError."""
-    with explained("its files cannot be reached"):
+    with as_adapter_error("its files cannot be reached"):
         folder = _locate(source)
         if not (folder / CONFIG).exists():
             raise AdapterError(f"it has no {CONFIG}")
         if not (folder / WEIGHTS).exists():
             raise AdapterError(f"it has no {WEIGHTS}; pickled weights (.bin) are never loaded")
-    with explained(f"its {CONFIG} is unreadable or malformed"):
+    with as_adapter_error(f"its {CONFIG} is unreadable or malformed"):
         config = read_json(folder / CONFIG)
         _check_options(config)
         _check_base_name(config.get("base_model_name_or_path"), base)
@@ -55,10 +55,10 @@ def open_adapter(source: str, base: str | None) -> tuple[Path, dict[str, Any]]:
 
 
 @contextmanager
-def explained(reason: str) -> Iterator[None]:
-    """Libraries and file readers put paths in their errors, so a client is told `reason` in their place."""
+def as_adapter_error(reason: str) -> Iterator[None]:
+    """Turn any error into an AdapterError. Clients see only `reason`, since the cause may hold a path."""
     try:
-        with refusing(reason):
+        with as_start_error(reason):
             yield
     except AdapterError:
         raise
@@ -75,7 +75,7 @@ def _locate(source: str) -> Path:
     cached = hub.cached_snapshot(source, None, WEIGHTS)
     if cached and (cached / CONFIG).exists():
         return cached
-    with explained("it cannot be fetched from the Hub"):
+    with as_adapter_error("it cannot be fetched from the Hub"):
         return hub.download(source, None, [CONFIG, WEIGHTS])
 
 
@@ -92,9 +92,9 @@ def _check_options(config: Mapping[str, Any]) -> None:
 
 
 def _check_base_name(trained_on: str | None, base: str | None) -> None:
-    """Models can share every shape (Llama 3 8B and Mistral 7B), and then only the name tells.
+    """Compare Hub names, since different models can have the same shapes (Llama 3 8B and Mistral 7B).
 
-    Mirrors and variants extend a name (-Instruct, -bnb-4bit). A folder's name says nothing.
+    One name must contain the other, as variants add suffixes (-Instruct, -bnb-4bit). Folders are exempt.
     """
     names = []
     for model in (trained_on, base):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from model_runtime.models.adapters.files import WEIGHTS, explained, open_adapter
+from model_runtime.models.adapters.files import WEIGHTS, as_adapter_error, open_adapter
 from model_runtime.models.families import FAMILIES
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import Part, layer_parts
@@ -24,9 +24,9 @@ def read_adapter(source: str, spec: DecoderSpec, base: str | None = None) -> Ada
     """Read a folder or a Hub id, and check that it fits `spec`, the model served as `base`."""
     try:
         weights, config = open_adapter(source, base)
-        with explained(f"its {WEIGHTS} is damaged, or holds a type that is not supported"):
+        with as_adapter_error(f"its {WEIGHTS} is damaged, or holds a type that is not supported"):
             tensors = SafetensorsSource([weights])
-        with explained("its files are malformed"):
+        with as_adapter_error("its files are malformed"):
             return Adapter(_read_matrices(tensors, config, spec))
     except AdapterError as error:
         raise AdapterError(error.reason, f"cannot use the adapter {source}: {error}") from error

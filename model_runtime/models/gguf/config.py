@@ -44,7 +44,7 @@ _SCALING_KEYS = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
 }
-# Remarks, and sizes that the tensors' shapes settle.
+# Keys that can be ignored: notes, and sizes that follow from the tensors' shapes.
 _REDUNDANT_KEYS = ("vocab_size", "attention.value_length", "tensor_data_layout", "rope.scaling.finetuned")
 _GEMMA3_27B_LAYERS = 62
 

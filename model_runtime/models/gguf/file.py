@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_runtime.models.checkpoint import gguf_paths
-from model_runtime.models.files import refusing
+from model_runtime.models.files import as_start_error
 from model_runtime.options import StartError
 
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -76,7 +76,7 @@ def read_gguf(path: Path) -> GgufFile:
     """Read the header, and that of each other file of a split model."""
     whole = GgufFile({}, {})
     for part in reversed(gguf_paths(path)):
-        with refusing(f"{part} is truncated or damaged"), part.open("rb") as file:
+        with as_start_error(f"{part} is truncated or damaged"), part.open("rb") as file:
             if file.read(4) != b"GGUF":
                 raise StartError(f"{part} is not a GGUF file")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from model_runtime.models.families import Family
-from model_runtime.models.files import refusing
+from model_runtime.models.files import as_start_error
 from model_runtime.models.gguf.file import GgufFile, GgufTensor
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
@@ -85,7 +85,7 @@ class GgufSource:
 
     def read(self, name: str) -> Tensor:
         stored = self._tensors[name]
-        with refusing(f"cannot read {name} from {stored.path}"):
+        with as_start_error(f"cannot read {name} from {stored.path}"):
             if stored.type.name == "BF16":
                 tensor = torch.from_numpy(stored.read_bytes()).view(torch.bfloat16).reshape(stored.shape)
             else:

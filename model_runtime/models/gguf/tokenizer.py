@@ -54,7 +54,7 @@ def gguf_tokenizer(metadata: Mapping[str, Any]) -> Any:
     else:
         raise StartError(f"tokenizer.ggml.model {kind!r} is not supported; these are: gpt2, llama")
 
-    # Phi-3's markers swallow the white space after them, which the format has no place to say.
+    # Phi-3's special tokens strip the white space after them. GGUF has no field for that.
     swallows = architecture == "phi3" and kind == "llama"
     tokenizer.add_tokens(
         [

@@ -19,7 +19,7 @@ def disagreement(logits: Tensor, draw: Draw, drawn: Drawn) -> str | None:
 
     A token that differs is not yet a fault. Rounding may move a filter's boundary past a token, and so
     shift the whole distribution function. The reference therefore runs again with every boundary moved
-    either way, and forgives as much as that changes.
+    either way, and any difference within that range is accepted.
     """
     expected = sample_row(logits, draw)
     if drawn.error != expected.error:
@@ -35,18 +35,22 @@ def disagreement(logits: Tensor, draw: Draw, drawn: Drawn) -> str | None:
         return "it drew a token that is banned or outside the vocabulary"
     finals = [list(run_chain(model, draw, slack))[-1] for slack in (0.0, -SLACK, SLACK)]
     exact, *moved = map(_probabilities, finals)
-    doubt = sum(float((exact - other).abs().sum()) for other in moved)  # twice the total variation
-    if doubt < 0.01 and not any(drawn.token in final.tokens for final in finals):
+    tolerance = sum(float((exact - other).abs().sum()) for other in moved)  # twice the total variation
+    if tolerance < 0.01 and not any(drawn.token in final.tokens for final in finals):
         return "it drew a token that the chain cuts"
     chance = uniform(draw.seed, draw.choice, draw.position, DRAW_PURPOSE)
     before = float(exact[: drawn.token].sum())
-    if not before - doubt - SLACK <= chance <= before + float(exact[drawn.token]) + doubt + SLACK:
+    if not before - tolerance - SLACK <= chance <= before + float(exact[drawn.token]) + tolerance + SLACK:
         return "it drew another token than the reference"
 
-    settled = all(torch.equal(final.tokens, finals[0].tokens) for final in finals)
-    if settled and drawn.candidates != expected.candidates:
+    same_candidates = all(torch.equal(final.tokens, finals[0].tokens) for final in finals)
+    if same_candidates and drawn.candidates != expected.candidates:
         return f"it kept {drawn.candidates} candidates, and the reference {expected.candidates}"
-    if settled and doubt < LOGPROB_TOLERANCE and not _final_values_agree(finals[0], draw, drawn, expected):
+    if (
+        same_candidates
+        and tolerance < LOGPROB_TOLERANCE
+        and not _final_values_agree(finals[0], draw, drawn, expected)
+    ):
         return "its final probabilities differ from the reference's"
     if draw.chain.top_logprobs is not None and not draw.chain.post_sampling:
         scored = sample_row(logits, Draw(0, 0, 0, draw.chain, scored_token=drawn.token))

@@ -94,7 +94,7 @@ def _fault(description: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Faul
 
 
 def _check(logits: NDArray[np.float32], draw: Draw) -> None:
-    """The kernels trust their input, and a dump may come from anybody."""
+    """Validate a loaded draw: a dump may come from anybody, and the kernels do not check bounds."""
     size, chain = logits.size, draw.chain
     edits = [edits for name in _EDITS if (edits := getattr(draw, name)) is not None]
     kinds = [stage.kind for stage in chain.stages]

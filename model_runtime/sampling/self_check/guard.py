@@ -28,7 +28,7 @@ RECHECK_SHARE = 0.002  # of one core, at most
 
 
 class SamplerGuard:
-    """Stands between the engine and a decoder. Rechecks run on a thread of their own, one at a time."""
+    """Launches the engine's steps, and rechecks some of their draws, one at a time, on another thread."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class SamplerGuard:
         self._promised_overlap = False
         self._recheck_every, self._recheck_share = recheck_every, recheck_share
         self._draws_until_recheck = recheck_every - 1
-        self._rest_until = 0.0
+        self._next_recheck_at = 0.0
         self._recheck: threading.Thread | None = None
 
     def check_at_start(self, sample: SampleFunction, vocab_size: int) -> None:
@@ -52,7 +52,7 @@ class SamplerGuard:
             return
         logits, draws = probes(vocab_size)
         for row, draw, drawn in zip(logits, draws, sample(logits, draws), strict=True):
-            self._judge(row, draw, drawn)
+            self._check_draw(row, draw, drawn)
 
     def overlaps(self, decoder: Decoder) -> TypeGuard[OverlappingDecoder]:
         """Whether a step may take its tokens from the one before. The answer holds until the next call."""
@@ -82,19 +82,21 @@ class SamplerGuard:
         failed = [index for index, drawn in enumerate(results) if drawn.error is not None]
         if not failed and row >= len(results):
             return
-        if time.monotonic() < self._rest_until or (self._recheck is not None and self._recheck.is_alive()):
+        if time.monotonic() < self._next_recheck_at or (
+            self._recheck is not None and self._recheck.is_alive()
+        ):
             return
         row = failed[0] if failed else row
         arguments = (step.logits(row), copy(draws[row]), results[row])  # the engine reuses its draws
-        self._recheck = threading.Thread(target=self._judge_and_rest, args=arguments, name="sampler-recheck")
+        self._recheck = threading.Thread(target=self._recheck_draw, args=arguments, name="sampler-recheck")
         self._recheck.start()
 
-    def _judge_and_rest(self, logits: NDArray[np.float32], draw: Draw, drawn: Drawn) -> None:
+    def _recheck_draw(self, logits: NDArray[np.float32], draw: Draw, drawn: Drawn) -> None:
         started, started_cpu = time.monotonic(), time.thread_time()
-        self._judge(logits, draw, drawn)
-        self._rest_until = started + (time.thread_time() - started_cpu) / self._recheck_share
+        self._check_draw(logits, draw, drawn)
+        self._next_recheck_at = started + (time.thread_time() - started_cpu) / self._recheck_share
 
-    def _judge(self, logits: NDArray[np.float32], draw: Draw, drawn: Drawn) -> None:
+    def _check_draw(self, logits: NDArray[np.float32], draw: Draw, drawn: Drawn) -> None:
         reason = disagreement(torch.from_numpy(logits), draw, drawn)
         if reason is None:
             return
