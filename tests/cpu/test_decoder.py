@@ -1,6 +1,7 @@
 """What the CPU backend promises beyond equalling transformers, which tests/models checks."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,7 +60,7 @@ class Rounded(dict):
         self.weights, self.form = weights, form
 
     def __contains__(self, name):
-        return name == "head" or name in self.weights
+        return name in self.weights
 
     def __getitem__(self, name):
         tensor = self.weights["embed" if name == "head" and name not in self.weights else name].float()
@@ -82,7 +83,9 @@ def test_a_packed_format_computes_what_the_reference_does_with_its_values(
 ):
     tokens, checkpoint = random_tokens(60), open_checkpoint(models[family])
     reference = ReferenceDecoder(
-        checkpoint.spec, Rounded(checkpoint.weights, weights), DecoderOptions("fp32")
+        replace(checkpoint.spec, tied_head=False),
+        Rounded(checkpoint.weights, weights),
+        DecoderOptions("fp32"),
     )
     reference.allocate(64)
     with contextlib.closing(open_decoder(models[family], "cpu", weights)) as decoder:
@@ -104,8 +107,8 @@ def test_a_nan_reaches_its_own_logits_and_no_later_owner_of_its_block(models, we
                 tensor[7, 3] = float("nan")
             return tensor
 
-    poisoned = Poisoned(checkpoint.weights, "bf16")
-    with contextlib.closing(CpuDecoder(checkpoint.spec, poisoned, DecoderOptions(weights))) as decoder:
+    untied, poisoned = replace(checkpoint.spec, tied_head=False), Poisoned(checkpoint.weights, "bf16")
+    with contextlib.closing(CpuDecoder(untied, poisoned, DecoderOptions(weights))) as decoder:
         decoder.allocate(2)
         clean = decoder.launch([Chunk([1, 2], 0, [0], 1)], []).logits(0)
         step = decoder.launch([Chunk([5] * 4 + [7] + [5] * 4, 0, [0], 1), Chunk([1, 2], 0, [1], 1)], [])
