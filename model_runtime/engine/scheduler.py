@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from model_runtime.engine.fairness import FairQueue, Tenant
+from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.kv.block_pool import BlockPool
 from model_runtime.engine.pacing import FEWEST_TOKENS, Pacer
 from model_runtime.engine.plan import Prefill, StepPlan
-from model_runtime.engine.sequence import Sequence
+from model_runtime.engine.sequence import Sequence, Tenant
 from model_runtime.engine.slots import Slots, StepInFlight
 from model_runtime.engine.speculation.speculator import Speculator
 

@@ -3,10 +3,10 @@
 import time
 from collections import Counter
 
-from model_runtime.engine.fairness import FairQueue, Tenant
+from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.kv.block_pool import BlockPool
 from model_runtime.engine.kv.block_table import Match, blocks_for, window_blocks
-from model_runtime.engine.sequence import Sequence
+from model_runtime.engine.sequence import Sequence, Tenant
 
 
 class StepInFlight(Exception):
