@@ -24,6 +24,7 @@ _VALUES = re.compile(
 )
 _TRANSPORT_HEADERS = {"date", "server", "content-length", "transfer-encoding", "connection"}
 _FIXED_HEADERS = {"content-type", "cache-control", "www-authenticate", "access-control-allow-origin"}
+_PER_TOKEN = ("choices", "logprobs", "output_log_probs")
 _LONG_STREAM = {"prompt": "Hello", "stream": True, "ignore_eos": True, "n_predict": 10**6}
 
 
@@ -133,11 +134,12 @@ def _body(response):
         return response.json() if "json" in kind else None
     data = re.findall(r"^data: (.*)\n\n", response.text, re.MULTILINE)
     events = [json.loads(text) for text in data if text != "[DONE]"]
-    # Under load all tokens may share the last event, so a null reason in an earlier one comes and goes.
+    # How tokens are spread over events depends on the load, so nothing that follows from it is pinned.
     for part in (part for event in events for part in (event, *event.get("choices", ()))):
         if part.get("finish_reason", "") is None:
             del part["finish_reason"]
-    return {"events": events, "last": events[-1], "done": data[-1] == "[DONE]"}
+    last = {key: value for key, value in events[-1].items() if key not in _PER_TOKEN}
+    return {"events": events, "last": last, "done": data[-1] == "[DONE]"}
 
 
 def usage_records(folder):
