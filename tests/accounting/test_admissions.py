@@ -6,7 +6,7 @@ from serve_app.accounting.admissions import AdmissionBatcher
 from serve_app.accounting.buckets import Quota
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 from serve_app.accounting.ledger import Ledger
-from tests.tenancy.parts import asynchronous, until
+from tests.accounting.parts import asynchronous, until
 
 
 class SlowLedger:

@@ -14,7 +14,7 @@ from serve_app.config.yaml_files import FileError
 from serve_app.http.monitor import IngressMonitor
 from serve_app.tenants.access import AccessControl, RequestDenied
 from serve_app.tenants.keys import hash_key
-from tests.tenancy.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
+from tests.accounting.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
 
 
 @pytest.fixture

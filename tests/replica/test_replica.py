@@ -17,7 +17,7 @@ from serve_app.replica.embedding import EmbeddingReplica
 from serve_app.replica.generating import GeneratingReplica
 from serve_app.replica.service import EmbeddingRequest, Unavailable
 from serve_app.tenants.access import AccessControl
-from tests.tenancy.parts import (
+from tests.accounting.parts import (
     Clock,
     FlakyLedger,
     SteppedEngine,

@@ -1,4 +1,4 @@
-"""What the tests of tenancy share: an engine that moves only when told, and a ledger that can fail."""
+"""Shared by the tests of accounting, tenants and replicas: a stepped engine and a flaky ledger."""
 
 import asyncio
 import functools

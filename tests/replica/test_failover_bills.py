@@ -10,9 +10,9 @@ from model_runtime.request import Resume
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.usage import UsageCounter
 from serve_app.replica.generating import GeneratingReplica
+from tests.accounting.parts import asynchronous, records
 from tests.engine.fakes import fake_core, noise
 from tests.engine.rig import make_request
-from tests.tenancy.parts import asynchronous, records
 
 
 async def last_finish(service, request, **options):

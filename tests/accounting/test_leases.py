@@ -4,7 +4,7 @@ import pytest
 
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded, Share
 from serve_app.accounting.leases import Leases
-from tests.tenancy.parts import asynchronous
+from tests.accounting.parts import asynchronous
 
 
 def backlogged():

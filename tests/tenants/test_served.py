@@ -12,10 +12,10 @@ import pytest
 from benchmarks import soak
 from benchmarks.tenant_load import Findings, write_tenants
 from serve_app.config.server import ModelConfig, ServerConfig
+from tests.accounting.parts import Clock, FlakyLedger, bearer, total
 from tests.local_server import eventually, local_server
 from tests.resources import ROOT
 from tests.servers import require_loopback_only
-from tests.tenancy.parts import Clock, FlakyLedger, bearer, total
 from tests.tiny_models import write_tiny_model
 
 TENANTS = {

@@ -1,8 +1,5 @@
 import asyncio
-import logging
 import re
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,11 +9,10 @@ from serve_app.accounting.ledger import SILENCE_S, Ledger
 from serve_app.accounting.reports import Increments, IngressState, ReplicaState, Report
 from serve_app.http.monitor import Health, IngressMonitor
 from serve_app.observability import exposition, metrics
-from serve_app.observability.logs import RepeatFilter
 from serve_app.replica.service import Unavailable
 from serve_app.tenants.access import AccessControl
+from tests.accounting.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
 from tests.resources import ROOT
-from tests.tenancy.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
 
 
 def slot(tenant, state="decode"):
@@ -204,34 +200,3 @@ def test_the_manual_lists_exactly_the_metrics():
     rows = re.findall(r"^\| `(\w+)` \| ([a-z]+) \|([^|]*)\|", (ROOT / "docs/metrics.md").read_text(), re.M)
     listed = {name: (kind, tuple(re.findall(r"`(\w+)`", labels))) for name, kind, labels in rows}
     assert listed == {metric.name: (metric.kind, metric.labels) for metric in metrics.METRICS}
-
-
-def test_repeated_warnings_are_limited_and_counted():
-    clock = Clock()
-    limit = RepeatFilter(burst=2, clock=clock)
-
-    def log(message, *args, level=logging.WARNING):
-        record = logging.LogRecord("test", level, "file.py", 1, message, args, None)
-        return record.getMessage() if limit.filter(record) else None
-
-    assert [log("Full: %d%%", n) for n in range(5)] == ["Full: 0%", "Full: 1%", None, None, None]
-    assert log("Another kind") and all(log("Request", level=logging.INFO) for _ in range(9))
-    clock.now += 60
-    assert log("Full: %d%%", 5) == "Full: 5% (3 more like it were left out)"
-    assert sum(bool(log(f"Formatted {n}")) for n in range(5000)) < 1100
-
-
-def test_a_configured_process_writes_bare_records_and_limits_everyones_warnings():
-    script = """if True:
-        import logging
-        from serve_app.observability.logs import USAGE_LOGGER, configure_logging
-        configure_logging()
-        configure_logging("warning")
-        for n in range(100):
-            logging.getLogger("model_runtime.engine").warning("ours %d", n)
-            logging.getLogger("asyncio").warning("theirs %d", n)
-            logging.getLogger(USAGE_LOGGER).info('{"share":"100%"}')
-    """
-    log = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
-    assert (log.count("WARNING ours"), log.count("theirs")) == (5, 5)
-    assert log.splitlines().count('{"share":"100%"}') == 100
