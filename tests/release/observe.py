@@ -63,8 +63,8 @@ def option(case, folder):
 
 def replay(dump):
     """What the reference sampler keeps after each stage, and the tokens drawn in service and now."""
-    # In a process without Triton, whose interpreter would take most of this folder's time.
-    script = "import sys; sys.modules['triton'] = None; from serve_app.cli import main; sys.exit(main())"
+    # In a process without Triton and Numba, whose samplers are slow to start and have tests of their own.
+    script = "import sys; sys.modules.update(triton=None, numba=None); import serve_app.cli.__main__"
     argv = [sys.executable, "-c", script, "replay", dump]
     report = subprocess.run(argv, check=True, stdout=subprocess.PIPE, text=True).stdout
     stages = re.findall(r"^  (\S.*?)  +(\d+) \((\d+):", report, re.MULTILINE)

@@ -4,7 +4,7 @@ models:
   - model: ./decoder
     alias: tiny
     adapters: {tuned: ./lora}
-    kernels: cpu
+    kernels: reference
     threads: 1
     slots: 4
     kv_tokens: 4096
