@@ -16,7 +16,7 @@ import httpx
 import psutil
 
 from serve_app.config.server import ModelConfig, ServerConfig
-from serve_app.generation.chat.messages import MAX_MESSAGES
+from serve_app.dialects.openai.messages import MAX_MESSAGES
 from serve_app.http.body import MAX_BODY_BYTES
 from tests.local_server import local_server
 from tests.resources import real_text

@@ -21,7 +21,7 @@ from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import checkpoint_kind
 from serve_app.accounting.ledger import Ledger
 from serve_app.config.server import ServerConfig
-from serve_app.http.app import create_app
+from serve_app.dialects.app import create_app
 from serve_app.http.monitor import IngressMonitor
 from serve_app.replica.embedding import EmbeddingReplica
 from serve_app.replica.generating import GeneratingReplica

@@ -45,7 +45,7 @@ class Ingress:
         models: list[DeploymentHandle],
     ) -> None:
         Console(target.console, verbose=config.verbose)
-        from serve_app.http.app import create_app  # imported late: the driver does not need it
+        from serve_app.dialects.app import create_app  # imported late: the driver does not need it
 
         with start_errors_as_one_line():
             access_control = AccessControl(

@@ -1,17 +1,39 @@
-"""Turn JSON or YAML values into settings, by the declaration in `model_runtime.settings`.
+"""The generation settings as a pydantic model, derived from their declaration in `model_runtime.settings`.
 
-Requests and the server's own defaults both come through here, so they take the same spellings and values.
+Requests and the server's own defaults are both validated by it, so they take the same spellings and values.
 """
 
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_type_hints
 
-from model_runtime.request import InvalidRequest
+from pydantic import (
+    AfterValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    PrivateAttr,
+    ValidateAs,
+    create_model,
+    model_validator,
+)
+
+from model_runtime.errors import InvalidRequest
 from model_runtime.sampling.chain import parse_samplers
 from model_runtime.settings import DECLARATIONS, Grammar, Settings
+from serve_app.config.validation import (
+    WHOLE_FLOATS,
+    FieldError,
+    JsonObject,
+    TrackedObject,
+    must_be,
+    show,
+    validate,
+    wrong_value,
+)
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_STRING_CHARACTERS = 256
@@ -28,220 +50,228 @@ SPELLINGS: dict[str, str] = {
 }
 """Each accepted field, and the setting that it gives."""
 
+TYPES: dict[str, Any] = {
+    name: get_args(hint)[0] if type(None) in get_args(hint) else hint
+    for name, hint in get_type_hints(Settings).items()
+}
+"""Each setting's type, without None."""
 
-def _without_none(hint: Any) -> Any:
-    return get_args(hint)[0] if type(None) in get_args(hint) else hint
-
-
-TYPES: dict[str, Any] = {name: _without_none(hint) for name, hint in get_type_hints(Settings).items()}
-
-
-def parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked values for `Settings`, under their canonical names. Null is absent; an unknown key is refused.
-
-    A None in the result unsets a default: `seed: -1` gives one, as do `max_tokens: -1` and `logprobs: false`.
-    """
-    values: dict[str, Any] = {}
-    spelled: dict[str, str] = {}
-    for field, raw in given.items():
-        name = SPELLINGS.get(field)
-        if name is None:
-            raise InvalidRequest(f"{show(field)} is not a setting.", str(field))
-        if raw is None or (field == "logprobs" and isinstance(raw, bool)):
-            continue
-        value = _parse(name, field, raw)
-        if name in values and value in (None, ()):
-            continue
-        if values.get(name) not in (None, (), value):
-            raise InvalidRequest(f"`{spelled[name]}` and `{field}` disagree: give one of them.", field)
-        values[name], spelled[name] = value, field
-
-    if given.get("logprobs") is True and values.get("top_logprobs") is None:
-        values["top_logprobs"] = 0
-    elif given.get("logprobs") is False:
-        if values.get("top_logprobs"):
-            field = spelled["top_logprobs"]
-            raise InvalidRequest(f"`{field}` asks for log probabilities, but `logprobs` is false.", field)
-        values["top_logprobs"] = None
-    return values
+_Text = Annotated[str, Field(max_length=MAX_STRING_CHARACTERS)]
+ShortText = Annotated[_Text, must_be(f"text of at most {MAX_STRING_CHARACTERS} characters")]
+TokenId = Annotated[int, Field(ge=0)]
 
 
-def show(value: Any) -> str:
-    """A sender's value, short enough for an error message."""
-    if isinstance(value, dict):
-        return "an object"
-    if isinstance(value, list | tuple):
-        return "a list"
-    if isinstance(value, int) and abs(value) > 10**30:
-        return "a number that large"
-    text = json.dumps(value[:60] if isinstance(value, str) else value, default=str)
-    return text if len(text) <= 60 else text[:57] + "..."
-
-
-def mistyped(field: str, expected: str, value: Any) -> InvalidRequest:
-    return InvalidRequest(f"`{field}` must be {expected}, not {show(value)}.", field)
-
-
-def as_integer(field: str, value: Any) -> int:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise mistyped(field, "an integer", value)
-    return value
-
-
-def as_number(field: str, value: Any) -> float:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        try:
-            if math.isfinite(value):
-                return float(value)
-        except OverflowError:
-            pass
-    raise mistyped(field, "a finite number", value)
-
-
-def schema_grammar(field: str, schema: Any) -> Grammar:
+def schema_grammar(schema: Any) -> Grammar:
+    """Raises FieldError unless `schema` is a JSON object within the limit on size."""
     if not isinstance(schema, dict):
-        raise mistyped(field, "a JSON Schema object", schema)
+        raise wrong_value("a JSON Schema object", schema)
     try:
         source = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        source.encode()  # fails on a lone surrogate
     except (TypeError, ValueError):
-        raise InvalidRequest(f"`{field}` holds a value that JSON does not have.", field) from None
-    return bounded_grammar(field, Grammar("json_schema", source))
+        raise FieldError("holds a value that JSON does not have") from None
+    return Grammar("json_schema", _bounded(source))
 
 
-def bounded_grammar(field: str, grammar: Grammar) -> Grammar:
-    if len(grammar.source.encode()) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(f"`{field}` is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB.", field)
-    return grammar
+def _bounded(source: str) -> str:
+    if len(source.encode()) > MAX_GRAMMAR_BYTES:
+        raise FieldError(f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB")
+    return source
 
 
-def _parse(name: str, field: str, raw: Any) -> Any:
-    if name in _SPECIAL:
-        return _SPECIAL[name](field, raw)
-    if name in MAX_STRINGS:
-        return _strings(field, raw, MAX_STRINGS[name])
-    kind = TYPES[name]
-    if get_origin(kind) is Literal:
-        if raw not in get_args(kind):
-            raise mistyped(field, "one of " + ", ".join(map(show, get_args(kind))), raw)
-        return raw
-    if kind is bool:
-        if not isinstance(raw, bool):
-            raise mistyped(field, "true or false", raw)
-        return raw
-    if kind is str:
-        return _short_string(field, raw)
+def _grammar(source: Any) -> Grammar | None:
+    if isinstance(source, Grammar):  # a default that the server has parsed already
+        return source
+    if not isinstance(source, str):
+        raise wrong_value("text", source)
+    return (
+        Grammar("lark" if source.startswith("%llguidance") else "gbnf", _bounded(source)) if source else None
+    )
 
-    value = as_integer(field, raw) if kind is int else as_number(field, raw)
-    low, high = DECLARATIONS[name].minimum, DECLARATIONS[name].maximum
-    if (low is not None and value < low) or (high is not None and value > high):
-        raise mistyped(field, f"at least {low:g}" if high is None else f"from {low:g} to {high:g}", raw)
-    if (name, value) == ("max_tokens", -1) or (field, value) == ("n_probs", 0):
+
+def _json_schema(schema: Any) -> Grammar:
+    if isinstance(schema, str):
+        source = _bounded(schema)
+        with suppress(ValueError, RecursionError):  # it stays text, and is refused as such
+            schema = json.loads(source)
+    return schema_grammar(schema)
+
+
+class NamedSchema(JsonObject):
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(JsonObject):
+    """OpenAI nests the schema under `json_schema`. llama.cpp also takes it beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")
+
+
+def _response_format(given: Any) -> Grammar | None:
+    # Only the part that counts is checked, and a fault in it is reported for the whole field.
+    if isinstance(given, dict) and (not given or given.get("type") == "text"):
         return None
-    # Every integer setting counts tokens, so a larger value means the same, and kernels hold 32 bits.
-    return max(-_INT32_MAX, min(value, _INT32_MAX)) if kind is int else value
+    if not isinstance(given, dict) or given.get("type") not in ("json_object", "json_schema"):
+        raise FieldError("must be an object whose `type` is text, json_object or json_schema")
+    holder = given if given.get("json_schema") is None else given["json_schema"]
+    if not isinstance(holder, dict) or (given["type"] == "json_schema" and holder.get("schema") is None):
+        raise FieldError("of type json_schema needs `json_schema.schema`")
+    return schema_grammar({"type": "object"} if holder.get("schema") is None else holder["schema"])
 
 
-def _short_string(field: str, raw: Any) -> str:
-    if not isinstance(raw, str):
-        raise mistyped(field, "text", raw)
-    if len(raw) > MAX_STRING_CHARACTERS:
-        raise InvalidRequest(f"`{field}` takes text of at most {MAX_STRING_CHARACTERS} characters.", field)
-    return raw
+def _bias_collection(given: Any) -> Any:
+    """Entries are checked by `sum_biases`, since in a request they depend on the model's tokenizer."""
+    if not isinstance(given, dict | list | tuple):
+        raise wrong_value("an object from token id to bias, or a list of [token id, bias] pairs", given)
+    return given
 
 
-def _strings(field: str, raw: Any, most: int) -> tuple[str, ...]:
-    items = [raw] if isinstance(raw, str) else raw
-    if not isinstance(items, list | tuple):
-        raise mistyped(field, "a string or a list of strings", raw)
-    if len(items) > most:
-        raise InvalidRequest(f"`{field}` takes at most {most} strings, not {len(items)}.", field)
-    return tuple(item for item in items if _short_string(field, item))
-
-
-def _seed(field: str, raw: Any) -> int | None:
-    seed = as_integer(field, raw)
-    if not -(2**63) <= seed < 2**64:
-        raise mistyped(field, "an integer of 64 bits", raw)
-    return None if seed == -1 else seed % 2**64
-
-
-def _samplers(field: str, raw: Any) -> tuple[str, ...]:
-    if isinstance(raw, str):
-        return parse_samplers(_short_string(field, raw))
-    return parse_samplers(list(_strings(field, raw, 64)))
-
-
-def _logit_bias(field: str, raw: Any) -> tuple[tuple[int, float], ...]:
-    expected = "an object from token id to bias, or a list of [token id, bias] pairs"
-    if not isinstance(raw, dict | list | tuple):
-        raise mistyped(field, expected, raw)
-    # Text stands for each of its tokens, so one may come twice. As in llama.cpp, biases add and a ban stays.
+def sum_biases(given: Mapping[Any, Any] | Iterable[Any]) -> tuple[tuple[int, float], ...]:
+    """Check `logit_bias`, and give one bias for each token. As in llama.cpp, biases add and a ban stays."""
     biases: dict[int, float] = {}
-    banned: set[int] = set()
-    for pair in raw.items() if isinstance(raw, dict) else raw:
+    for pair in given.items() if isinstance(given, Mapping) else given:
         if not isinstance(pair, list | tuple) or len(pair) != 2:
-            raise mistyped(field, expected, pair)
-        token, bias = pair
+            raise InvalidRequest(f"`logit_bias` holds {show(pair)}, not [token id, bias].", "logit_bias")
+        token, bias = pair[0], BAN if pair[1] is False else pair[1]
         if isinstance(token, str) and token.isascii() and token.isdigit() and len(token) <= 10:
             token = int(token)
         if type(token) is not int or not 0 <= token <= _INT32_MAX:
-            raise InvalidRequest(f"`{field}` names {show(token)}, which is not a token id.", field)
-        bias = BAN if bias is False else as_number(field, bias)
-        if bias <= BAN:
-            banned.add(token)
-        biases[token] = min(biases.get(token, 0.0) + bias, sys.float_info.max)
-    return tuple((token, BAN if token in banned else max(BAN, bias)) for token, bias in biases.items())
+            raise InvalidRequest(f"`logit_bias` names {show(token)}, which is not a token id.", "logit_bias")
+        if type(bias) not in (int, float) or not abs(bias) <= sys.float_info.max:
+            raise InvalidRequest(f"`logit_bias` must be a finite number, not {show(bias)}.", "logit_bias")
+        total = biases.get(token, 0.0) + (-math.inf if bias <= BAN else bias)
+        biases[token] = min(total, sys.float_info.max)
+    return tuple((token, max(BAN, bias)) for token, bias in biases.items())
 
 
-def _grammar(field: str, raw: Any) -> Grammar | None:
-    if isinstance(raw, Grammar):
-        return raw
-    if field == "response_format":
-        return _response_format(field, raw)
-    if field == "json_schema":
-        return schema_grammar(field, _from_json_text(field, raw) if isinstance(raw, str) else raw)
-    if not isinstance(raw, str):
-        raise mistyped(field, "text", raw)
-    if not raw:
-        return None
-    if field == "regex":
-        return bounded_grammar(field, Grammar("regex", raw))
-    return bounded_grammar(field, Grammar("lark" if raw.startswith("%llguidance") else "gbnf", raw))
+def _number(name: str) -> Any:
+    low, high = DECLARATIONS[name].minimum, DECLARATIONS[name].maximum
+
+    def check(value: float) -> float | None:
+        if (low is not None and value < low) or (high is not None and value > high):
+            raise wrong_value(f"at least {low:g}" if high is None else f"from {low:g} to {high:g}", value)
+        if (name, value) == ("max_tokens", -1):
+            return None
+        # Every integer setting counts tokens, so a larger value means the same, and kernels hold 32 bits.
+        return max(-_INT32_MAX, min(value, _INT32_MAX)) if TYPES[name] is int else value
+
+    bounds: Any = {key: bound for key, bound in (("minimum", low), ("maximum", high)) if bound is not None}
+    kind = Annotated[int, WHOLE_FLOATS] if TYPES[name] is int else float
+    return Annotated[kind, AfterValidator(check), Field(json_schema_extra=bounds)]
 
 
-def _from_json_text(field: str, text: str) -> Any:
-    bounded_grammar(field, Grammar("json_schema", text))
-    try:
-        value = json.loads(text)
-        json.dumps(value, ensure_ascii=False).encode()  # an escaped lone surrogate fails here
-    except (ValueError, RecursionError):
-        raise mistyped(field, "a JSON Schema object", text) from None
-    return value
+def _strings(most: int) -> Any:
+    # Not strict, so that the tuple of a default that is parsed already counts as a list.
+    several = Annotated[list[_Text], Field(max_length=most, fail_fast=True, strict=False)]
+    expected = f"a string or a list of at most {most} strings, of at most {MAX_STRING_CHARACTERS} characters"
+    return Annotated[_Text | several, must_be(expected)]
 
 
-def _response_format(field: str, raw: Any) -> Grammar | None:
-    if not isinstance(raw, dict):
-        raise mistyped(field, "an object with a `type`", raw)
-    kind = raw.get("type")
-    if kind == "text" or not raw:
-        return None
-    if kind not in ("json_object", "json_schema"):
-        raise InvalidRequest(
-            f"`{field}.type` must be text, json_object or json_schema, not {show(kind)}.", field
-        )
-    # OpenAI nests the schema under `json_schema`; llama.cpp also takes it beside `type`.
-    holder = raw.get("json_schema") if raw.get("json_schema") is not None else raw
-    if not isinstance(holder, dict) or (kind == "json_schema" and holder.get("schema") is None):
-        raise InvalidRequest(f"`{field}` of type json_schema needs `json_schema.schema`.", field)
-    schema = holder.get("schema")
-    return schema_grammar(field, {"type": "object"} if schema is None else schema)
+def _non_empty(strings: str | list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, [strings] if isinstance(strings, str) else strings))
 
 
-_SPECIAL: dict[str, Callable[[str, Any], Any]] = {
-    "seed": _seed,
-    "samplers": _samplers,
-    "logit_bias": _logit_bias,
-    "grammar": _grammar,
+_Bias = float | Literal[False]
+_Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE_FLOATS, must_be("an integer of 64 bits")]
+
+# The fields whose type does not follow from their setting's. Each gives that setting's value.
+_SPECIAL_TYPES: dict[str, Any] = {
+    "seed": Annotated[_Seed, AfterValidator(lambda seed: None if seed == -1 else seed % 2**64)],
+    "samplers": Annotated[
+        _strings(64), AfterValidator(lambda s: parse_samplers(s if isinstance(s, str) else _non_empty(s)))
+    ],
+    "logit_bias": Annotated[
+        Any, PlainValidator(_bias_collection, dict[str, _Bias] | list[tuple[TokenId | str, _Bias]])
+    ],
+    "n_probs": Annotated[_number("top_logprobs"), AfterValidator(lambda count: count or None)],
+    "logprobs": Annotated[bool | _number("top_logprobs"), must_be("true, false or from 0 to 20")],
+    "grammar": Annotated[Any, PlainValidator(_grammar, str)],
+    "regex": Annotated[Any, ValidateAs(str, lambda text: Grammar("regex", _bounded(text)) if text else None)],
+    "json_schema": Annotated[Any, PlainValidator(_json_schema, dict[str, Any] | str)],
+    "response_format": Annotated[Any, PlainValidator(_response_format, ResponseFormat)],
 }
+_DESCRIPTIONS = {
+    "logprobs": "True, or the same as `top_logprobs`.",
+    "regex": "A regular expression that the output must match.",
+    "json_schema": "A JSON Schema that the output must follow.",
+    "response_format": "OpenAI's way to ask for JSON, with or without a schema.",
+}
+
+
+def _field(spelling: str, name: str) -> Any:
+    """The type and the description of one spelling of the setting `name`."""
+    if kind := _SPECIAL_TYPES.get(spelling) or _SPECIAL_TYPES.get(name):
+        pass
+    elif name in MAX_STRINGS:
+        kind = Annotated[_strings(MAX_STRINGS[name]), AfterValidator(_non_empty)]
+    elif TYPES[name] in (int, float):
+        kind = _number(name)
+    else:
+        kind = ShortText if TYPES[name] is str else TYPES[name]
+    meaning = DECLARATIONS[name].meaning if spelling == name else f"Same as `{name}`."
+    return kind, Field(getattr(Settings(), name), description=_DESCRIPTIONS.get(spelling, meaning))
+
+
+if TYPE_CHECKING:
+    _DeclaredFields = TrackedObject
+else:
+    _DeclaredFields = create_model(
+        "DeclaredFields",
+        __base__=TrackedObject,
+        **{field: _field(field, name) for field, name in SPELLINGS.items()},
+    )
+
+
+class SettingFields(_DeclaredFields):
+    """Every generation setting, under each of its spellings."""
+
+    _spellings: dict[str, str] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_spellings(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        model = handler(data)
+        given = [field for field in model._sent if field in SPELLINGS and data[field] not in ("", {})]
+        model._spellings = {SPELLINGS[field]: field for field in given}
+        return model
+
+    def spellings(self) -> dict[str, str]:
+        """The field in which each setting was sent."""
+        return self._spellings
+
+    def settings(self) -> dict[str, Any]:
+        """The values sent, by their names in `Settings`. `logit_bias` has yet to go through `sum_biases`.
+
+        None unsets a default: `seed: -1` gives it, as do `max_tokens: -1` and `logprobs: false`.
+        """
+        sent = {field: getattr(self, field) for field in self._sent if field in SPELLINGS}
+        switch = sent.pop("logprobs") if isinstance(sent.get("logprobs"), bool) else None
+        values: dict[str, Any] = {}
+        spelled: dict[str, str] = {}
+        for field, value in sent.items():
+            name = SPELLINGS[field]
+            if name in values and value in (None, ()):
+                continue
+            if values.get(name) not in (None, (), value):
+                raise InvalidRequest(f"`{spelled[name]}` and `{field}` disagree: give one of them.", field)
+            values[name], spelled[name] = value, field
+
+        if switch is False and values.get("top_logprobs"):
+            field = spelled["top_logprobs"]
+            raise InvalidRequest(f"`{field}` asks for log probabilities, but `logprobs` is false.", field)
+        if switch is not None:
+            values["top_logprobs"] = (values.get("top_logprobs") or 0) if switch else None
+        return values
+
+
+def parse_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values for `Settings`, from an object that holds nothing else. Raises InvalidRequest."""
+    for field in given:
+        if field not in SPELLINGS:
+            raise InvalidRequest(f"{show(field)} is not a setting.", str(field))
+    values = validate(SettingFields, dict(given)).settings()
+    if "logit_bias" in values:
+        values["logit_bias"] = sum_biases(values["logit_bias"])
+    return values

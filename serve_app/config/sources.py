@@ -9,9 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from serve_app.config.fields import show
 from serve_app.config.options import KEYS, Option, as_key
 from serve_app.config.server import ServerConfig
+from serve_app.config.validation import show
 from serve_app.config.values import describe, parse_value
 from serve_app.config.yaml_files import VERSION, Location, read_document
 

@@ -9,9 +9,10 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from model_runtime.errors import InvalidRequest
-from serve_app.config.fields import parse_settings, show
+from serve_app.config.fields import parse_settings
 from serve_app.config.options import Option
 from serve_app.config.server import VALIDATION, AdapterConfig
+from serve_app.config.validation import show
 
 
 def parse_value(option: Option, raw: object, folder: Path) -> Any:

@@ -6,26 +6,25 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from model_runtime.models.checkpoint import is_gguf, resolve
-from model_runtime.models.kind import checkpoint_kind
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.text.vocabulary import Vocabulary
-from serve_app.config.fields import show
 from serve_app.config.server import ModelConfig
+from serve_app.config.validation import show
 from serve_app.generation.chat.template import ChatTemplate
+from serve_app.generation.errors import ModelNotFound
 from serve_app.generation.tokenizing import Codec
-from serve_app.http.errors import ApiError
 from serve_app.replica.service import Unavailable
 from serve_app.tenants.access import Caller
 
 logger = logging.getLogger(__name__)
 
 _RETRY_S = 10.0
+_DOES = {ModelKind.GENERATING: "generates text", ModelKind.EMBEDDING: "gives embeddings"}
 _IMPORTING = threading.Lock()  # transformers imports lazily, and not safely from two threads
 
 
@@ -41,7 +40,7 @@ class ModelText:
 def load_text(config: ModelConfig) -> ModelText | None:
     """None for an embedding model, whose replicas tokenize for themselves."""
     path = resolve(config.model, config.revision)
-    if checkpoint_kind(path) == "embedding":
+    if checkpoint_kind(path) is ModelKind.EMBEDDING:
         return None
     with _IMPORTING:
         from model_runtime.models.tokenizer import load_tokenizer, read_chat_template
@@ -52,22 +51,13 @@ def load_text(config: ModelConfig) -> ModelText | None:
     return ModelText(codec, ChatTemplate(codec, source), tokenizer.generation_defaults)
 
 
-def _evident_kind(config: ModelConfig) -> str | None:
-    """Of a model that failed to load. The Hub's cache is not asked: it may lack the file that tells."""
-    path = Path(config.model)
-    with suppress(OSError):
-        if is_gguf(path) or (path / "config.json").exists():
-            return checkpoint_kind(path)
-    return None
-
-
 class ServedModel:
-    """Starts to load its tokenizer at once. If that fails, other models serve on and this one tries again."""
+    """A model as the ingress knows it. Its tokenizer loads in the background, and again after a failure."""
 
     def __init__(self, config: ModelConfig, service: Any) -> None:
         self.config, self.service = config, service
         self._retry_at = 0.0
-        self._failed_kind: str | None = None
+        self._failed_kind: ModelKind | None = None  # of a model that failed to load, if its files tell
         self._loading = self._start_loading()
 
     @property
@@ -75,18 +65,28 @@ class ServedModel:
         loading = self._current()
         return loading.done() and loading.exception() is None
 
-    async def text(self) -> ModelText | None:
-        loading = self._current()
-        return loading.result() if loading.done() else await asyncio.wrap_future(loading)
+    async def kind(self) -> ModelKind:
+        """Waits for the model to load. Raises Unavailable if that failed."""
+        return ModelKind.EMBEDDING if await self._loaded_text() is None else ModelKind.GENERATING
 
-    async def is_kind(self, *, embedding: bool) -> bool:
-        """Raises Unavailable if it failed to load, unless it is evidently of the other kind."""
+    async def text(self) -> ModelText:
+        """Only for a model that generates."""
+        text = await self._loaded_text()
+        assert text is not None
+        return text
+
+    async def is_kind(self, kind: ModelKind) -> bool:
+        """Raises Unavailable if it failed to load, unless its files show that it is of another kind."""
         try:
-            return (await self.text() is None) == embedding
+            return await self.kind() is kind
         except Unavailable:
-            if self._failed_kind == ("decoder" if embedding else "embedding"):
+            if self._failed_kind not in (None, kind):
                 return False
             raise
+
+    async def _loaded_text(self) -> ModelText | None:
+        loading = self._current()
+        return loading.result() if loading.done() else await asyncio.wrap_future(loading)
 
     def _current(self) -> Future[ModelText | None]:
         if self._loading.done() and self._loading.exception() and time.monotonic() > self._retry_at:
@@ -103,7 +103,7 @@ class ServedModel:
             except Exception as error:
                 logger.error("Cannot load the tokenizer of %s: %s", self.config.name, error)
                 self._retry_at = time.monotonic() + _RETRY_S
-                self._failed_kind = _evident_kind(self.config)
+                self._failed_kind = self.config.kind
                 future.set_exception(Unavailable(f"The model {self.config.name} could not be loaded."))
 
         # A daemon, since a download must not hold up the exit.
@@ -143,23 +143,22 @@ class Catalog:
     def visible(self, caller: Caller) -> dict[str, Target]:
         return {name: target for name, target in self._targets.items() if target.open_to(caller)}
 
-    async def find(self, name: str | None, caller: Caller, *, embedding: bool = False) -> Target:
-        """Without a name, the caller's first model of the right kind.
+    async def find(self, name: str | None, caller: Caller, kind: ModelKind) -> Target:
+        """The target called `name`, or without a name the caller's first model of that kind.
 
-        No other stands in if that one is broken: its vectors or its answers would pass for the first one's.
+        If that model is broken, no other replaces it: its vectors or answers would pass for the first one's.
         """
         if not name:
             for candidate in self.visible(caller).values():
                 try:
-                    if await candidate.model.is_kind(embedding=embedding):
+                    if await candidate.model.is_kind(kind):
                         return candidate
                 except Unavailable:
                     raise Unavailable(
                         f"The default model, {candidate.name}, could not be loaded. "
                         "To use another, name it in `model`."
                     ) from None
-            wanted = "embeds" if embedding else "generates text"
-            raise ApiError(404, f"There is no model that {wanted}.", param="model", code="model_not_found")
+            raise ModelNotFound(f"There is no model that {_DOES[kind]}.")
 
         target = self._targets.get(name)
         # With adapters there is a choice, and a mistyped name must not fall back to the base model.
@@ -167,13 +166,10 @@ class Catalog:
             target = Target(self.models[0])
         if target is None or not target.open_to(caller):
             raise no_such_model(name)
-        if (await target.model.text() is None) != embedding:
-            does = "generates text, and gives no embeddings" if embedding else "only gives embeddings"
-            raise InvalidRequest(f"The model {target.name} {does}.", "model")
+        if (actual := await target.model.kind()) is not kind:
+            raise InvalidRequest(f"The model {target.name} only {_DOES[actual]}.", "model")
         return target
 
 
-def no_such_model(name: str) -> ApiError:
-    """Also the answer for a model that is hidden from the caller."""
-    message = f"The model {show(name)} does not exist. /v1/models lists those that do."
-    return ApiError(404, message, param="model", code="model_not_found")
+def no_such_model(name: str) -> ModelNotFound:
+    return ModelNotFound(f"The model {show(name)} does not exist. /v1/models lists those that do.")

@@ -1,30 +1,57 @@
-"""Plain prompts: text, token ids, a mixture of both, or a batch of those."""
+"""Tokenize plain prompts (text, token ids or a mixture), and hold every prompt to the window."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from model_runtime.context import resolve_context
-from model_runtime.request import InvalidRequest
-from serve_app.config.fields import mistyped
-from serve_app.generation.draft import Draft, Prompt
+from model_runtime.context import ANCHOR_TOKENS, resolve_context
+from model_runtime.errors import InvalidRequest
+from model_runtime.settings import Settings
+from serve_app.generation.request import PlainPrompts, PromptContent
 from serve_app.generation.tokenizing import Codec, collect, encode_slices
 from serve_app.generation.truncation import truncate_plain
 
 MAX_MIXED_STRINGS = 4096  # each costs a call to the tokenizer
 
 
-def read_prompts(draft: Draft, param: str) -> list[Prompt]:
-    given = draft.body.require(param, object)
-    is_batch = isinstance(given, list) and bool(given) and all(isinstance(item, str | list) for item in given)
-    batch = given if isinstance(given, list) and is_batch else [given]
-    draft.check_batch(len(batch))
-    return [_read_prompt(draft, item, param) for item in batch]
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: Sequence[int]
+    sent_text: str | None = None  # None if it was not sent as text, or was truncated
+    decoded_text: str = ""  # the tokens as text, only for `PlainPrompts.echo`
+    default_keep: int = ANCHOR_TOKENS  # `n_keep`, unless the request sets it
+    truncated_tokens: int = 0
+
+    @property
+    def text(self) -> str:
+        return self.decoded_text if self.sent_text is None else self.sent_text
 
 
-def encode_mixed(codec: Codec, content: Any, param: str, add_special: bool) -> Iterator[list[int]]:
+class PromptLimit:
+    """How long a request's prompts may be, and what happens to longer ones."""
+
+    def __init__(self, settings: Settings, window: int) -> None:
+        self.settings, self.window = settings, window
+        self.n_ctx = min(settings.n_ctx or window, window)
+        self.may_truncate = settings.truncation == "auto"
+
+    def exceeded(self, param: str, num_tokens: int | None) -> InvalidRequest:
+        size = "far more tokens" if num_tokens is None else f"{num_tokens} tokens"
+        if self.may_truncate:
+            advice = "That is without every turn that can be dropped."
+        else:
+            advice = 'Shorten it, or set `truncation` to "auto".'
+        message = f"This model's maximum context length is {self.n_ctx} tokens, but the prompt has {size}."
+        return InvalidRequest(f"{message} {advice}", param, "context_length_exceeded")
+
+
+def encode_plain(given: PlainPrompts, codec: Codec, limit: PromptLimit) -> list[Prompt]:
+    prompts = [_encode_one(content, given.param, codec, limit) for content in given.contents]
+    return [replace(p, decoded_text=codec.decode(p.tokens)) for p in prompts] if given.echo else prompts
+
+
+def encode_mixed(codec: Codec, content: PromptContent, param: str, add_special: bool) -> Iterator[list[int]]:
     """As in llama.cpp, a beginning-of-text token is added only before text, never before ids."""
-    if not isinstance(content, str | list):
-        raise mistyped(param, "text or a list of token ids", content)
     parts: list[Any] = [content] if isinstance(content, str) else content
     strings = [index for index, part in enumerate(parts) if isinstance(part, str)]
     if len(strings) > MAX_MIXED_STRINGS:
@@ -39,15 +66,13 @@ def encode_mixed(codec: Codec, content: Any, param: str, add_special: bool) -> I
         start = index + 1
 
 
-def _read_prompt(draft: Draft, content: Any, param: str) -> Prompt:
-    codec = draft.text.codec
+def _encode_one(content: PromptContent, param: str, codec: Codec, limit: PromptLimit) -> Prompt:
     pieces = encode_mixed(codec, content, param, add_special=True)
-    may_truncate = draft.settings.truncation == "auto"
-    tokens = [token for piece in pieces for token in piece] if may_truncate else collect(pieces, draft.n_ctx)
-    if tokens is None or (len(tokens) > draft.n_ctx and not may_truncate):
-        raise draft.too_long(param, len(tokens) if tokens else None)
-    if len(tokens) > draft.n_ctx:
-        kept = truncate_plain(tokens, resolve_context(draft.settings, draft.window, len(tokens))[0])
+    tokens = [t for piece in pieces for t in piece] if limit.may_truncate else collect(pieces, limit.n_ctx)
+    if tokens is None or (len(tokens) > limit.n_ctx and not limit.may_truncate):
+        raise limit.exceeded(param, len(tokens) if tokens else None)
+    if len(tokens) > limit.n_ctx:
+        kept = truncate_plain(tokens, resolve_context(limit.settings, limit.window, len(tokens))[0])
         return Prompt(kept, truncated_tokens=len(tokens) - len(kept))
 
     if not tokens:

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.text.vocabulary import Vocabulary
-from serve_app.config.fields import show
+from serve_app.config.validation import show
 
 # A tokenizer needs over a hundred times its input in memory, so long text goes through it in slices,
 # cut where no token can span the cut.
@@ -19,7 +19,7 @@ _CUTS = (re.compile(r"(?<=[^\W_])(?= \w)"), re.compile(r"(?<=\n)(?=\w)"))
 
 
 def _without_word_cache(backend: Any) -> Any:
-    """Each thread would fill a cache of its own, of about 5 MB, and keep it for good."""
+    """Turn off the tokenizer's word cache: each thread would fill one of about 5 MB, and never free it."""
     if resize := getattr(backend.model, "_resize_cache", None):
         resize(0)
     return backend
@@ -66,7 +66,8 @@ class ControlTokens:
         self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
         self._last_characters = {beginning[-1] for beginning in self._beginnings}
         self._longest = max(map(len, self._texts))
-        # Digits survive a template's filters. The second secret never passes through a template.
+        # Two random marks that no sender can guess. `_typed` is all digits, so that it survives a template's
+        # filters. `_real` renames the template's own control tokens after rendering.
         self._typed = str(10**24 + secrets.randbelow(10**24))
         self._real = f"<{secrets.token_hex(16)}:"
         self._placeholder = re.compile(self._typed + r"(\d+)_")
@@ -88,9 +89,9 @@ class ControlTokens:
         if self._typed not in escaped:
             yield from encode_slices(self._backend, escaped)
             return
-        twin, original_ids = self._twin
+        tokenizer, original_ids = self._renamed_tokenizer
         renamed = self._pattern.sub(lambda match: self._secret_name(match[0]), escaped)
-        for piece in encode_slices(twin, self.restore(renamed)):
+        for piece in encode_slices(tokenizer, self.restore(renamed)):
             yield [original_ids.get(token, token) for token in piece]
 
     def encode_as_text(self, text: str) -> list[int]:
@@ -110,15 +111,15 @@ class ControlTokens:
         return f"{self._real}{self._numbers[text]}>"
 
     @cached_property
-    def _twin(self) -> tuple[Any, dict[int, int]]:
-        """The same tokenizer with its control tokens under secret names, and our id for each of its own."""
+    def _renamed_tokenizer(self) -> tuple[Any, dict[int, int]]:
+        """A copy of the tokenizer with secret names for its control tokens, and their original ids."""
         description = json.loads(self._backend.to_str())
         for added in description["added_tokens"]:
             if added["content"] in self._numbers:
                 added["content"] = self._secret_name(added["content"])
-        twin = _without_word_cache(type(self._backend).from_str(json.dumps(description)))
-        return twin, {
-            twin.token_to_id(added["content"]): added["id"] for added in description["added_tokens"]
+        tokenizer = _without_word_cache(type(self._backend).from_str(json.dumps(description)))
+        return tokenizer, {
+            tokenizer.token_to_id(added["content"]): added["id"] for added in description["added_tokens"]
         }
 
 
@@ -137,7 +138,7 @@ def encode_slices(backend: Any, text: str, add_special: bool = False) -> Iterato
 
 
 def collect(pieces: Iterator[list[int]], most: int) -> list[int] | None:
-    """The tokens, or None if it is plain before the end that there are more than `most`."""
+    """Join the slices' tokens. Stops early and gives None if over `most` have come and more follow."""
     tokens: list[int] = []
     for piece in pieces:
         if len(tokens) > most:

@@ -13,23 +13,23 @@ _THREADS_PER_TENANT = 4
 
 
 class Workers:
-    """No tenant can take them all, however heavy its requests."""
+    """A thread pool of which each tenant may use only a few threads at a time."""
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
-        self._lanes: defaultdict[str, asyncio.Semaphore] = defaultdict(
+        self._permits: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_THREADS_PER_TENANT)
         )
 
     async def run(self, tenant: str, work: Callable[[], T]) -> T:
-        lane = self._lanes[tenant]
-        await lane.acquire()
+        permit = self._permits[tenant]
+        await permit.acquire()
         future = asyncio.get_running_loop().run_in_executor(self._pool, work)
 
         def release(done: asyncio.Future[T]) -> None:
-            lane.release()
+            permit.release()
             done.exception()  # nobody else reads it after a hang-up
 
-        # A thread cannot be stopped, so its lane stays taken even if the caller has gone.
+        # A thread cannot be stopped, so its permit stays taken even if the caller has gone.
         future.add_done_callback(release)
         return await asyncio.shield(future)

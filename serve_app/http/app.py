@@ -1,6 +1,6 @@
-"""The ingress's ASGI app."""
+"""Assemble an ASGI app from routes, the middleware and the status page."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -8,19 +8,15 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route as StarletteRoute
 
-from serve_app.config.fields import show
-from serve_app.config.server import ServerConfig
-from serve_app.generation.catalog import Catalog
+from serve_app.config.validation import show
+from serve_app.http.context import AppState
 from serve_app.http.edge import LocalGuard, RequestIdHeader
+from serve_app.http.endpoint import Endpoint
 from serve_app.http.errors import ApiError
-from serve_app.http.exchange import Endpoint, Server
-from serve_app.http.monitor import IngressMonitor
-from serve_app.http.table import OPERATIONS
+from serve_app.http.routing import Route
 from serve_app.observability import status_page
-from serve_app.replica.service import EmbeddingService, ModelService
-from serve_app.tenants.access import AccessControl
 
 _EXPOSED_HEADERS = (
     "x-request-id",
@@ -33,24 +29,12 @@ _EXPOSED_HEADERS = (
 )
 
 
-def create_app(
-    config: ServerConfig,
-    services: Mapping[str, ModelService | EmbeddingService],
-    access_control: AccessControl,
-    monitor: IngressMonitor,
-) -> Starlette:
-    """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
-    server = Server(config, Catalog(config.models, services), access_control, monitor)
-    routes = [
-        Route(
-            op.path, Endpoint(server, op.handle, op.access, op.id_prefix), methods=[op.method], name=op.path
-        )
-        for op in OPERATIONS
-    ]
-
+def build_app(state: AppState, routes: Sequence[Route]) -> Starlette:
+    config = state.config
+    endpoints = [StarletteRoute(r.path, Endpoint(state, r), methods=[r.method], name=r.path) for r in routes]
     middleware = [Middleware(RequestIdHeader)]
     if LocalGuard.is_needed(config):
-        middleware.append(Middleware(LocalGuard, config, monitor))
+        middleware.append(Middleware(LocalGuard, config, state.monitor))
     if config.cors_origins:
         middleware.append(
             Middleware(
@@ -62,7 +46,7 @@ def create_app(
             )
         )
     app = Starlette(
-        routes=[*routes, *status_page.routes()],
+        routes=[*endpoints, *status_page.routes()],
         middleware=middleware,
         exception_handlers={HTTPException: _no_route},
     )

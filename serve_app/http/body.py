@@ -1,23 +1,49 @@
-"""Read a request's JSON within the limits, and keep account of which fields were used."""
+"""Read a request's body within the limits, parse it as JSON, and validate it."""
 
-from typing import Any, TypeVar, overload
+from typing import Any, ClassVar, Self
 
+from pydantic import Field
 from pydantic_core import from_json
 from starlette.requests import Request
 
-from model_runtime.request import InvalidRequest
-from serve_app.config.fields import as_integer, mistyped
+from model_runtime.errors import InvalidRequest
+from serve_app.config.validation import JsonObject, TrackedObject, show, validate
 from serve_app.http.errors import ApiError
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
 MAX_NESTING = 64
 MAX_CONTAINERS = 2**19  # the parser holds the GIL, and millions of empty lists would take it a second
 
-T = TypeVar("T")
-_EXPECTED = {bool: "true or false", str: "a string", list: "a list", dict: "an object"}
+# Fields of the dialects that do nothing here. Unlike unknown ones, they pass --strict-fields.
+INERT_FIELDS = frozenset({
+    "user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "verbosity", "moderation",
+    "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "reasoning_effort",
+    "id_slot", "slot_id", "n_indent", "n_cache_reuse", "penalize_nl", "t_max_predict_ms", "timings_per_token",
+    "return_progress", "pad_id", "end_id", "length_penalty", "stream_options",
+})  # fmt: skip
 
 
-async def read_body(request: Request) -> bytes:
+class RequestBody(TrackedObject):
+    """The base of every POST route's model."""
+
+    takes_any_field: ClassVar[bool] = False  # even with --strict-fields
+
+    @classmethod
+    def read(cls, data: dict[str, Any], strict_fields: bool) -> Self:
+        body = validate(cls, data)
+        for name in body.unknown_fields() if strict_fields and not cls.takes_any_field else ():
+            if name not in INERT_FIELDS:
+                raise InvalidRequest(
+                    f"This route has no field {show(name)}.", name[:256], "unknown_parameter"
+                )
+        return body
+
+
+class ModelField(JsonObject):
+    model: str | None = Field(None, description="A model, alias or adapter. By default the caller's first.")
+
+
+async def read_body(request: Request) -> bytearray:
     too_large = ApiError(
         413,
         f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.",
@@ -34,17 +60,24 @@ async def read_body(request: Request) -> bytes:
             raise too_large
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "Compressed bodies are not supported.")
-    return bytes(body)
+    return body
 
 
-def parse_json(text: bytes) -> Any:
-    """NaN and Infinity get through, so that their field can be named. Lone surrogates do not."""
+def parse_object(text: bytes | bytearray) -> dict[str, Any]:
+    value = parse_json(text)
+    if not isinstance(value, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    return value
+
+
+def parse_json(text: bytes | bytearray) -> Any:
+    """Parse UTF-8 JSON. NaN and Infinity are let through, so that validation can name their field."""
     too_deep = InvalidRequest(f"The body nests deeper than {MAX_NESTING} levels.")
     openings = _count_openings(text)
     if openings > MAX_CONTAINERS and _count_openings(_without_strings(text)) > MAX_CONTAINERS:
         raise InvalidRequest(f"The body holds more than {MAX_CONTAINERS} lists and objects.")
     try:
-        value = from_json(text.removeprefix(b"\xef\xbb\xbf"))
+        value = from_json(text.decode("utf-8-sig"))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None
@@ -54,12 +87,12 @@ def parse_json(text: bytes) -> Any:
     return value
 
 
-def _count_openings(text: bytes) -> int:
+def _count_openings(text: bytes | bytearray) -> int:
     return text.count(b"[") + text.count(b"{")
 
 
-def _without_strings(text: bytes) -> bytes:
-    return b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+def _without_strings(text: bytes | bytearray) -> bytes:
+    return b"".join(bytes(text).replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
 
 
 def _nests_too_deeply(value: Any) -> bool:
@@ -72,56 +105,3 @@ def _nests_too_deeply(value: Any) -> bool:
             if type(child) is list or type(child) is dict
         ]
     return bool(level)
-
-
-class Fields:
-    """A JSON object that is emptied as it is read, so that what is left had no effect. Null is absent."""
-
-    def __init__(self, values: Any, path: str = "") -> None:
-        if not isinstance(values, dict):
-            raise mistyped(path, "an object", values) if path else InvalidRequest(_NOT_AN_OBJECT)
-        self.unread: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
-        self.ignored: list[str] = []
-        self._path = path
-
-    def param(self, name: str) -> str:
-        return f"{self._path}.{name}" if self._path else name
-
-    @overload
-    def take(self, name: str, kind: type[T]) -> T | None: ...
-    @overload
-    def take(self, name: str, kind: type[T], default: T) -> T: ...
-    def take(self, name: str, kind: type[Any], default: Any = None) -> Any:
-        value = self.unread.pop(name, None)
-        if value is None:
-            return default
-        if kind is int:
-            return as_integer(self.param(name), value)
-        if not isinstance(value, kind):
-            raise mistyped(self.param(name), _EXPECTED[kind], value)
-        return value
-
-    def require(self, name: str, kind: type[T]) -> T:
-        value = self.take(name, kind)
-        if value is None:
-            raise InvalidRequest(f"`{self.param(name)}` is required.", self.param(name))
-        return value
-
-    def choose(self, name: str, *options: str) -> str:
-        """One of `options`; the first is the default."""
-        value = self.take(name, str, options[0])
-        if value not in options:
-            raise mistyped(self.param(name), "one of " + ", ".join(options), value)
-        return value
-
-    def inner(self, name: str) -> "Fields":
-        return Fields(self.require(name, object), self.param(name))
-
-    def refuse(self, name: str, reason: str) -> None:
-        """For a field whose silent loss would make the answer wrong. Empty values ask for nothing."""
-        if self.unread.pop(name, None):
-            message = f"`{self.param(name)}` is not supported: {reason}."
-            raise InvalidRequest(message, self.param(name), "unsupported_parameter")
-
-
-_NOT_AN_OBJECT = "The body must be a JSON object."

@@ -1,4 +1,4 @@
-"""What wraps every route, the status page's too: the request id, and the guard of a server without keys."""
+"""Middleware around every route: the request id header, and the guard of a server without keys."""
 
 import ipaddress
 import secrets
@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.config.fields import show
 from serve_app.config.server import ServerConfig
+from serve_app.config.validation import show
 from serve_app.http.errors import ApiError
 from serve_app.http.monitor import IngressMonitor
 
@@ -16,7 +16,7 @@ REQUEST_ID = "slotwise.request_id"  # its key in the ASGI scope
 
 
 def new_request_id(prefix: str) -> str:
-    """Never the client's own: usage records are keyed by it."""
+    """A client's own x-request-id is never used, since usage records are keyed by this id."""
     return f"{prefix}-{secrets.token_hex(12)}"
 
 

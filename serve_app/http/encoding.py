@@ -1,11 +1,26 @@
 """Responses and server-sent events as bytes."""
 
 import json
-from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
-# ASCII only: some clients split events at Unicode's line separators too.
-_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+
+def set_fields(model: BaseModel) -> dict[str, Any]:
+    """What is sent of a response: an optional field is left out unless it was given a value."""
+    given = model.model_fields_set
+    return {name: value for name, value in model if name in given}
+
+
+def _as_object(value: Any) -> dict[str, Any]:
+    return set_fields(value) if isinstance(value, BaseModel) else asdict(value)
+
+
+_to_json = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=_as_object
+).encode
 _SLICE_ITEMS = 64
 
 
@@ -13,17 +28,20 @@ def encode_json(payload: Any) -> bytes:
     return _to_json(payload).encode()
 
 
-def encode_events(events: Iterable[Any]) -> bytes:
-    return "".join([f"data: {_to_json(event)}\n\n" for event in events]).encode()
+def encode_event(event: Any) -> bytes:
+    # ASCII only: some clients split events at Unicode's line separators too.
+    return b"data: %b\n\n" % to_json(event, ensure_ascii=True)
 
 
 def encode_large(payload: Any) -> bytes:
-    """As `encode_json`, but in pieces: the encoder holds the GIL, and so the event loop, through a call."""
+    """As `encode_json`, in many short calls: each holds the GIL, and a long one would stall every stream."""
     return _in_pieces(payload, depth=5).encode()
 
 
 def _in_pieces(value: Any, depth: int) -> str:
     """`depth` reaches from a response down to one choice's lists of log probabilities."""
+    if isinstance(value, BaseModel):
+        value = set_fields(value)
     if depth and isinstance(value, dict):
         return "{" + ",".join(f"{_to_json(k)}:{_in_pieces(v, depth - 1)}" for k, v in value.items()) + "}"
     if not (depth and isinstance(value, list)):

@@ -3,18 +3,44 @@
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict
 from starlette.responses import JSONResponse
 
-from model_runtime.request import InvalidRequest, Overloaded
+from model_runtime.errors import InvalidRequest, Overloaded
+from serve_app.generation.errors import ModelNotFound
 from serve_app.observability.metrics import Rejection
 from serve_app.replica.service import Unavailable
 from serve_app.tenants.access import RequestDenied
 
+STATUSES = {
+    400: "The request is wrong; `param` names the field.",
+    401: "The key is missing, wrong or expired.",
+    403: "The key or the page's origin may not do this.",
+    404: "There is no such model, or the caller may not use it.",
+    413: "The body is over 8 MiB.",
+    429: "The tenant is over a quota; see Retry-After.",
+    503: "The model is loading or overloaded; see Retry-After.",
+}
 _TYPES = {403: "permission_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class ErrorResponse(BaseModel):
+    """Further fields may tell more, such as the report of a generation that failed."""
+
+    model_config = ConfigDict(extra="allow")
+
+    error: Error
+
+
 class ApiError(Exception):
-    """`rejection` is what the metrics count it as; None if the request did run, and is counted there."""
+    """An error response. The metrics count it under `rejection`, which is None if the request did run."""
 
     def __init__(
         self,
@@ -34,22 +60,22 @@ class ApiError(Exception):
         if status in (429, 503):
             self.headers.setdefault("retry-after", "1")
         kind = kind or _TYPES.get(status, "invalid_request_error")
-        self.payload = {
-            "error": {"message": message, "type": kind, "param": param, "code": code},
-            **(extra or {}),
-        }
+        error = Error(message=message, type=kind, param=param, code=code)
+        self.payload = ErrorResponse(error=error, **(extra or {})).model_dump()
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.payload, self.status, self.headers)
 
 
-def foreseen(error: Exception) -> ApiError | None:
-    """What the sender is told of `error`, or None if it is a fault of ours."""
+def as_api_error(error: Exception) -> ApiError | None:
+    """The response for an expected type of error. None for any other, which is a bug."""
     match error:
         case ApiError():
             return error
         case InvalidRequest():
             return ApiError(400, error.message, param=error.param, code=error.code)
+        case ModelNotFound():
+            return ApiError(404, str(error), param="model", code="model_not_found")
         case RequestDenied():
             return ApiError(
                 error.status,

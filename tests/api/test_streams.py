@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_runtime.request import Delta, Finish, InvalidRequest, Overloaded
-from serve_app.generation import generation
 from serve_app.generation.chat.reply import ReplyParser, ReplyShape
 from serve_app.generation.chat.tools import BARE, LISTED, TAGGED
-from serve_app.http import exchange
+from serve_app.generation.deltas import merged
 from serve_app.replica.service import Unavailable
 from tests.api.support import (
     CHAT,
@@ -133,7 +132,7 @@ def test_a_hang_up_cancels_the_request(server, scripted, stream, prompt):
 
 
 def test_a_waiting_stream_is_kept_alive_with_comments(client, scripted, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr("serve_app.http.response.KEEP_ALIVE_S", 0.02)
     scripted.finish = None
     with client.stream(
         "POST", "/completion", json={"model": "scripted", "prompt": "x", "stream": True}
@@ -205,7 +204,7 @@ def test_one_prompts_failure_loses_no_text_of_another():
     async def read():
         texts = []
         with pytest.raises(Unavailable):
-            async for batch in generation._merged([stream("a"), stream("b")], 1):
+            async for batch in merged([stream("a"), stream("b")], 1):
                 texts += [delta.text for delta in batch]
         return texts
 

@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from serve_app.dialects.openai.conversation import ToolFields
 from serve_app.generation.chat.grammar import reply_grammar
 from serve_app.generation.chat.reply import ReplyShape
-from serve_app.generation.chat.tools import BARE, LISTED, TAGGED, native_format, read_tools, with_short_ids
-from serve_app.http.body import Fields
+from serve_app.generation.chat.tools import BARE, LISTED, TAGGED, native_format, with_short_ids
 from tests.api.support import (
     CLOCK,
     MARKER_IDS,
@@ -119,7 +119,7 @@ def vocabulary(request, tiny_folder, thinking_folder):
 
 def accepts(vocabulary, shape, text, schema=None, **fields):
     tokenizer, marker_ids = vocabulary
-    use = read_tools(Fields({"tools": [WEATHER, CLOCK], **fields}))
+    use = ToolFields(tools=[WEATHER, CLOCK], **fields).tool_use()
     matcher = LLMatcher(tokenizer, reply_grammar(shape, use, schema, marker_ids), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     for piece in re.split("(</?think>|</?tool_call>)", text):

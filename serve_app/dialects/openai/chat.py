@@ -1,112 +1,162 @@
 """POST /v1/chat/completions"""
 
 import secrets
+from collections.abc import Iterator
+from typing import Annotated, Literal, NotRequired
 
-from model_runtime.request import Delta, Finish
-from serve_app.dialects.logprobs import chat_logprobs
-from serve_app.dialects.openai.writer import OpenAIWriter, read_streaming
-from serve_app.generation.chat.conversation import read_conversation
-from serve_app.generation.chat.grammar import shape_reply
-from serve_app.generation.chat.reply import Piece, ReplyParser, ReplyShape
-from serve_app.generation.draft import Draft, Plan
-from serve_app.generation.generation import Json, Writer, finish_reason, generate
-from serve_app.http.exchange import Exchange
+from typing_extensions import TypedDict
+
+from model_runtime.models.kind import ModelKind
+from serve_app.dialects.fields import TEXT_ONLY, Unchecked, Unsupported, refused
+from serve_app.dialects.generating import answer
+from serve_app.dialects.logprobs import ChatLogprobs, chat_logprobs
+from serve_app.dialects.openai.conversation import ConversationFields
+from serve_app.dialects.openai.writer import OpenAIBody, OpenAIChunk, OpenAIResponse, OpenAIWriter
+from serve_app.dialects.report import FinishReason, finish_reason
+from serve_app.generation.events import Content, Reasoning, Text, ToolCall, Update
+from serve_app.generation.planning import Plan
+from serve_app.generation.request import Chat
+from serve_app.generation.service import Generation
+from serve_app.http.context import RequestContext
+from serve_app.http.routing import Routes
+
+routes = Routes()
 
 
-async def chat_completions(exchange: Exchange) -> None:
-    await generate(exchange, exchange.body.take("model", str), _read)
+class ChatRequest(ConversationFields, OpenAIBody):
+    audio: Annotated[Unsupported, refused(TEXT_ONLY)] = None
+    modalities: Annotated[Unsupported, refused(TEXT_ONLY, unless=["text"])] = None
+    web_search_options: Annotated[Unsupported, refused("this server reaches nothing outside")] = None
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+
+    def to_input(self) -> Chat:
+        return self.to_chat(separate_reasoning=self.reasoning_format != "none")
+
+    def unused_parts(self, plan: Plan) -> tuple[Iterator[str], list[str]]:
+        assert plan.conversation
+        variables = (f"chat_template_kwargs.{name}" for name in plan.conversation.unused_variables)
+        return variables, [] if plan.conversation.uses_reasoning_effort else ["reasoning_effort"]
 
 
-def _read(draft: Draft) -> Writer:
-    body = draft.body
-    body.refuse("audio", "this server handles text only")
-    body.refuse("web_search_options", "this server reaches nothing outside")
-    if body.unread.get("modalities") == ["text"]:
-        body.take("modalities", list)
-    body.refuse("modalities", "this server handles text only")
-    stream, include_usage = read_streaming(body)
-    conversation = read_conversation(body, draft.text.template, draft.settings.grammar)
-    prompt, thinking = conversation.to_prompt(draft)
-    shape = shape_reply(draft, conversation, thinking)
-    if body.choose("reasoning_format", "auto", "deepseek", "none") == "none" and shape.calls is None:
-        shape = ReplyShape()
-    markers = conversation.template.marker_ids.values() if thinking != "never" or shape.calls else ()
-    plan = draft.plan([prompt], visible_tokens=frozenset(markers))
-    return _ChatWriter(draft, plan, stream, include_usage, shape)
+class FunctionCall(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ChatToolCall(TypedDict):
+    """In a stream, a call's first piece has its `id`, `type` and name, and every piece has its `index`."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionCall
+
+
+class ReplyMessage(TypedDict, total=False):
+    role: Literal["assistant"]
+    content: str | None
+    refusal: None
+    reasoning_content: str
+    tool_calls: list[ChatToolCall]
+
+
+class ChatChoice(TypedDict):
+    index: int
+    message: ReplyMessage
+    logprobs: Unchecked[ChatLogprobs | None]
+    finish_reason: FinishReason
+
+
+class ChatResponse(OpenAIResponse):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
+
+
+class ChatChunkChoice(TypedDict):
+    index: int
+    delta: ReplyMessage
+    logprobs: ChatLogprobs | None
+    finish_reason: FinishReason | None
+
+
+class ChatChunk(OpenAIChunk):
+    object: Literal["chat.completion.chunk"]
+    choices: list[ChatChunkChoice]
+
+
+@routes.post(
+    "/v1/chat/completions", ChatRequest, ChatResponse,
+    events=ChatChunk, model=ModelKind.GENERATING, metered=True, id_prefix="chatcmpl",
+)  # fmt: skip
+async def chat_completions(context: RequestContext, body: ChatRequest) -> None:
+    """Answer a conversation, with tools, reasoning and structured output."""
+    await answer(context, body, _ChatWriter, stream=body.stream)
 
 
 class _ChatWriter(OpenAIWriter):
-    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(
-        self, draft: Draft, plan: Plan, stream: bool, include_usage: bool, shape: ReplyShape
-    ) -> None:
-        super().__init__(draft, plan, stream, include_usage)
-        self._parsers = [ReplyParser(shape) for _ in range(self.num_choices)]
-        self._calls_sent = [0] * self.num_choices
-        self._unopened = set(range(self.num_choices))
+    def __init__(self, body: ChatRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._without_role = set(range(self.plan.num_choices))
 
-    def streamed_choices(self, delta: Delta) -> list[Json]:
-        index = delta.choice
-        changes = [self._change(index, piece) for piece in self._pieces(delta)]
-        if index in self._unopened:
-            # Apart from the first text and its log probabilities, which OpenAI's client would count twice.
-            self._unopened.remove(index)
-            changes = [{"role": "assistant", "content": None}, *(changes or [{}] * bool(delta.logprobs))]
-        elif delta.logprobs and not changes:
-            changes = [{}]
-        choices: list[Json] = [
-            {"index": index, "delta": c, "logprobs": None, "finish_reason": None} for c in changes
+    def streamed_choices(self, update: Update) -> list[ChatChunkChoice]:
+        index, end = update.choice, update.end
+        deltas = list(map(_delta, update.content))
+        if update.logprobs and not deltas:
+            deltas = [{}]
+        if index in self._without_role:
+            # The role has its own chunk, or OpenAI's client would count the first log probabilities twice.
+            self._without_role.remove(index)
+            deltas.insert(0, {"role": "assistant", "content": None})
+        choices: list[ChatChunkChoice] = [
+            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None} for delta in deltas
         ]
-        if delta.logprobs:
-            choices[-1]["logprobs"] = chat_logprobs(self.codec.vocabulary.token_bytes, delta.logprobs)
-        if delta.finish:
-            last = (
-                {} if self._calls_sent[index] else {"content": ""}
-            )  # so that an empty answer is "", not null
-            reason = self._finish_reason(index, delta.finish)
-            choices.append({"index": index, "delta": last, "logprobs": None, "finish_reason": reason})
+        if update.logprobs:
+            choices[-1]["logprobs"] = chat_logprobs(self.token_bytes, update.logprobs)
+        if end:
+            last: ReplyMessage = {} if end.num_tool_calls else {"content": ""}  # an empty answer is not null
+            choices.append(
+                {"index": index, "delta": last, "logprobs": None, "finish_reason": finish_reason(end)}
+            )
         return choices
 
-    def whole_choice(self, delta: Delta) -> Json:
-        message: Json = {"role": "assistant", "content": None, "refusal": None}
-        for kind, text in self._pieces(delta):
-            if kind == "call":
-                message.setdefault("tool_calls", []).append(_new_call(text))
-            elif kind == "arguments":
-                message["tool_calls"][-1]["function"]["arguments"] += text
+    def whole(self, choices: list[Update]) -> ChatResponse:
+        written = [self._whole_choice(update) for update in choices]
+        return ChatResponse(object="chat.completion", choices=written, **self.response_fields())
+
+    def _whole_choice(self, update: Update) -> ChatChoice:
+        assert update.end
+        content = None if update.end.num_tool_calls else ""
+        message: ReplyMessage = {"role": "assistant", "content": content, "refusal": None}
+        for event in update.content:
+            if isinstance(event, Text):
+                message["content"] = (message["content"] or "") + event.text
+            elif isinstance(event, Reasoning):
+                message["reasoning_content"] = message.get("reasoning_content", "") + event.text
+            elif isinstance(event, ToolCall):
+                message.setdefault("tool_calls", []).append(_new_call(event.name))
             else:
-                message[kind] = (message.get(kind) or "") + text
-        if "tool_calls" not in message:
-            message["content"] = message["content"] or ""
-        scored = self.settings.top_logprobs is not None
+                message["tool_calls"][event.index]["function"]["arguments"] += event.text
         return {
-            "index": delta.choice,
+            "index": update.choice,
             "message": message,
-            "logprobs": chat_logprobs(self.codec.vocabulary.token_bytes, delta.logprobs) if scored else None,
-            "finish_reason": self._finish_reason(delta.choice, delta.finish),
+            "logprobs": chat_logprobs(self.token_bytes, update.logprobs) if self.has_logprobs else None,
+            "finish_reason": finish_reason(update.end),
         }
 
-    def _pieces(self, delta: Delta) -> list[Piece]:
-        return self._parsers[delta.choice].feed(delta.text, ended=delta.finish is not None)
 
-    def _change(self, index: int, piece: Piece) -> Json:
-        kind, text = piece
-        if kind == "call":
-            self._calls_sent[index] += 1
-            call = _new_call(text)
-        elif kind == "arguments":
-            call = {"function": {"arguments": text}}
-        else:
-            return {kind: text}
-        return {"tool_calls": [{"index": self._calls_sent[index] - 1, **call}]}
-
-    def _finish_reason(self, index: int, finish: Finish | None) -> str | None:
-        reason = finish_reason(finish)
-        return "tool_calls" if reason == "stop" and self._parsers[index].ends_with_call else reason
+def _delta(event: Content) -> ReplyMessage:
+    if isinstance(event, Text):
+        return {"content": event.text}
+    if isinstance(event, Reasoning):
+        return {"reasoning_content": event.text}
+    if isinstance(event, ToolCall):
+        return {"tool_calls": [{"index": event.index, **_new_call(event.name)}]}
+    return {"tool_calls": [{"index": event.index, "function": {"arguments": event.text}}]}
 
 
-def _new_call(name: str) -> Json:
+def _new_call(name: str) -> ChatToolCall:
     return {
         "id": f"call_{secrets.token_hex(12)}",
         "type": "function",

@@ -1,75 +1,115 @@
 """POST /v1/completions"""
 
-from model_runtime.request import Delta, InvalidRequest
-from serve_app.dialects.logprobs import CompletionLogprobs
-from serve_app.dialects.openai.writer import OpenAIWriter, read_streaming
-from serve_app.generation.draft import Draft, Plan
-from serve_app.generation.generation import Json, Writer, finish_reason, generate
-from serve_app.generation.prompts import read_prompts
-from serve_app.http.exchange import Exchange
+from typing import Annotated, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from model_runtime.errors import InvalidRequest
+from model_runtime.models.kind import ModelKind
+from serve_app.config.validation import Integer
+from serve_app.dialects.fields import Prompts, Unchecked, Unsupported, refused
+from serve_app.dialects.generating import answer
+from serve_app.dialects.logprobs import CompletionLogprobs, CompletionLogprobsBuilder
+from serve_app.dialects.openai.writer import OpenAIBody, OpenAIChunk, OpenAIResponse, OpenAIWriter
+from serve_app.dialects.report import FinishReason, finish_reason
+from serve_app.generation.events import Update
+from serve_app.generation.planning import Plan
+from serve_app.generation.request import PlainPrompts
+from serve_app.generation.service import Generation
+from serve_app.http.context import RequestContext
+from serve_app.http.routing import Routes
 
 MAX_ECHOED_SCORES = 2**21  # repeating them for each choice costs the sender no tokens, and us memory
 
-
-async def completions(exchange: Exchange) -> None:
-    await generate(exchange, exchange.body.take("model", str), _read)
+routes = Routes()
 
 
-def _read(draft: Draft) -> Writer:
-    body = draft.body
-    body.refuse("suffix", "text is only continued, not filled in")
-    if body.take("best_of", int, 1) not in (1, draft.settings.n):
-        raise InvalidRequest("`best_of` is not supported: ask for `n` choices with `logprobs`.", "best_of")
-    stream, include_usage = read_streaming(body)
-    echo = body.take("echo", bool, False)
-    prompts = read_prompts(draft, "prompt")
-    alternatives = draft.settings.top_logprobs if echo else None
-    if alternatives is not None:
-        num_scores = sum(len(prompt.tokens) for prompt in prompts) * draft.settings.n * (alternatives + 1)
-        if num_scores > MAX_ECHOED_SCORES:
-            message = (
-                f"`echo` would report {num_scores} log probabilities, over the limit of {MAX_ECHOED_SCORES}."
+class CompletionRequest(OpenAIBody):
+    suffix: Annotated[Unsupported, refused("text is only continued, not filled in")] = None
+    best_of: Integer = Field(1, description="Must be 1, or the same as `n`.")
+    echo: bool = Field(False, description="Put the prompt, and its log probabilities, before each choice.")
+    prompt: Prompts
+
+    def to_input(self) -> PlainPrompts:
+        return PlainPrompts(self.prompt, "prompt", echo=self.echo, score=self.echo)
+
+    def check(self, plan: Plan) -> None:
+        n, alternatives = plan.settings.n, plan.settings.top_logprobs
+        if self.best_of not in (1, n):
+            raise InvalidRequest(
+                "`best_of` is not supported: ask for `n` choices with `logprobs`.", "best_of"
             )
-            raise InvalidRequest(message, "echo")
-    plan = draft.plan(prompts, prompt_logprobs=alternatives is not None)
-    return _CompletionWriter(draft, plan, stream, include_usage, echo)
+        if self.echo and alternatives is not None:
+            count = sum(len(prompt.tokens) for prompt in plan.prompts) * n * (alternatives + 1)
+            if count > MAX_ECHOED_SCORES:
+                message = (
+                    f"`echo` would report {count} log probabilities, over the limit of {MAX_ECHOED_SCORES}."
+                )
+                raise InvalidRequest(message, "echo")
+
+
+class CompletionChoice(TypedDict):
+    index: int
+    text: str
+    logprobs: Unchecked[CompletionLogprobs | None]
+    finish_reason: FinishReason | None
+
+
+class CompletionResponse(OpenAIResponse):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+class CompletionChunk(OpenAIChunk):
+    object: Literal["text_completion"]
+    choices: list[CompletionChoice]
+
+
+@routes.post(
+    "/v1/completions", CompletionRequest, CompletionResponse,
+    events=CompletionChunk, model=ModelKind.GENERATING, metered=True, id_prefix="cmpl",
+)  # fmt: skip
+async def completions(context: RequestContext, body: CompletionRequest) -> None:
+    """Continue a plain prompt, or a batch of them."""
+    await answer(context, body, _CompletionWriter, stream=body.stream)
 
 
 class _CompletionWriter(OpenAIWriter):
-    whole_object = chunk_object = "text_completion"
+    chunk_object = "text_completion"
 
-    def __init__(self, draft: Draft, plan: Plan, stream: bool, include_usage: bool, echo: bool) -> None:
-        super().__init__(draft, plan, stream, include_usage)
-        self._echoes = [
-            self.codec.decode(p.tokens) if p.text is None else p.text for p in plan.prompts if echo
-        ]
-        self._unechoed = set(range(self.num_choices if echo else 0))
-        num_scored = 0 if self.settings.top_logprobs is None else self.num_choices
-        self._logprobs = [CompletionLogprobs(self.codec.vocabulary.token_bytes) for _ in range(num_scored)]
+    def __init__(self, body: CompletionRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        choices = range(self.plan.num_choices)
+        self._unechoed = set(choices if body.echo else ())
+        self._logprobs = [CompletionLogprobsBuilder(self.token_bytes) for _ in choices if self.has_logprobs]
 
-    def streamed_choices(self, delta: Delta) -> list[Json]:
-        has_news = delta.text or delta.finish or delta.logprobs or delta.choice in self._unechoed
-        return [self.whole_choice(delta)] if has_news else []
+    def streamed_choices(self, update: Update) -> list[CompletionChoice]:
+        has_news = update.text or update.end or update.logprobs or update.choice in self._unechoed
+        return [self._choice(update)] if has_news else []
 
-    def whole_choice(self, delta: Delta) -> Json:
-        text, logprobs = delta.text, None
-        if delta.choice in self._unechoed:
-            self._unechoed.remove(delta.choice)
-            text = self._echo(delta) + text
+    def whole(self, choices: list[Update]) -> CompletionResponse:
+        written = [self._choice(update) for update in choices]
+        return CompletionResponse(object="text_completion", choices=written, **self.response_fields())
+
+    def _choice(self, update: Update) -> CompletionChoice:
+        text, logprobs = update.text, None
+        if update.choice in self._unechoed:
+            self._unechoed.remove(update.choice)
+            text = self._echo(update) + text
         if self._logprobs:
-            self._logprobs[delta.choice].add(delta.logprobs)
-            logprobs = self._logprobs[delta.choice].take()
-        reason = finish_reason(delta.finish)
-        return {"index": delta.choice, "text": text, "logprobs": logprobs, "finish_reason": reason}
+            self._logprobs[update.choice].add(update.logprobs)
+            logprobs = self._logprobs[update.choice].take()
+        reason = finish_reason(update.end) if update.end else None
+        return {"index": update.choice, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
-    def _echo(self, delta: Delta) -> str:
-        prompt = delta.choice // self.settings.n
-        text, first = self._echoes[prompt], self.plan.prompts[prompt].tokens[0]
+    def _echo(self, update: Update) -> str:
+        prompt, codec = self.plan.prompt_of(update.choice), self.generation.codec
         if self._logprobs:
-            logprobs = self._logprobs[delta.choice]
+            logprobs, first = self._logprobs[update.choice], prompt.tokens[0]
             logprobs.add_unscored(first)
-            if first in self.codec.vocabulary.special_ids and not text.startswith(self.codec.decode([first])):
+            if first in codec.vocabulary.special_ids and not prompt.text.startswith(codec.decode([first])):
                 logprobs.offset = 0  # the tokenizer added it, so it takes no room in the text
-            logprobs.add(delta.prompt_logprobs)
-            logprobs.offset = len(text)
-        return text
+            logprobs.add(update.prompt_logprobs)
+            logprobs.offset = len(prompt.text)
+        return prompt.text

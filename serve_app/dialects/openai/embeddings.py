@@ -2,55 +2,40 @@
 
 import base64
 import struct
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
-from model_runtime.request import InvalidRequest
-from serve_app.config.fields import mistyped
-from serve_app.generation.draft import unused_fields
-from serve_app.http.encoding import encode_large
-from serve_app.http.exchange import Exchange
-from serve_app.replica.service import EmbeddingRequest, Embeddings, EmbeddingService
+from pydantic import BaseModel, Field, PlainValidator
+from typing_extensions import TypedDict
+
+from model_runtime.models.kind import ModelKind
+from serve_app.config.fields import TokenId
+from serve_app.config.validation import WHOLE_FLOATS, FieldError, must_be, wrong_value
+from serve_app.dialects.fields import Unchecked, bounded_names
+from serve_app.http.body import ModelField, RequestBody
+from serve_app.http.context import RequestContext
+from serve_app.http.routing import Routes
+from serve_app.replica import service
 
 MAX_INPUTS = 2048
 MAX_INPUT_LENGTH = 256 * 1024  # characters or ids; a replica tokenizes each input in one piece
 
-
-async def embeddings(exchange: Exchange) -> None:
-    body, caller = exchange.body, exchange.caller
-    target = await exchange.find_model(body.take("model", str), embedding=True)
-    await exchange.admit()
-    as_base64 = body.choose("encoding_format", "float", "base64") == "base64"
-    dimensions = body.take("dimensions", int)
-    if dimensions is not None and not 1 <= dimensions < 2**31:
-        raise mistyped("dimensions", "at least 1, and at most the model's", dimensions)
-    inputs = await exchange.off_loop(lambda: _read_inputs(body.require("input", object)))
-    ignored = unused_fields(body, exchange.server.config.strict_fields)
-
-    service: EmbeddingService = target.model.service
-    result = await service.embed(
-        EmbeddingRequest(
-            request_id=exchange.id,
-            inputs=inputs,
-            share=caller.share,
-            key_name=caller.key_name,
-            dimensions=dimensions,
-        )
-    )
-    await exchange.respond(await exchange.off_loop(lambda: _write(result, target.name, as_base64, ignored)))
+routes = Routes()
 
 
 def _read_inputs(given: Any) -> list[Any]:
     is_single = isinstance(given, str) or _is_token_list(given)
     inputs = [given] if is_single else given
     if not isinstance(inputs, list):
-        raise mistyped("input", "text, token ids, or a list of either", given)
+        raise wrong_value("text, token ids, or a list of either", given)
     if not 1 <= len(inputs) <= MAX_INPUTS:
-        raise InvalidRequest(f"`input` must hold from 1 to {MAX_INPUTS} inputs.", "input")
+        raise FieldError(f"must hold from 1 to {MAX_INPUTS} inputs")
     if not (all(isinstance(item, str) and item for item in inputs) or all(map(_is_token_list, inputs))):
-        raise InvalidRequest("`input` must be all text or all lists of token ids, and none empty.", "input")
+        raise FieldError("must be all text or all lists of token ids, and none empty")
     if max(map(len, inputs)) > MAX_INPUT_LENGTH:
-        message = f"An input is over {MAX_INPUT_LENGTH} characters or ids long."
-        raise InvalidRequest(message, "input", "context_length_exceeded")
+        raise FieldError(
+            f"holds an input of over {MAX_INPUT_LENGTH} characters or ids", "context_length_exceeded"
+        )
     return inputs
 
 
@@ -58,14 +43,61 @@ def _is_token_list(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(type(t) is int and 0 <= t < 2**31 for t in value)
 
 
-def _write(result: Embeddings, model: str, as_base64: bool, ignored: list[str]) -> bytes:
-    def values(vector: bytes) -> Any:
-        return (
-            base64.b64encode(vector).decode() if as_base64 else struct.unpack(f"<{len(vector) // 4}f", vector)
-        )
+_Tokens = Annotated[list[TokenId], Field(min_length=1)]
+_Batch = Annotated[list[str] | list[_Tokens], Field(min_length=1, max_length=MAX_INPUTS)]
+_Dimensions = Annotated[
+    int, Field(ge=1, lt=2**31), WHOLE_FLOATS, must_be("at least 1, and at most the model's")
+]
 
-    data = [{"object": "embedding", "index": i, "embedding": values(v)} for i, v in enumerate(result.vectors)]
-    usage = {"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens}
-    return encode_large(
-        {"object": "list", "model": model, "data": data, "usage": usage, "slotwise": {"ignored": ignored}}
+
+class EmbeddingRequest(ModelField, RequestBody):
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: _Dimensions | None = None
+    input: Annotated[list[Any], PlainValidator(_read_inputs, str | _Tokens | _Batch)]
+
+
+class Embedding(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: Unchecked[Sequence[float] | str]
+
+
+class EmbeddingResponse(BaseModel):
+    object: Literal["list"]
+    model: str
+    data: list[Embedding]
+    usage: dict[Literal["prompt_tokens", "total_tokens"], int]
+    slotwise: dict[Literal["ignored"], list[str]]
+
+
+@routes.post("/v1/embeddings", EmbeddingRequest, EmbeddingResponse, model=ModelKind.EMBEDDING, metered=True)
+async def embeddings(context: RequestContext, body: EmbeddingRequest) -> None:
+    """Embed one text or list of token ids, or a batch of them."""
+    embedder: service.EmbeddingService = context.target.model.service
+    result = await embedder.embed(
+        service.EmbeddingRequest(
+            request_id=context.id,
+            inputs=body.input,
+            share=context.caller.share,
+            key_name=context.caller.key_name,
+            dimensions=body.dimensions,
+        )
+    )
+    await context.send_large(lambda: _response(body, context.target.name, result))
+
+
+def _response(body: EmbeddingRequest, model: str, result: service.Embeddings) -> EmbeddingResponse:
+    def values(vector: bytes) -> Sequence[float] | str:
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector).decode()
+        return struct.unpack(f"<{len(vector) // 4}f", vector)
+
+    return EmbeddingResponse(
+        object="list",
+        model=model,
+        data=[
+            {"object": "embedding", "index": i, "embedding": values(v)} for i, v in enumerate(result.vectors)
+        ],
+        usage={"prompt_tokens": result.prompt_tokens, "total_tokens": result.prompt_tokens},
+        slotwise={"ignored": bounded_names(body.unknown_fields())},
     )

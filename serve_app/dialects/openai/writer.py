@@ -1,53 +1,87 @@
-"""What OpenAI's two generating routes share: the envelope, and how a stream ends."""
+"""What OpenAI's two generating routes share: the fields around `choices`, and how a stream ends."""
 
+import time
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NotRequired
 
-from model_runtime.request import Delta
-from serve_app.generation.draft import Draft, Plan
-from serve_app.generation.generation import Json, Writer
-from serve_app.http.body import Fields
+from pydantic import BaseModel, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
+
+from serve_app.config.validation import TrackedObject
+from serve_app.dialects.generating import GenerationBody, Writer
+from serve_app.dialects.report import Report, Reported, Timings, TokenUsage, token_usage
+from serve_app.generation.events import Update
+from serve_app.generation.planning import Plan
+from serve_app.generation.service import Generation
+from serve_app.http.body import ModelField
 
 
-def read_streaming(body: Fields) -> tuple[bool, bool]:
-    """Whether to stream, and whether the stream ends with its usage."""
-    stream = body.take("stream", bool, False)
-    if not stream or "stream_options" not in body.unread:
-        return stream, False
-    options = body.inner("stream_options")
-    include_usage = options.take("include_usage", bool, False)
-    body.ignored += map(options.param, options.unread)
-    return True, include_usage
+class StreamOptions(TrackedObject):
+    include_usage: bool = False
+
+
+class OpenAIBody(ModelField, GenerationBody):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    @field_validator("stream_options", mode="wrap")
+    @classmethod
+    def _only_if_streaming(cls, value: Any, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+        return check(value) if info.data.get("stream") else None
+
+    def unused_parts(self, plan: Plan) -> tuple[Iterable[str], list[str]]:
+        """What had no effect among a subclass's own fields: the paths within them, and whole fields."""
+        return (), []
+
+    def ignored_fields(self, plan: Plan) -> Iterator[str]:
+        paths, fields = self.unused_parts(plan)
+        if not self.stream_options:
+            return chain(paths, self.unknown_fields("stream_options", *fields))
+        options = (f"stream_options.{name}" for name in self.stream_options.unknown_fields())
+        return chain(options, paths, self.unknown_fields(*fields))
+
+
+class OpenAIResponse(BaseModel):
+    id: str
+    created: int
+    model: str
+    usage: TokenUsage
+    timings: Timings
+    slotwise: Report
+
+
+class OpenAIChunk(Reported):
+    id: str
+    created: int
+    model: str
+    usage: NotRequired[TokenUsage | None]
 
 
 class OpenAIWriter(Writer):
     end_of_stream = b"data: [DONE]\n\n"
-    whole_object: str
     chunk_object: str
 
-    def __init__(self, draft: Draft, plan: Plan, stream: bool, include_usage: bool) -> None:
-        super().__init__(draft, plan, stream)
-        self._include_usage = include_usage
-        kind = self.chunk_object if stream else self.whole_object
-        self._envelope: Json = {"id": self.id, "object": kind, "created": self.created, "model": plan.model}
-        if include_usage:
-            self._envelope["usage"] = None
+    def __init__(self, body: OpenAIBody, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._identity = {"id": self.id, "created": int(time.time()), "model": self.model}
+        self._chunk: dict[str, Any] = self._identity | {"object": self.chunk_object}
+        if self._include_usage:
+            self._chunk["usage"] = None
 
     @abstractmethod
-    def streamed_choices(self, delta: Delta) -> list[Json]:
-        """Each becomes a chunk."""
+    def streamed_choices(self, update: Update) -> Sequence[Any]:
+        """Each becomes a chunk of its own."""
 
-    @abstractmethod
-    def whole_choice(self, delta: Delta) -> Json: ...
-
-    def events(self, delta: Delta) -> list[Json]:
-        chunks = [self._envelope | {"choices": [choice]} for choice in self.streamed_choices(delta)]
-        if self.finished:
-            chunks[-1] |= self.report()
+    def events(self, update: Update) -> list[dict[str, Any]]:
+        chunks = [{**self._chunk, "choices": [choice]} for choice in self.streamed_choices(update)]
+        if update.usage:
+            chunks[-1].update(self.report())
             if self._include_usage:
-                chunks.append(self._envelope | {"choices": [], "usage": self.usage()})
+                chunks.append({**self._chunk, "choices": [], "usage": token_usage(update.usage)})
         return chunks
 
-    def whole(self, choices: list[Delta]) -> Any:
-        written = [self.whole_choice(choice) for choice in choices]
-        return self._envelope | {"choices": written, "usage": self.usage()} | self.report()
+    def response_fields(self) -> dict[str, Any]:
+        """The fields of `OpenAIResponse`."""
+        return {**self._identity, "usage": token_usage(self.generation.usage()), **self.report()}

@@ -7,17 +7,17 @@ from itertools import takewhile
 from typing import Any
 
 from model_runtime.context import ANCHOR_TOKENS
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Grammar
-from serve_app.config.fields import show
-from serve_app.generation.chat.messages import Message, leading_system, read_messages
+from serve_app.config.validation import show
+from serve_app.generation.chat.messages import Message, leading_system
 from serve_app.generation.chat.reply import END_THINK, THINK, Thinking
 from serve_app.generation.chat.template import ChatTemplate, Rendering
-from serve_app.generation.chat.tools import TAGGED, CallFormat, ToolUse, read_tools
-from serve_app.generation.draft import Draft, Prompt
-from serve_app.generation.tokenizing import collect
+from serve_app.generation.chat.tools import TAGGED, CallFormat, ToolUse
+from serve_app.generation.prompts import Prompt, PromptLimit
+from serve_app.generation.request import Chat
+from serve_app.generation.tokenizing import Codec, collect
 from serve_app.generation.truncation import truncate_chat
-from serve_app.http.body import Fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,8 @@ class Conversation:
     call_format: CallFormat
     rendering: Rendering
     may_think: bool  # false if the request's grammar has to hold from the first token
+    unused_variables: list[str]  # those of `Chat.template_variables` that the template does not read
+    uses_reasoning_effort: bool
 
     def render(self, messages: list[Message]) -> str:
         rendered = self.template.render(messages, self.rendering)
@@ -35,23 +37,23 @@ class Conversation:
             return f"{rendered}\n{END_THINK}\n\n"
         return rendered
 
-    def to_prompt(self, draft: Draft) -> tuple[Prompt, Thinking]:
-        n_ctx, messages = draft.n_ctx, self.messages
+    def to_prompt(self, codec: Codec, limit: PromptLimit) -> tuple[Prompt, Thinking]:
+        n_ctx, messages = limit.n_ctx, self.messages
         rendered = self.render(messages)
         tokens, truncated = collect(self.template.encode(rendered), n_ctx), 0
-        if (tokens is None or len(tokens) > n_ctx) and draft.settings.truncation == "auto":
+        if (tokens is None or len(tokens) > n_ctx) and limit.may_truncate:
             full_length = len(tokens) if tokens else sum(map(len, self.template.encode(rendered)))
             messages = truncate_chat(
                 messages,
                 n_ctx,
-                count=lambda message: draft.text.codec.count(_all_text(message)),
+                count=lambda message: codec.count(_all_text(message)),
                 measure=lambda kept: len(self._try_encode(kept, n_ctx)) or None,
             )
             rendered = self.render(messages)
             tokens = collect(self.template.encode(rendered), n_ctx)
             truncated = full_length - len(tokens or ())
         if tokens is None or len(tokens) > n_ctx:
-            raise draft.too_long("messages", len(tokens) if tokens else None)
+            raise limit.exceeded("messages", len(tokens) if tokens else None)
         if not tokens:
             raise InvalidRequest("The chat template makes an empty prompt of these messages.", "messages")
 
@@ -67,7 +69,7 @@ class Conversation:
             return []
 
     def _system_prompt_length(self, tokens: list[int], n_ctx: int) -> int:
-        """What the prompt shares with one that has other turns: tools and a template's preamble too."""
+        """The tokens before the first turn, found by comparing with a prompt that has other turns."""
         system = self.messages[: leading_system(self.messages)]
         other = self._try_encode([*system, {"role": "user", "content": ""}], n_ctx)
         return max(ANCHOR_TOKENS, sum(takewhile(bool, map(operator.eq, tokens, other))))
@@ -80,12 +82,13 @@ class Conversation:
         return "never" if self.rendering.continue_final or rendered.rstrip().endswith(END_THINK) else "may"
 
 
-def read_conversation(body: Fields, template: ChatTemplate, grammar: Grammar | None) -> Conversation:
-    messages, tools = read_messages(body), read_tools(body)
+def start_conversation(chat: Chat, template: ChatTemplate, grammar: Grammar | None) -> Conversation:
+    messages, tools = chat.messages, chat.tools
     last = messages[-1]
     can_continue = last["role"] == "assistant" and "tool_calls" not in last
-    generation_prompt = body.take("add_generation_prompt", bool)
-    continue_final = body.take("continue_final_message", bool, can_continue and not generation_prompt)
+    generation_prompt, continue_final = chat.add_generation_prompt, chat.continue_final_message
+    if continue_final is None:
+        continue_final = can_continue and not generation_prompt
     if continue_final and (generation_prompt or not can_continue):
         raise InvalidRequest(
             "`continue_final_message` needs a last message of the assistant's without tool calls, "
@@ -102,28 +105,39 @@ def read_conversation(body: Fields, template: ChatTemplate, grammar: Grammar | N
     rendering = Rendering(
         tools=[tool.definition for tool in tools.offered if native or tools.allowed],
         native_tools=native is not None,
-        variables=_template_variables(body, template),
+        variables=_template_variables(chat, template),
         continue_final=continue_final,
         generation_prompt=not continue_final and generation_prompt is not False,
     )
     may_think = grammar is None or grammar.kind == "json_schema"
-    return Conversation(template, messages, tools, native or TAGGED, rendering, may_think)
+    unused = [name for name in chat.template_variables if not template.reads(name)]
+    return Conversation(
+        template, messages, tools, native or TAGGED, rendering, may_think, unused, _reads_effort(template)
+    )
 
 
-def _template_variables(body: Fields, template: ChatTemplate) -> dict[str, Any]:
+def _reads_effort(template: ChatTemplate) -> bool:
+    return template.reads("reasoning_effort") or template.reads("enable_thinking")
+
+
+def _template_variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     variables: dict[str, Any] = {}
-    if template.reads("reasoning_effort") and (effort := body.take("reasoning_effort", str)):
-        variables["reasoning_effort"] = effort
-    elif template.reads("enable_thinking") and (effort := body.take("reasoning_effort", str)):
-        variables["enable_thinking"] = effort != "none"
+    effort = chat.reasoning_effort
+    if effort not in (None, "") and _reads_effort(template):
+        if not isinstance(effort, str):
+            raise InvalidRequest(
+                f"`reasoning_effort` must be a string, not {show(effort)}.", "reasoning_effort"
+            )
+        if template.reads("reasoning_effort"):
+            variables["reasoning_effort"] = effort
+        else:
+            variables["enable_thinking"] = effort != "none"
 
-    for name, value in body.take("chat_template_kwargs", dict, {}).items():
+    for name, value in chat.template_variables.items():
         if template.is_reserved(name):
             raise InvalidRequest(f"`chat_template_kwargs` may not set {show(name)}.", "chat_template_kwargs")
         if template.reads(name):
             variables[name] = value
-        else:
-            body.ignored.append(f"chat_template_kwargs.{name}")
     return variables
 
 

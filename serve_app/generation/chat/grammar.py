@@ -5,23 +5,26 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Grammar
 from serve_app.generation.chat.conversation import Conversation
 from serve_app.generation.chat.reply import END_THINK, THINK, ReplyShape, Thinking
 from serve_app.generation.chat.tools import CallFormat, Tool, ToolUse
-from serve_app.generation.draft import Draft
 
 _ANY = "(?s:.*)"
-# Few tools are written for constrained decoding. Unless one is strict, what cannot be enforced is let go.
+# Few tools are written for constrained decoding. Unless one is strict, what cannot be enforced is skipped.
 _LENIENT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
 
 
-def shape_reply(draft: Draft, conversation: Conversation, thinking: Thinking) -> ReplyShape:
-    """Hold the output to what the request allows, and tell the parser what to expect."""
-    use, own = conversation.tools, draft.settings.grammar
+def shape_reply(
+    conversation: Conversation, thinking: Thinking, own: Grammar | None, param: str
+) -> tuple[ReplyShape, Grammar | None]:
+    """What the reply parser should expect, and the grammar that ensures it, if one is needed.
+
+    `own` is the request's grammar, which the new one replaces, and `param` is its field.
+    """
+    use = conversation.tools
     if own and use.allowed and own.kind != "json_schema":
-        param = draft.spelling("grammar")
         raise InvalidRequest(
             f'`{param}` cannot be combined with `tools`, unless `tool_choice` is "none".', param
         )
@@ -29,8 +32,8 @@ def shape_reply(draft: Draft, conversation: Conversation, thinking: Thinking) ->
     shape = ReplyShape(thinking, calls, text_before_calls=not (own or (calls and calls.bare)))
     if calls or (own and thinking != "never"):
         lark = reply_grammar(shape, use, own.source if own else None, conversation.template.marker_ids)
-        draft.constrain(Grammar("lark", lark), "tools" if calls else draft.spelling("grammar"))
-    return shape
+        return shape, Grammar("lark", lark)
+    return shape, None
 
 
 def reply_grammar(shape: ReplyShape, use: ToolUse, schema: str | None, marker_ids: Mapping[str, int]) -> str:

@@ -16,7 +16,7 @@ Thinking = Literal["never", "may", "begun"]  # "begun": the prompt ends inside a
 PieceKind = Literal["reasoning_content", "content", "call", "arguments"]  # a call's text is its name
 Piece = tuple[PieceKind, str]
 
-# The grammar fixes this spelling.
+# The grammar allows no other spacing or order of keys.
 _CALL_HEAD = re.compile(rf'\{{"name": "({TOOL_NAME})", "(?:arguments|parameters)": ')
 _JSON_SIGN = re.compile(r'\\.?|["{}]', re.DOTALL)
 
@@ -31,7 +31,7 @@ class ReplyShape:
 
 
 class ReplyParser:
-    """Each state takes what it can from `_pending`, and returns whether the next state should go on."""
+    """A state machine. Each state is a method that consumes `_pending`, and is false once it needs more."""
 
     def __init__(self, shape: ReplyShape) -> None:
         self.ends_with_call = False  # and that call is complete
@@ -119,7 +119,7 @@ class ReplyParser:
         return None if marker.startswith(text) and not self._ended else False
 
     def _emit_until(self, marker: str, kind: PieceKind) -> bool:
-        """Emit up to `marker`. It and the space before it are dropped, and what may become them is held."""
+        """Emit the text before `marker`, less trailing space. Hold back what may be the marker's start."""
         text = self._pending
         start = text.find(marker)
         if start >= 0:

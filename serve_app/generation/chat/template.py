@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from serve_app.generation.chat.messages import Message, leading_system
 from serve_app.generation.chat.reply import END_THINK, THINK
 from serve_app.generation.chat.tools import LISTED, TAGGED, native_format, spell_out, with_short_ids
@@ -67,7 +67,7 @@ class ChatTemplate:
         }
 
     def for_tools(self, *, bare_calls: bool) -> "ChatTemplate":
-        """The model's `tool_use` template, if its calls can be read: it may fail unless it is given tools."""
+        """The template for a request with tools: the model's `tool_use` one, if we can parse its calls."""
         other = self._for_tools
         return other if other and other.call_format and (bare_calls or not other.call_format.bare) else self
 

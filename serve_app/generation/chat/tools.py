@@ -2,16 +2,11 @@
 
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from typing import Any
 
-from model_runtime.request import InvalidRequest
-from serve_app.config.fields import mistyped, schema_grammar, show
 from serve_app.generation.chat.messages import Message, leading_system
-from serve_app.http.body import Fields
 
-MAX_TOOLS = 128
 TOOL_NAME = r"[A-Za-z0-9_.:-]{1,128}"
 
 
@@ -33,7 +28,11 @@ class ToolUse:
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """`first` and `further` are Lark, over the rule `call` and the markers `{opener}` and `{closer}`."""
+    """How a family of models writes tool calls.
+
+    `first`, `further` and `last` are Lark for the first call, each later call and the ending.
+    They may use the rule `call` and the markers `{opener}` and `{closer}`.
+    """
 
     opener: str  # where text ends and calls begin
     first: str
@@ -63,63 +62,6 @@ def native_format(template: str) -> CallFormat | None:
     if LISTED.opener in template:
         return LISTED
     return BARE if "ipython" in template and '"parameters"' in template else None
-
-
-def read_tools(body: Fields) -> ToolUse:
-    body.refuse("functions", "use `tools`")
-    body.refuse("function_call", "use `tool_choice`")
-    given = body.take("tools", list, [])
-    if len(given) > MAX_TOOLS:
-        raise InvalidRequest(f"`tools` takes at most {MAX_TOOLS} tools.", "tools")
-    schema_grammar("tools", {"tools": given})  # for its limits on size and values
-    tools: dict[str, Tool] = {}
-    for index, item in enumerate(given):
-        tool = _read_tool(item, f"tools[{index}]")
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise InvalidRequest(f"Two tools are named {show(tool.name)}.", f"tools[{index}].function.name")
-
-    offered = tuple(tools.values())
-    parallel = body.take("parallel_tool_calls", bool, True)
-    choice = body.take("tool_choice", object, "auto")
-    if choice == "none":
-        return ToolUse(offered)
-    if choice in ("auto", "required"):
-        use = ToolUse(offered, offered, choice == "required", parallel)
-    elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        subset = Fields(choice, "tool_choice").inner("allowed_tools")
-        allowed = {
-            tool.name: tool for tool in (_named(item, tools) for item in subset.require("tools", list))
-        }
-        required = subset.choose("mode", "auto", "required") == "required"
-        use = ToolUse(offered, tuple(allowed.values()), required, parallel)
-    elif isinstance(choice, dict):
-        use = ToolUse(offered, (_named(choice, tools),), required=True, parallel=False)
-    else:
-        raise mistyped("tool_choice", "none, auto, required or an object that names a function", choice)
-    if use.required and not use.allowed:
-        raise InvalidRequest("`tool_choice` requires a call, but there is no tool to call.", "tool_choice")
-    return use
-
-
-def _read_tool(item: Any, path: str) -> Tool:
-    fields = Fields(item, path)
-    fields.choose("type", "function")
-    function = fields.inner("function")
-    name = function.require("name", str)
-    if not re.fullmatch(TOOL_NAME, name):
-        raise mistyped(function.param("name"), "up to 128 letters, digits or the signs _ . : -", name)
-    function.take("description", str)
-    parameters = function.take("parameters", dict) or {"properties": {}, "additionalProperties": False}
-    if parameters.get("type", "object") != "object":
-        raise InvalidRequest("A tool's `parameters` must describe an object.", function.param("parameters"))
-    return Tool(name, parameters | {"type": "object"}, function.take("strict", bool, False), item)
-
-
-def _named(choice: Any, tools: dict[str, Tool]) -> Tool:
-    name = Fields(choice, "tool_choice").inner("function").require("name", str)
-    if name not in tools:
-        raise InvalidRequest(f"`tool_choice` names {show(name)}, which is not in `tools`.", "tool_choice")
-    return tools[name]
 
 
 def with_short_ids(messages: list[Message]) -> list[Message]:

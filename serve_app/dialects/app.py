@@ -1,0 +1,50 @@
+"""The ingress's ASGI app, with the routes of every dialect. A new module of routes is listed here."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from starlette.applications import Starlette
+
+from serve_app.config.server import ServerConfig
+from serve_app.dialects import operations
+from serve_app.dialects.llama import completion, server, tokens
+from serve_app.dialects.openai import chat, completions, embeddings, models
+from serve_app.dialects.triton import generate
+from serve_app.generation.catalog import Catalog
+from serve_app.generation.service import GenerationService
+from serve_app.generation.workers import Workers
+from serve_app.http.app import build_app
+from serve_app.http.context import AppState, RequestContext
+from serve_app.http.encoding import encode_json
+from serve_app.http.monitor import IngressMonitor
+from serve_app.http.openapi import build_document
+from serve_app.http.routing import Routes
+from serve_app.replica.service import EmbeddingService, ModelService
+from serve_app.tenants.access import AccessControl
+
+_MODULES = (chat, completions, embeddings, models, completion, tokens, server, generate, operations)
+ROUTES = Routes(route for module in _MODULES for route in module.routes)
+
+
+@ROUTES.get("/openapi.json", dict[str, Any])
+async def openapi(context: RequestContext) -> None:
+    """Describe every route and field in OpenAPI 3.1."""
+    await context.response.send(await context.in_thread(_document))
+
+
+@cache
+def _document() -> bytes:
+    return encode_json(build_document(ROUTES))
+
+
+def create_app(
+    config: ServerConfig,
+    services: Mapping[str, ModelService | EmbeddingService],
+    access_control: AccessControl,
+    monitor: IngressMonitor,
+) -> Starlette:
+    """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
+    catalog, workers = Catalog(config.models, services), Workers()
+    state = AppState(config, catalog, access_control, monitor, workers, GenerationService(workers))
+    return build_app(state, ROUTES)

@@ -1,0 +1,71 @@
+"""Types of fields that several dialects use."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, Field, GetPydanticSchema, PlainValidator
+from pydantic.json_schema import SkipJsonSchema
+from pydantic_core.core_schema import no_info_plain_validator_function
+
+from serve_app.config.fields import TokenId
+from serve_app.config.validation import FieldError, wrong_value
+from serve_app.generation.planning import MAX_CHOICES
+from serve_app.generation.request import PromptContent
+
+T = TypeVar("T")
+
+TEXT_ONLY = "this server handles text only"
+_MOST_REPORTED = 128  # names in `ignored`, and characters of each
+
+Unchecked = Annotated[
+    T,
+    GetPydanticSchema(
+        lambda kind, schema_of: no_info_plain_validator_function(
+            lambda value: value, json_schema_input_schema=schema_of(kind)
+        )
+    ),
+]
+"""Documented as T, but neither validated nor copied: for what is checked later, and for bulk output.
+
+Pydantic holds the GIL while it validates, so millions of log probabilities would stall every stream.
+"""
+
+Unsupported = SkipJsonSchema[Any]
+"""The type of a field whose silent loss would make the answer wrong. Annotate it with `refused`."""
+
+
+def refused(reason: str, unless: object = None) -> AfterValidator:
+    """Refuse any value but `unless` and the empty ones, which ask for nothing."""
+
+    def check(value: Any) -> None:
+        if value and value != unless:
+            raise FieldError(f"is not supported: {reason}", "unsupported_parameter")
+
+    return AfterValidator(check)
+
+
+def _text_or_list(given: Any) -> PromptContent:
+    if not isinstance(given, str | list):
+        raise wrong_value("text or a list of token ids", given)
+    return given
+
+
+def _batch(given: Any) -> list[PromptContent]:
+    is_batch = isinstance(given, list) and bool(given) and all(isinstance(item, str | list) for item in given)
+    return given if is_batch else [_text_or_list(given)]
+
+
+# Token ids are checked against the model's vocabulary, as the prompt is tokenized.
+_Content = str | list[TokenId | str]
+TextOrTokens = Annotated[PromptContent, PlainValidator(_text_or_list, _Content)]
+Prompts = Annotated[
+    list[PromptContent],
+    PlainValidator(_batch, _Content | Annotated[list[_Content], Field(min_length=1, max_length=MAX_CHOICES)]),
+    Field(description="Text, token ids or a mixture. A list of texts or of lists is a batch."),
+]
+
+
+def bounded_names(names: Iterable[str]) -> list[str]:
+    """Limit a list of ignored fields, since a response may repeat it for each choice."""
+    return [name[:_MOST_REPORTED] for name in islice(names, _MOST_REPORTED)]

@@ -1,0 +1,151 @@
+"""Triton's generate extension, with the field names of TensorRT-LLM's models."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Annotated, Any, NotRequired, Self
+
+from pydantic import BaseModel, Field, ModelWrapValidatorHandler, model_validator
+from typing_extensions import TypedDict
+
+from model_runtime.errors import InvalidRequest
+from model_runtime.models.kind import ModelKind
+from serve_app.config.fields import SettingFields, ShortText
+from serve_app.config.validation import WHOLE_FLOATS, must_be, show
+from serve_app.dialects.fields import TEXT_ONLY, Prompts, Unchecked, Unsupported, refused
+from serve_app.dialects.generating import GenerationBody, Writer, answer
+from serve_app.dialects.logprobs import LlamaLogprob, llama_logprobs
+from serve_app.dialects.report import (
+    FinishReason,
+    Report,
+    Reported,
+    Timings,
+    TokenUsage,
+    finish_reason,
+    token_usage,
+)
+from serve_app.generation.events import Update
+from serve_app.generation.planning import Plan
+from serve_app.generation.request import PlainPrompts
+from serve_app.generation.service import Generation
+from serve_app.http.context import RequestContext
+from serve_app.http.routing import Routes
+
+routes = Routes()
+
+_MODEL = "/v2/models/{name:path}"  # a Hub id holds a slash
+_GROUPS = ("parameters", "sampling_parameters")
+
+
+class TritonRequest(GenerationBody):
+    parameters: Unchecked[SettingFields | None] = Field(None, description="Any field may be given here too.")
+    sampling_parameters: Unchecked[SettingFields | None] = Field(None, description="Same as `parameters`.")
+    return_log_probs: bool = False
+    image_input: Annotated[Unsupported, refused(TEXT_ONLY)] = None
+    beam_width: Annotated[int, Field(ge=1, le=1), WHOLE_FLOATS, must_be("1, as there is no beam search")] = 1
+    stream: bool = Field(False, description="The route decides.")
+    id: ShortText | None = None  # short, since every event repeats it
+    exclude_input_in_output: bool = True
+    text_input: Prompts
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _flatten_groups(cls, data: dict[str, Any], handler: ModelWrapValidatorHandler[Self]) -> Self:
+        fields = {name: value for name, value in data.items() if value is not None}
+        for group in _GROUPS:
+            if not isinstance(members := fields.pop(group, {}), dict):
+                raise InvalidRequest(f"`{group}` must be an object, not {show(members)}.", group)
+            for name, value in members.items():
+                # Unlike `==`, `in` finds a NaN equal to itself.
+                if value is not None and fields.setdefault(name, value) not in (value,):
+                    raise InvalidRequest(f"{show(name)} is given twice, with different values.", group)
+        if fields.get("return_log_probs") is True:
+            fields.setdefault("logprobs", True)
+        return handler(fields)
+
+    def to_input(self) -> PlainPrompts:
+        return PlainPrompts(self.text_input, "text_input", echo=not self.exclude_input_in_output)
+
+    def ignored_fields(self, plan: Plan) -> Iterator[str]:
+        overruled = self.stream != type(self).model_fields["stream"].default
+        return chain(["stream"] if overruled else [], self.unknown_fields(*_GROUPS))
+
+
+class TritonStreamRequest(TritonRequest):
+    stream: bool = Field(True, description="The route decides.")
+
+
+class TritonOutputs(TypedDict):
+    text_output: str
+    finish_reason: FinishReason | None
+    output_log_probs: NotRequired[list[float]]
+    logprobs: NotRequired[list[LlamaLogprob]]
+
+
+class TritonEvent(TritonOutputs, Reported):
+    id: str
+    model_name: str
+    model_version: str
+    index: int
+    usage: NotRequired[TokenUsage]
+
+
+class TritonResponse(BaseModel):
+    """As in Triton, several choices turn each output into a list."""
+
+    id: str
+    model_name: str
+    model_version: str
+    text_output: str | list[str]
+    finish_reason: FinishReason | list[FinishReason]
+    output_log_probs: Unchecked[list[float] | list[list[float]] | None] = None
+    logprobs: Unchecked[list[LlamaLogprob] | list[list[LlamaLogprob]] | None] = None
+    usage: TokenUsage
+    timings: Timings
+    slotwise: Report
+
+
+@routes.post(f"{_MODEL}/generate", TritonRequest, TritonResponse, model=ModelKind.GENERATING, metered=True)
+async def generate_whole(context: RequestContext, body: TritonRequest) -> None:
+    """Continue `text_input`, and answer in `text_output`, as Triton does."""
+    await answer(context, body, _TritonWriter, stream=False)
+
+
+@routes.post(
+    f"{_MODEL}/generate_stream", TritonStreamRequest, TritonResponse,
+    events=TritonEvent, model=ModelKind.GENERATING, metered=True,
+)  # fmt: skip
+async def generate_stream(context: RequestContext, body: TritonStreamRequest) -> None:
+    """Continue `text_input` as a stream, as Triton does."""
+    await answer(context, body, _TritonWriter, stream=True)
+
+
+class _TritonWriter(Writer):
+    def __init__(self, body: TritonRequest, generation: Generation) -> None:
+        super().__init__(body, generation)
+        self._identity = {"id": body.id or self.id, "model_name": self.model, "model_version": "1"}
+        echoed = () if body.exclude_input_in_output else range(self.plan.num_choices)
+        self._echoes = {choice: self.plan.prompt_of(choice).text for choice in echoed}
+
+    def events(self, update: Update) -> list[dict[str, Any]]:
+        if not (update.text or update.end or update.logprobs):
+            return []
+        event = {**self._identity, "index": update.choice, **self._outputs(update)}
+        return [event | self._ending() if update.usage else event]
+
+    def whole(self, choices: list[Update]) -> TritonResponse:
+        outputs: list[Any] = [self._outputs(update) for update in choices]
+        columns = {name: [output[name] for output in outputs] for name in outputs[0]}
+        fields = columns if len(outputs) > 1 else outputs[0]
+        return TritonResponse.model_validate(self._identity | fields | self._ending())
+
+    def _outputs(self, update: Update) -> TritonOutputs:
+        text = self._echoes.pop(update.choice, "") + update.text
+        reason = finish_reason(update.end) if update.end else None
+        outputs: TritonOutputs = {"text_output": text, "finish_reason": reason}
+        if self.has_logprobs:
+            scores = llama_logprobs(self.token_bytes, update.logprobs, as_probabilities=False)
+            outputs["output_log_probs"], outputs["logprobs"] = [score["logprob"] for score in scores], scores
+        return outputs
+
+    def _ending(self) -> dict[str, Any]:
+        return {"usage": token_usage(self.generation.usage()), **self.report()}

@@ -1,0 +1,86 @@
+"""Submit a plan's requests to a model, and combine the deltas that come back into one stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from itertools import chain
+
+from model_runtime.request import Delta, GenerationRequest, TokenLogprobs
+from serve_app.replica.service import ModelService
+
+Batches = AsyncGenerator[list[Delta], None]
+
+
+def submit(service: ModelService, requests: Sequence[GenerationRequest], *, stream: bool) -> Batches:
+    """Choices are numbered across the requests. Closing the generator cancels them all."""
+    streams = [service.generate(request, stream=stream) for request in requests]
+    if requests[0].prompt_logprobs:
+        streams = [_sharing_prompt_logprobs(stream) for stream in streams]
+    return streams[0] if len(streams) == 1 else merged(streams, requests[0].settings.n)
+
+
+async def _sharing_prompt_logprobs(stream: Batches) -> Batches:
+    """Copy the prompt's log probabilities, which only choice 0 brings, to each choice's first delta."""
+    scores: tuple[TokenLogprobs, ...] | None = None
+    held: list[Delta] = []
+    begun: set[int] = set()
+    async with aclosing(stream):
+        async for batch in stream:
+            held += batch
+            if scores is None:
+                scores = next((delta.prompt_logprobs for delta in batch if delta.choice == 0), None)
+            ready = []
+            if scores is not None:
+                for delta in held:
+                    ready.append(delta if delta.choice in begun else replace(delta, prompt_logprobs=scores))
+                    begun.add(delta.choice)
+                held = []
+            yield ready
+
+
+async def merged(streams: list[Batches], n: int) -> Batches:
+    """Yields nothing until every prompt has been accepted, so that a refusal still gets its status."""
+    arrivals: asyncio.Queue[tuple[int, list[Delta] | Exception | None]] = asyncio.Queue(len(streams))
+
+    async def forward(index: int) -> None:
+        try:
+            async with aclosing(streams[index]) as stream:
+                async for batch in stream:
+                    await arrivals.put((index, [replace(d, choice=index * n + d.choice) for d in batch]))
+        except Exception as error:
+            await arrivals.put((index, error))
+        else:
+            await arrivals.put((index, None))
+
+    tasks = [asyncio.create_task(forward(index)) for index in range(len(streams))]
+    unaccepted, running = set(range(len(streams))), len(streams)
+    deltas: list[Delta] = []
+    try:
+        while running:
+            index, item = await arrivals.get()
+            if isinstance(item, Exception):
+                if deltas and not unaccepted:
+                    yield deltas
+                raise item
+            unaccepted.discard(index)
+            running -= item is None
+            deltas += item or ()
+            if not unaccepted and arrivals.empty():
+                yield deltas
+                deltas = []
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+def joined(deltas: list[Delta]) -> Delta:
+    """All the deltas of one choice, as one."""
+    return replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(chain.from_iterable(delta.tokens for delta in deltas)),
+        logprobs=tuple(chain.from_iterable(delta.logprobs for delta in deltas)),
+        prompt_logprobs=deltas[0].prompt_logprobs,
+    )

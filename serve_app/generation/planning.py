@@ -1,0 +1,107 @@
+"""Turn a request into what the engine runs: one `GenerationRequest` for each prompt. This blocks."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from model_runtime.context import resolve_context
+from model_runtime.errors import InvalidRequest
+from model_runtime.request import GenerationRequest
+from model_runtime.settings import Settings
+from serve_app.generation.catalog import ModelText
+from serve_app.generation.chat.conversation import Conversation, start_conversation
+from serve_app.generation.chat.grammar import shape_reply
+from serve_app.generation.chat.reply import ReplyShape
+from serve_app.generation.prompts import Prompt, PromptLimit, encode_plain
+from serve_app.generation.request import Chat, Request
+from serve_app.generation.settings import check_grammar, resolve_settings, unused_settings
+
+MAX_CHOICES = 256
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """A request that is checked and tokenized. The three sequences have one item for each prompt."""
+
+    prompts: Sequence[Prompt]
+    requests: Sequence[GenerationRequest]
+    adjusted: Sequence[dict[str, int]]  # the settings that were clamped
+    settings: Settings
+    unused_settings: list[str]
+    conversation: Conversation | None  # of a chat
+    reply_shape: ReplyShape
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.requests) * self.settings.n
+
+    def prompt_of(self, choice: int) -> Prompt:
+        return self.prompts[choice // self.settings.n]
+
+
+def make_plan(request: Request, text: ModelText, window: int) -> Plan:
+    """`window` is the model's, in tokens. Raises InvalidRequest."""
+    config, given = request.target.model.config, request.input
+    deadline = time.time() + config.request_timeout
+    settings = resolve_settings(request, text)
+    limit = PromptLimit(settings, window)
+    conversation, shape, score_prompts = None, ReplyShape(), False
+    visible_tokens: frozenset[int] = frozenset()
+
+    if isinstance(given, Chat):
+        conversation = start_conversation(given, text.template, settings.grammar)
+        prompt, thinking = conversation.to_prompt(text.codec, limit)
+        prompts, param = [prompt], request.spelling("grammar")
+        shape, grammar = shape_reply(conversation, thinking, settings.grammar, param)
+        if grammar:
+            check_grammar(grammar, "tools" if shape.calls else param)
+            settings = replace(settings, grammar=grammar)
+        if thinking != "never" or shape.calls:
+            visible_tokens = frozenset(conversation.template.marker_ids.values())
+        if not (given.separate_reasoning or shape.calls):
+            shape = ReplyShape()
+    else:
+        if len(given.contents) * settings.n > MAX_CHOICES:
+            param = request.spelling("n") if settings.n > 1 else "prompt"
+            raise InvalidRequest(f"`n` times the number of prompts must be at most {MAX_CHOICES}.", param)
+        prompts = encode_plain(given, text.codec, limit)
+        score_prompts = given.score and settings.top_logprobs is not None
+
+    ceiling = min(config.max_output_tokens, request.caller.max_output_tokens or config.max_output_tokens)
+    max_tokens = min(
+        config.default_max_tokens if settings.max_tokens is None else settings.max_tokens, ceiling
+    )
+    lowered = {} if request.settings.get("max_tokens") in (None, max_tokens) else {"max_tokens": max_tokens}
+    # 31 bits, so that any client can send a reported seed back.
+    seed = secrets.randbits(31) if settings.seed is None else settings.seed
+
+    requests, adjusted = [], []
+    for index, prompt in enumerate(prompts):
+        context, clamped = resolve_context(settings, window, len(prompt.tokens), prompt.default_keep)
+        adjusted.append(lowered | clamped)
+        requests.append(
+            GenerationRequest(
+                request_id=request.id if len(prompts) == 1 else f"{request.id}-{index}",
+                prompt=tuple(prompt.tokens),
+                settings=settings,
+                context=context,
+                seed=seed,
+                max_tokens=max_tokens,
+                deadline=deadline,
+                share=request.caller.share,
+                key_name=request.caller.key_name,
+                adapter=request.target.adapter,
+                prompt_logprobs=score_prompts,
+                visible_tokens=visible_tokens,
+            )
+        )
+    return Plan(
+        prompts=prompts,
+        requests=requests,
+        adjusted=adjusted,
+        settings=settings,
+        unused_settings=unused_settings(request, settings),
+        conversation=conversation,
+        reply_shape=shape,
+    )

@@ -1,0 +1,152 @@
+"""Generate text for any transport: a `Request` goes in, and `Update`s come out.
+
+generation = await service.prepare(request)
+async for updates in generation.stream(): ...     # or: await generation.collect()
+"""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from model_runtime.request import Delta, Finish
+from serve_app.generation.chat.reply import ReplyParser, ReplyShape
+from serve_app.generation.deltas import joined, submit
+from serve_app.generation.errors import GenerationFailed, NoTokenLeft
+from serve_app.generation.events import Content, End, Reasoning, Text, ToolArguments, ToolCall, Update, Usage
+from serve_app.generation.planning import Plan, make_plan
+from serve_app.generation.request import Request
+from serve_app.generation.tokenizing import Codec
+from serve_app.generation.workers import Workers
+from serve_app.replica.service import Unavailable
+
+_CUT_SHORT = "The model stopped before it had answered."
+
+
+class GenerationService:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+
+    async def prepare(self, request: Request) -> "Generation":
+        """Check, template and tokenize a request, off the event loop. Nothing runs on the model yet."""
+        model = request.target.model
+        text, window = await model.text(), await model.service.window()
+        plan = await self._workers.run(request.caller.tenant, lambda: make_plan(request, text, window))
+        return Generation(request, plan, text.codec, self._workers)
+
+
+class Generation:
+    """A prepared request. Run it once, by `stream` or `collect`; cancelling either cancels the request.
+
+    Both raise a replica's refusal before any update, and GenerationFailed if a choice fails later.
+    """
+
+    def __init__(self, request: Request, plan: Plan, codec: Codec, workers: Workers) -> None:
+        self.request, self.plan, self.codec = request, plan, codec
+        self.ends: dict[int, End] = {}  # by choice, as they come
+        self.failure: GenerationFailed | None = None
+        self._workers = workers
+        choices = range(plan.num_choices)
+        self._parsers = (
+            [] if plan.reply_shape == ReplyShape() else [ReplyParser(plan.reply_shape) for _ in choices]
+        )
+        self._num_calls = [0 for _ in choices]
+        self._tokens: list[list[int]] = [[] for _ in choices if plan.settings.return_tokens]
+
+    @property
+    def finished(self) -> bool:
+        return len(self.ends) == len(self._num_calls)
+
+    async def stream(self) -> AsyncGenerator[list[Update], None]:
+        """Yield updates in batches. The first comes once the request is accepted, and may be empty.
+
+        Output that arrives with a failure is still yielded, with `failure` already set.
+        Read to the end even once `finished`, since closing earlier counts as a cancellation.
+        """
+        async with aclosing(
+            submit(self.request.target.model.service, self.plan.requests, stream=True)
+        ) as batches:
+            async for deltas in batches:
+                if self.finished:
+                    continue
+                updates = []
+                for delta in deltas:
+                    if not (delta.finish and delta.finish.reason == "error"):
+                        updates.append(self._update(delta))
+                        continue
+                    if delta.text or delta.tokens:
+                        updates.append(self._update(replace(delta, finish=None)))
+                    self.failure = self.failure or self._failed(delta.choice, delta.finish)
+                yield updates
+                if self.failure:
+                    raise self.failure
+        if not self.finished:
+            raise Unavailable(_CUT_SHORT)
+
+    async def collect(self) -> list[Update]:
+        """One update for each choice, which holds all that `stream` would have given for it."""
+        choices: list[list[Delta]] = [[] for _ in range(self.plan.num_choices)]
+        async with aclosing(
+            submit(self.request.target.model.service, self.plan.requests, stream=False)
+        ) as batches:
+            async for batch in batches:
+                for delta in batch:
+                    choices[delta.choice].append(delta)
+                    if delta.finish and delta.finish.reason == "error":
+                        self._update(replace(joined(choices[delta.choice]), finish=None))
+                        raise self._failed(delta.choice, delta.finish)
+        if not all(deltas and deltas[-1].finish for deltas in choices):
+            raise Unavailable(_CUT_SHORT)
+
+        def join() -> list[Update]:
+            return [self._update(joined(deltas)) for deltas in choices]
+
+        return join() if len(choices) == 1 else await self._workers.run(self.request.caller.tenant, join)
+
+    def _update(self, delta: Delta) -> Update:
+        choice, text = delta.choice, delta.text
+        if self._tokens:
+            self._tokens[choice] += delta.tokens
+        content: list[Content] = self._parse(delta) if self._parsers else [Text(text)] if text else []
+        update = Update(choice, content, text, delta.tokens, delta.logprobs, delta.prompt_logprobs)
+        if delta.finish:
+            update.end = self.ends[choice] = self._end(choice, delta.finish)
+            update.usage = self.usage() if self.finished else None
+        return update
+
+    def _parse(self, delta: Delta) -> list[Content]:
+        content: list[Content] = []
+        for kind, text in self._parsers[delta.choice].feed(delta.text, ended=delta.finish is not None):
+            if kind == "content":
+                content.append(Text(text))
+            elif kind == "reasoning_content":
+                content.append(Reasoning(text))
+            elif kind == "call":
+                content.append(ToolCall(self._num_calls[delta.choice], text))
+                self._num_calls[delta.choice] += 1
+            else:
+                content.append(ToolArguments(self._num_calls[delta.choice] - 1, text))
+        return content
+
+    def _end(self, choice: int, finish: Finish) -> End:
+        prompt = choice // self.plan.settings.n
+        return End(
+            finish=finish,
+            seed=self.plan.requests[prompt].seed,
+            truncated_tokens=self.plan.prompts[prompt].truncated_tokens,
+            adjusted=self.plan.adjusted[prompt],
+            tokens=self._tokens[choice] if self._tokens else None,
+            num_tool_calls=self._num_calls[choice],
+            ends_with_tool_call=bool(self._parsers) and self._parsers[choice].ends_with_call,
+        )
+
+    def _failed(self, choice: int, finish: Finish) -> GenerationFailed:
+        return (NoTokenLeft if finish.no_token_left else GenerationFailed)(self._end(choice, finish))
+
+    def usage(self) -> Usage:
+        """Only once `finished`."""
+        firsts = [self.ends[choice].finish for choice in range(0, len(self.ends), self.plan.settings.n)]
+        return Usage(
+            prompt_tokens=sum(finish.prompt_tokens for finish in firsts),
+            cached_tokens=sum(finish.cached_tokens for finish in firsts),
+            output_tokens=sum(end.finish.output_tokens for end in self.ends.values()),
+        )

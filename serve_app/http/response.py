@@ -1,0 +1,64 @@
+"""Send one request's response, whole or as a stream, and watch its connection meanwhile."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from typing import Literal
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+KEEP_ALIVE_S = 15.0
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class ResponseSender:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.headers: dict[str, str] = {}  # sent with any response, an error too
+        self.state: Literal["unanswered", "streaming", "ended"] = "unanswered"
+        self._scope, self._receive, self._send = scope, receive, send
+        self._written_at = 0.0
+
+    async def send(self, content: bytes, status: int = 200, media_type: str = "application/json") -> None:
+        response = Response(content, status, self.headers, media_type)
+        self.state = "ended"
+        await response(self._scope, self._receive, self._send)
+
+    async def stream(self, events: bytes, *, last: bool = False) -> None:
+        """Send server-sent events. The first call sends the status 200, even with no events."""
+        starting = self.state == "unanswered"
+        self.state = "ended" if last else "streaming"
+        if starting:
+            headers = [(k.encode(), v.encode()) for k, v in (self.headers | _STREAM_HEADERS).items()]
+            self._written_at = time.monotonic()
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        if events or last or starting:
+            self._written_at = time.monotonic()
+            await self._send({"type": "http.response.body", "body": events, "more_body": not last})
+
+    async def run_while_connected(self, work: Awaitable[None]) -> None:
+        """Run `work`, and cancel it if the client disconnects. A silent stream gets keep-alive comments."""
+        tasks = working, disconnect = asyncio.ensure_future(work), asyncio.ensure_future(self._disconnect())
+        try:
+            wait_s = KEEP_ALIVE_S
+            while not (await asyncio.wait(tasks, timeout=wait_s, return_when="FIRST_COMPLETED"))[0]:
+                wait_s = self._written_at + KEEP_ALIVE_S - time.monotonic()
+                if wait_s <= 0:
+                    wait_s = KEEP_ALIVE_S
+                    if self.state == "streaming":
+                        await self.stream(b": waiting\n\n")
+        finally:
+            disconnect.cancel()
+            if self.state != "ended":  # servers also report a disconnect once the response is complete
+                working.cancel()
+            await asyncio.wait((working,))
+        if not working.cancelled():
+            working.result()
+
+    async def _disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
