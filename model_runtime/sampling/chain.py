@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
 _PENALTIES = ("repeat_penalty", "frequency_penalty", "presence_penalty")
 _TEMPERATURE = ("temperature", "dynatemp_range", "dynatemp_exponent")
 _XTC = ("xtc_probability", "xtc_threshold")
-_STAGES = {
+STAGES = {
     "penalties": _Entry(Kind.PENALTIES, "e", (), _PENALTIES, _PENALTIES, lambda s: s.repeat_last_n != 0),
     "dry": _Entry(Kind.DRY, "d", (), (), ("dry_multiplier",), lambda s: s.dry_penalty_last_n != 0),
     "top_n_sigma": _Entry(
@@ -36,8 +36,8 @@ _STAGES = {
     "min_p": _Entry(Kind.MIN_P, "m", (), ("min_p",), ("min_p",)),
     "xtc": _Entry(Kind.XTC, "x", (), _XTC, _XTC[:1], lambda s: s.xtc_threshold <= 0.5),
 }
-_BY_NAME = {spelling: name for name, entry in _STAGES.items() for spelling in (name, *entry.aliases)}
-_BY_LETTER = {letter: name for name, entry in _STAGES.items() for letter in entry.letters}
+_BY_NAME = {spelling: name for name, entry in STAGES.items() for spelling in (name, *entry.aliases)}
+_BY_LETTER = {letter: name for name, entry in STAGES.items() for letter in entry.letters}
 _NEUTRAL = Settings()
 _LIKELIEST = Stage(Kind.TOP_K, 1)
 
@@ -56,7 +56,7 @@ def parse_samplers(samplers: Sequence[str] | str) -> tuple[str, ...]:
         raise InvalidRequest(f"samplers may name at most {MAX_STAGES} stages", "samplers")
     for name in names:
         if name not in _BY_NAME:
-            known = ", ".join(f"{known} ({entry.letters[0]})" for known, entry in _STAGES.items())
+            known = ", ".join(f"{known} ({entry.letters[0]})" for known, entry in STAGES.items())
             raise InvalidRequest(f"samplers has no stage {name[:64]!r}; the stages are {known}", "samplers")
     return tuple(_BY_NAME[name] for name in names)
 
@@ -66,7 +66,7 @@ def ineffective_settings(settings: Settings) -> list[str]:
     running = ("temperature",) if settings.mirostat else settings.samplers
     ineffective = [
         switch
-        for name, entry in _STAGES.items()
+        for name, entry in STAGES.items()
         if name not in running
         for switch in _switched_on(entry, settings)
     ]
@@ -80,7 +80,7 @@ def build_chain(settings: Settings) -> Chain:
     """The stages that do something, as data for a backend."""
     stages: list[Stage] = []
     for name in ("temperature",) if settings.mirostat else settings.samplers:
-        entry = _STAGES[name]
+        entry = STAGES[name]
         if name == "temperature" and settings.temperature == 0:
             break
         if _switched_on(entry, settings):
