@@ -1,6 +1,6 @@
 """Types of fields that several dialects use."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Annotated, Any, TypeVar
 
@@ -18,14 +18,23 @@ T = TypeVar("T")
 TEXT_ONLY = "this server handles text only"
 _MOST_REPORTED = 128  # names in `ignored`, and characters of each
 
-Unchecked = Annotated[
-    T,
-    GetPydanticSchema(
+
+def _checked_only_by(check: Callable[[Any], Any]) -> GetPydanticSchema:
+    return GetPydanticSchema(
         lambda kind, schema_of: no_info_plain_validator_function(
-            lambda value: value, json_schema_input_schema=schema_of(kind)
+            check, json_schema_input_schema=schema_of(kind)
         )
-    ),
-]
+    )
+
+
+def _is_list(given: Any) -> Any:
+    if not isinstance(given, list):
+        raise wrong_value("a list", given)
+    return given
+
+
+UncheckedItems = Annotated[list[T], _checked_only_by(_is_list)]
+Unchecked = Annotated[T, _checked_only_by(lambda value: value)]
 """Documented as T, but neither validated nor copied: for what is checked later, and for bulk output.
 
 Pydantic holds the GIL while it validates, so millions of log probabilities would stall every stream.

@@ -29,7 +29,16 @@ class RequestBody(TrackedObject):
     takes_any_field: ClassVar[bool] = False  # even with --strict-fields
 
     @classmethod
+    def parse(cls, raw: bytes | bytearray) -> dict[str, Any]:
+        """The body's fields, not yet validated."""
+        data = parse_json(raw)
+        if not isinstance(data, dict):
+            raise InvalidRequest("The body must be a JSON object.")
+        return data
+
+    @classmethod
     def read(cls, data: dict[str, Any], strict_fields: bool) -> Self:
+        """Validate what `parse` gave. With `strict_fields`, an unknown field is refused."""
         body = validate(cls, data)
         for name in body.unknown_fields() if strict_fields and not cls.takes_any_field else ():
             if name not in INERT_FIELDS:
@@ -61,13 +70,6 @@ async def read_body(request: Request) -> bytearray:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "Compressed bodies are not supported.")
     return body
-
-
-def parse_object(text: bytes | bytearray) -> dict[str, Any]:
-    value = parse_json(text)
-    if not isinstance(value, dict):
-        raise InvalidRequest("The body must be a JSON object.")
-    return value
 
 
 def parse_json(text: bytes | bytearray) -> Any:

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from serve_app.config.validation import validate
-from serve_app.http.body import ModelField, parse_object, read_body
+from serve_app.http.body import ModelField, read_body
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.edge import REQUEST_ID, new_request_id
 from serve_app.http.encoding import encode_event, encode_json
@@ -60,7 +60,7 @@ class Endpoint:
     async def _post(self, context: RequestContext, raw: bytearray) -> None:
         model, size, strict = self.route.request, len(raw), self.app.config.strict_fields
         assert model is not None
-        data = await _run(context, lambda: parse_object(raw), inline=size <= _INLINE_PARSE_BYTES)
+        data = await _run(context, lambda: model.parse(raw), inline=size <= _INLINE_PARSE_BYTES)
         # Validation comes last, so that a tenant over its limits is refused before it causes that work.
         await self._admit(context, data)
         body = await _run(context, lambda: model.read(data, strict), inline=size <= _INLINE_VALIDATE_BYTES)

@@ -2,13 +2,13 @@
 
 from itertools import chain
 
-from pydantic import BaseModel, SkipValidation
+from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 from model_runtime.errors import InvalidRequest
 from model_runtime.models.kind import ModelKind
 from serve_app.config.fields import TokenId
-from serve_app.dialects.fields import TextOrTokens, Unchecked
+from serve_app.dialects.fields import TextOrTokens, Unchecked, UncheckedItems
 from serve_app.dialects.openai.conversation import ConversationFields
 from serve_app.generation.chat.conversation import start_conversation
 from serve_app.generation.prompts import encode_mixed
@@ -68,7 +68,7 @@ def _piece(token: int, spelling: bytes) -> TokenPiece:
 
 
 class DetokenizeRequest(ModelField, RequestBody):
-    tokens: list[SkipValidation[TokenId]]  # checked against the model's vocabulary
+    tokens: UncheckedItems[TokenId]  # checked against the model's vocabulary
 
 
 class DetokenizeResponse(BaseModel):

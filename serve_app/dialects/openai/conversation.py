@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Pri
 from model_runtime.errors import InvalidRequest
 from serve_app.config.fields import schema_grammar
 from serve_app.config.validation import FieldError, JsonObject, must_be, show, validate, wrong_value
-from serve_app.dialects.fields import Unchecked, Unsupported, refused
+from serve_app.dialects.fields import Unchecked, UncheckedItems, Unsupported, refused
 from serve_app.dialects.openai.messages import Messages
 from serve_app.generation.chat.tools import TOOL_NAME, Tool, ToolUse
 from serve_app.generation.request import Chat
@@ -57,7 +57,7 @@ class NamedTool(JsonObject):
 
 
 class AllowedTools(JsonObject):
-    tools: list[Unchecked[NamedTool]]  # a fault in one is reported for `tool_choice`, not for its place here
+    tools: UncheckedItems[NamedTool]  # a fault in one is reported for `tool_choice`, not for its place here
     mode: Literal["auto", "required"] = "auto"
 
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Annotated, Any, NotRequired, Self
+from typing import Annotated, Any, NotRequired
 
-from pydantic import BaseModel, Field, ModelWrapValidatorHandler, model_validator
+from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
 from model_runtime.errors import InvalidRequest
 from model_runtime.models.kind import ModelKind
 from serve_app.config.fields import SettingFields, ShortText
-from serve_app.config.validation import WHOLE_FLOATS, must_be, show
+from serve_app.config.validation import WHOLE_FLOATS, JsonObject, must_be, show, validate
 from serve_app.dialects.fields import TEXT_ONLY, Prompts, Unchecked, Unsupported, refused
 from serve_app.dialects.generating import GenerationBody, Writer, answer
 from serve_app.dialects.logprobs import LlamaLogprob, llama_logprobs
@@ -36,10 +36,13 @@ _MODEL = "/v2/models/{name:path}"  # a Hub id holds a slash
 _GROUPS = ("parameters", "sampling_parameters")
 
 
-class TritonRequest(GenerationBody):
+class _LogProbsField(JsonObject):
+    return_log_probs: bool = Field(False, description="Same as `logprobs`.")
+
+
+class TritonRequest(_LogProbsField, GenerationBody):
     parameters: Unchecked[SettingFields | None] = Field(None, description="Any field may be given here too.")
     sampling_parameters: Unchecked[SettingFields | None] = Field(None, description="Same as `parameters`.")
-    return_log_probs: bool = False
     image_input: Annotated[Unsupported, refused(TEXT_ONLY)] = None
     beam_width: Annotated[int, Field(ge=1, le=1), WHOLE_FLOATS, must_be("1, as there is no beam search")] = 1
     stream: bool = Field(False, description="The route decides.")
@@ -47,10 +50,10 @@ class TritonRequest(GenerationBody):
     exclude_input_in_output: bool = True
     text_input: Prompts
 
-    @model_validator(mode="wrap")
     @classmethod
-    def _flatten_groups(cls, data: dict[str, Any], handler: ModelWrapValidatorHandler[Self]) -> Self:
-        fields = {name: value for name, value in data.items() if value is not None}
+    def parse(cls, raw: bytes | bytearray) -> dict[str, Any]:
+        """Move the fields under `parameters` to the top level."""
+        fields = {name: value for name, value in super().parse(raw).items() if value is not None}
         for group in _GROUPS:
             if not isinstance(members := fields.pop(group, {}), dict):
                 raise InvalidRequest(f"`{group}` must be an object, not {show(members)}.", group)
@@ -58,9 +61,9 @@ class TritonRequest(GenerationBody):
                 # Unlike `==`, `in` finds a NaN equal to itself.
                 if value is not None and fields.setdefault(name, value) not in (value,):
                     raise InvalidRequest(f"{show(name)} is given twice, with different values.", group)
-        if fields.get("return_log_probs") is True:
+        if validate(_LogProbsField, fields).return_log_probs:
             fields.setdefault("logprobs", True)
-        return handler(fields)
+        return fields
 
     def to_input(self) -> PlainPrompts:
         return PlainPrompts(self.text_input, "text_input", echo=not self.exclude_input_in_output)
