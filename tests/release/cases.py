@@ -138,7 +138,8 @@ def answers():
     yield ask("POST /apply-template", {"messages": history, "tools": [TOOL]}, pin=["prompt"])
     for path in ("/v1/models", "/v1/models/tiny", "/v1/models/tuned", "/props?model=tiny", "/metrics"):
         yield {"route": f"GET {path}"}
-    yield {"route": "GET /props", "pin": ["default_generation_settings"]}
+    # Every default but the list of stages, which may grow.
+    yield {"route": "GET /props", "pin": ["default_generation_settings"], "only": r"(?!.*\.samplers).*"}
     yield from ({"route": f"GET {path}", "key": None} for path in ("/health", "/livez", "/"))
     yield from ({"route": f"GET {path}", "busy": True} for path in ("/slots", "/status"))
     yield {"route": "GET /openapi.json", "only": r"openapi|info|paths(\./[^.]*(\.get|\.post)?)?"}
