@@ -22,10 +22,10 @@ from model_runtime.settings import DECLARATIONS
 from serve_app.config.fields import SPELLINGS
 from serve_app.dialects.app import ROUTES
 from serve_app.http.body import INERT_FIELDS
-from tests.api.conftest import model_config, serving
-from tests.api.support import CHAT, CLOCK, MARKERS, WEATHER, answer_of, ask, events_of, user
-from tests.api.test_chat import call_and_result
-from tests.api.test_settings import EXAMPLES
+from tests.api_fixtures import model_config, serving
+from tests.api_support import CHAT, CLOCK, MARKERS, WEATHER, answer_of, ask, events_of, user
+from tests.generation.test_chat import call_and_result
+from tests.generation.test_settings import EXAMPLES
 
 CHECKS = (not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance)
 WITHOUT_SHRINKING = (Phase.generate,)  # a failing request is shown as it was sent

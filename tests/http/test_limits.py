@@ -5,11 +5,13 @@ import socket
 import threading
 
 import pytest
+from pydantic import ValidationError
 
+from serve_app.dialects.openai.chat import ChatRequest
 from serve_app.generation.chat.template import ChatTemplate
 from serve_app.http.body import MAX_BODY_BYTES, MAX_CONTAINERS
 from serve_app.http.encoding import encode_json, encode_large
-from tests.api.support import answer_of, error_of, post, user
+from tests.api_support import answer_of, error_of, post, user
 from tests.local_server import eventually
 
 
@@ -135,3 +137,18 @@ def test_templating_runs_off_the_event_loop(client, scripted, monkeypatch):
         release.set()
         slow.join()
     assert len(scripted.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [1] * 10_000}, "messages[0]"),
+        ({"messages": [user([1] * 100_000)]}, "messages[0].content[0]"),
+        ({"messages": [{"role": "assistant", "tool_calls": [1] * 100_000}]}, "messages[0].tool_calls[0]"),
+    ],
+)
+def test_validation_stops_at_the_first_wrong_item_of_a_list(client, fields, param):
+    with pytest.raises(ValidationError) as caught:
+        ChatRequest.model_validate(fields)
+    assert caught.value.error_count() == 1
+    assert error_of(post(client, "chat", **fields))["param"] == param

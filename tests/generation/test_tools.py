@@ -11,7 +11,7 @@ from serve_app.dialects.openai.conversation import ToolFields
 from serve_app.generation.chat.grammar import reply_grammar
 from serve_app.generation.chat.reply import ReplyShape
 from serve_app.generation.chat.tools import BARE, LISTED, TAGGED, native_format, with_short_ids
-from tests.api.support import (
+from tests.api_support import (
     CLOCK,
     MARKER_IDS,
     ROUTES,
@@ -23,7 +23,7 @@ from tests.api.support import (
     post,
     user,
 )
-from tests.api.test_streams import parse
+from tests.dialects.test_streams import parse
 from tests.tiny_models import CHAT_TEMPLATE
 
 SCHEMA = WEATHER["function"]["parameters"]

@@ -13,8 +13,8 @@ import pytest
 from serve_app.config.server import ModelConfig
 from serve_app.generation import catalog
 from serve_app.tenants.keys import hash_key
-from tests.api.conftest import model_config, serving
-from tests.api.support import ROUTES, ScriptedEngine, answer_of, ask, error_of, openai_schema, post
+from tests.api_fixtures import model_config, serving
+from tests.api_support import ROUTES, ScriptedEngine, answer_of, ask, error_of, openai_schema, post
 from tests.local_server import eventually
 from tests.tiny_models import edit_json, write_tiny_adapter
 

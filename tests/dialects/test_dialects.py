@@ -5,8 +5,8 @@ import math
 import pytest
 from scipy.special import log_softmax
 
-from tests.api.conftest import model_config, serving
-from tests.api.support import (
+from tests.api_fixtures import model_config, serving
+from tests.api_support import (
     WEATHER,
     answer_of,
     ask,

@@ -9,7 +9,7 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 
-from tests.api.support import WAYS, ask, user
+from tests.api_support import WAYS, ask, user
 from tests.resources import SMOL
 from tests.servers import SLOTWISE, Server
 

@@ -13,7 +13,7 @@ from serve_app.generation.chat.reply import ReplyParser, ReplyShape
 from serve_app.generation.chat.tools import BARE, LISTED, TAGGED
 from serve_app.generation.deltas import merged
 from serve_app.replica.service import Unavailable
-from tests.api.support import (
+from tests.api_support import (
     CHAT,
     CLOCK,
     MARKER_IDS,

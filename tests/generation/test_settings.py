@@ -7,8 +7,8 @@ import pytest
 
 from model_runtime.settings import DECLARATIONS, Grammar, Settings
 from serve_app.config.fields import MAX_STRINGS, TYPES, parse_settings
-from tests.api.conftest import model_config, serving
-from tests.api.support import ROUTES, WAYS, ScriptedEngine, answer_of, ask, error_of, post
+from tests.api_fixtures import model_config, serving
+from tests.api_support import ROUTES, WAYS, ScriptedEngine, answer_of, ask, error_of, post
 
 BASE = {"seed": 7, "max_tokens": 32, "return_tokens": True}
 EOS = 2

@@ -1,10 +1,12 @@
+"""Servers on tiny models, for tests/http, tests/dialects and tests/generation."""
+
 import contextlib
 
 import httpx
 import pytest
 
 from serve_app.config.server import ModelConfig, ServerConfig
-from tests.api.support import ScriptedEngine, write_thinking_model
+from tests.api_support import ScriptedEngine, write_thinking_model
 from tests.local_server import eventually, local_server
 from tests.tiny_models import write_tiny_model
 

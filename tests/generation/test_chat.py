@@ -10,8 +10,8 @@ from tokenizers import AddedToken, SentencePieceBPETokenizer, Tokenizer
 
 from serve_app.generation import tokenizing
 from serve_app.generation.tokenizing import ControlTokens, encode_slices
-from tests.api.conftest import model_config, serving
-from tests.api.support import (
+from tests.api_fixtures import model_config, serving
+from tests.api_support import (
     CHAT,
     CLOCK,
     MARKER_IDS,
