@@ -1,7 +1,7 @@
 """What all generating routes share. A dialect adds a `GenerationBody` to read, and a `Writer` to answer.
 
 A whole response is a pydantic model. A stream's events are TypedDicts, which pydantic documents and
-serializes and mypy checks: building a model for every token would make streaming slower.
+serializes but does not validate: building a model for every token would make streaming slower.
 """
 
 from abc import ABC, abstractmethod
