@@ -11,7 +11,7 @@ from pydantic_core.core_schema import no_info_plain_validator_function
 from serve_app.config.fields import TokenId
 from serve_app.config.validation import FieldError, wrong_value
 from serve_app.generation.planning import MAX_CHOICES
-from serve_app.generation.request import PromptContent
+from serve_app.generation.prompts import PromptContent
 
 T = TypeVar("T")
 

@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 from serve_app.config.fields import SettingFields
 from serve_app.dialects.fields import bounded_names
 from serve_app.dialects.report import Reported, reported
+from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.errors import GenerationFailed, NoTokenLeft
 from serve_app.generation.events import Update
 from serve_app.generation.planning import Plan
-from serve_app.generation.request import Chat, PlainPrompts, Request
+from serve_app.generation.prompts import PlainPrompts
+from serve_app.generation.request import Request
 from serve_app.generation.service import Generation
 from serve_app.http.body import RequestBody
 from serve_app.http.context import RequestContext

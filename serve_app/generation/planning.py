@@ -10,11 +10,11 @@ from model_runtime.errors import InvalidRequest
 from model_runtime.request import GenerationRequest
 from model_runtime.settings import Settings
 from serve_app.generation.catalog import ModelText
-from serve_app.generation.chat.conversation import Conversation, start_conversation
+from serve_app.generation.chat.conversation import Chat, Conversation, start_conversation
 from serve_app.generation.chat.grammar import shape_reply
 from serve_app.generation.chat.reply import ReplyShape
 from serve_app.generation.prompts import Prompt, PromptLimit, encode_plain
-from serve_app.generation.request import Chat, Request
+from serve_app.generation.request import Request
 from serve_app.generation.settings import check_grammar, resolve_settings, unused_settings
 
 MAX_CHOICES = 256

@@ -4,14 +4,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from model_runtime.context import ANCHOR_TOKENS, resolve_context
+from model_runtime.context import ANCHOR_TOKENS, ContextPolicy, resolve_context
 from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Settings
-from serve_app.generation.request import PlainPrompts, PromptContent
 from serve_app.generation.tokenizing import Codec, collect, encode_slices
-from serve_app.generation.truncation import truncate_plain
 
 MAX_MIXED_STRINGS = 4096  # each costs a call to the tokenizer
+
+PromptContent = str | list[Any]
+"""Text, or a list of token ids and texts. The ids are checked against the model's vocabulary later."""
+
+
+@dataclass(frozen=True, slots=True)
+class PlainPrompts:
+    """Prompts to continue as they are, without a chat template."""
+
+    contents: Sequence[PromptContent]
+    param: str  # the field that errors name
+    echo: bool = False  # the response repeats the prompts, so it needs them as text
+    score: bool = False  # if log probabilities are on, report those of the prompts too
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +77,26 @@ def encode_mixed(codec: Codec, content: PromptContent, param: str, add_special: 
         start = index + 1
 
 
+def truncation_target(n_ctx: int) -> int:
+    """A shortened prompt leaves room for the start of an answer."""
+    return n_ctx - n_ctx // 8
+
+
+def _truncate(tokens: list[int], policy: ContextPolicy) -> list[int]:
+    """Drop tokens after `n_keep` in large steps, so that a growing prompt keeps its cached prefix."""
+    room = max(1, truncation_target(policy.n_ctx) - policy.n_keep)
+    step = max(1, room // 2)
+    excess = len(tokens) - policy.n_keep - room
+    return tokens[: policy.n_keep] + tokens[policy.n_keep + -(-excess // step) * step :]
+
+
 def _encode_one(content: PromptContent, param: str, codec: Codec, limit: PromptLimit) -> Prompt:
     pieces = encode_mixed(codec, content, param, add_special=True)
     tokens = [t for piece in pieces for t in piece] if limit.may_truncate else collect(pieces, limit.n_ctx)
     if tokens is None or (len(tokens) > limit.n_ctx and not limit.may_truncate):
         raise limit.exceeded(param, len(tokens) if tokens else None)
     if len(tokens) > limit.n_ctx:
-        kept = truncate_plain(tokens, resolve_context(limit.settings, limit.window, len(tokens))[0])
+        kept = _truncate(tokens, resolve_context(limit.settings, limit.window, len(tokens))[0])
         return Prompt(kept, truncated_tokens=len(tokens) - len(kept))
 
     if not tokens:

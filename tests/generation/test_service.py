@@ -7,10 +7,12 @@ import pytest
 from model_runtime.models.kind import ModelKind
 from model_runtime.request import Delta, Finish
 from serve_app.generation.catalog import Catalog
+from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.chat.tools import Tool, ToolUse
 from serve_app.generation.errors import GenerationFailed, NoTokenLeft
 from serve_app.generation.events import Reasoning, Text, ToolArguments, ToolCall, Usage
-from serve_app.generation.request import Chat, PlainPrompts, Request
+from serve_app.generation.prompts import PlainPrompts
+from serve_app.generation.request import Request
 from serve_app.generation.service import GenerationService
 from serve_app.generation.workers import Workers
 from serve_app.replica.service import Unavailable

@@ -14,7 +14,7 @@ from serve_app.dialects.generating import GenerationBody, Writer, answer
 from serve_app.dialects.logprobs import LlamaLogprob, llama_logprobs
 from serve_app.dialects.report import Report, Timings
 from serve_app.generation.events import Update
-from serve_app.generation.request import PlainPrompts
+from serve_app.generation.prompts import PlainPrompts
 from serve_app.generation.service import Generation
 from serve_app.http.body import ModelField
 from serve_app.http.context import RequestContext

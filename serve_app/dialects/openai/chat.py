@@ -13,9 +13,9 @@ from serve_app.dialects.logprobs import ChatLogprobs, chat_logprobs
 from serve_app.dialects.openai.conversation import ConversationFields
 from serve_app.dialects.openai.writer import OpenAIBody, OpenAIChunk, OpenAIResponse, OpenAIWriter
 from serve_app.dialects.report import FinishReason, finish_reason
+from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.events import Content, Reasoning, Text, ToolCall, Update
 from serve_app.generation.planning import Plan
-from serve_app.generation.request import Chat
 from serve_app.generation.service import Generation
 from serve_app.http.context import RequestContext
 from serve_app.http.routing import Routes

@@ -9,8 +9,8 @@ from serve_app.config.fields import schema_grammar
 from serve_app.config.validation import FieldError, JsonObject, must_be, show, validate, wrong_value
 from serve_app.dialects.fields import Unchecked, UncheckedItems, Unsupported, refused
 from serve_app.dialects.openai.messages import Messages
+from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.chat.tools import TOOL_NAME, Tool, ToolUse
-from serve_app.generation.request import Chat
 
 MAX_TOOLS = 128
 

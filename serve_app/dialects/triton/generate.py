@@ -25,7 +25,7 @@ from serve_app.dialects.report import (
 )
 from serve_app.generation.events import Update
 from serve_app.generation.planning import Plan
-from serve_app.generation.request import PlainPrompts
+from serve_app.generation.prompts import PlainPrompts
 from serve_app.generation.service import Generation
 from serve_app.http.context import RequestContext
 from serve_app.http.routing import Routes

@@ -2,7 +2,8 @@
 
 import json
 import operator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
@@ -14,10 +15,22 @@ from serve_app.generation.chat.messages import Message, leading_system
 from serve_app.generation.chat.reply import END_THINK, THINK, Thinking
 from serve_app.generation.chat.template import ChatTemplate, Rendering
 from serve_app.generation.chat.tools import TAGGED, CallFormat, ToolUse
+from serve_app.generation.chat.truncation import truncate_chat
 from serve_app.generation.prompts import Prompt, PromptLimit
-from serve_app.generation.request import Chat
 from serve_app.generation.tokenizing import Codec, collect
-from serve_app.generation.truncation import truncate_chat
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chat:
+    """A conversation to answer. None leaves a choice to the messages or the template."""
+
+    messages: list[Message]
+    tools: ToolUse = field(default_factory=ToolUse)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: object = None  # must be text if the template has a use for it
+    separate_reasoning: bool = True  # if false, a thought stays in the text, unless tools may be called
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Shorten a prompt that is over the window, for `truncation: "auto"`.
+"""Shorten a chat that is over the window, for `truncation: "auto"`.
 
 Cuts lie on a grid that is measured from the prompt's beginning. So a growing conversation keeps the
 same cut, and its cached prefix, until it has grown by about half a window.
@@ -7,22 +7,10 @@ same cut, and its cached prefix, until it has grown by about half a window.
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
-from model_runtime.context import ContextPolicy
 from serve_app.generation.chat.messages import Message, leading_system
+from serve_app.generation.prompts import truncation_target
 
 _FRAME_TOKENS = 4  # about what a template puts around a message
-
-
-def _target(n_ctx: int) -> int:
-    """A shortened prompt leaves room for the start of an answer."""
-    return n_ctx - n_ctx // 8
-
-
-def truncate_plain(tokens: list[int], policy: ContextPolicy) -> list[int]:
-    room = max(1, _target(policy.n_ctx) - policy.n_keep)
-    step = max(1, room // 2)
-    excess = len(tokens) - policy.n_keep - room
-    return tokens[: policy.n_keep] + tokens[policy.n_keep + -(-excess // step) * step :]
 
 
 def truncate_chat(
@@ -45,7 +33,7 @@ def truncate_chat(
 
     # Tools and the system prompt take their share of the window whatever is dropped.
     fixed = measure([*messages[: leading_system(messages)], {"role": "user", "content": ""}]) or n_ctx
-    step = max(n_ctx // 16, (_target(n_ctx) - fixed) // 2, 1)
+    step = max(n_ctx // 16, (truncation_target(n_ctx) - fixed) // 2, 1)
     total, grid_line = sum(sizes), 0
     for num_units, dropped in enumerate(dropped_sizes, 1):
         if dropped // step == grid_line:
@@ -54,7 +42,7 @@ def truncate_chat(
         if total - dropped > 2 * n_ctx:  # hopeless by the estimate alone, which keeps the cost linear
             continue
         kept = without(num_units)
-        if (measure(kept) or n_ctx + 1) <= _target(n_ctx):
+        if (measure(kept) or n_ctx + 1) <= truncation_target(n_ctx):
             return kept
     return without(len(units))
 
