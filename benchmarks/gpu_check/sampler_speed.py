@@ -10,7 +10,7 @@ from benchmarks.gpu_check.client import TEMPERATURE, TOP_P
 from benchmarks.gpu_check.timing import DEVICE, event_seconds, median_wall_seconds, memory_bytes_per_s
 from model_runtime.sampling.chain import build_chain
 from model_runtime.settings import Settings
-from slotwise_kernels.gpu.sampler import GpuSampler
+from slotwise_kernels.gpu.sampler.fused import GpuSampler
 from slotwise_kernels.sampling import Draw
 
 TARGET_SPEEDUP = 10

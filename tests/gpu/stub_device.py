@@ -175,7 +175,7 @@ def stub_engine(slots, speculation=True):
         patch("slotwise_kernels.gpu.decoder.find_device", lambda fraction: device),
         # Skips the checks at start, which kernels that never run would fail. Graphs are captured on use.
         patch("slotwise_kernels.gpu.decoder.INTERPRETED", True),
-        patch("slotwise_kernels.gpu.sampler.unpack_results", device.fill_and_unpack),
+        patch("slotwise_kernels.gpu.sampler.fused.unpack_results", device.fill_and_unpack),
         patch.object(
             KernelInterface, "__getitem__", lambda kernel, grid: device.launcher(kernel.fn.__name__)
         ),

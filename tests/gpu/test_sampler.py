@@ -11,10 +11,11 @@ from triton.runtime import interpreter
 
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
-from slotwise_kernels.gpu import sampler as gpu
-from slotwise_kernels.gpu import sampler_cuts, sampler_kernel
 from slotwise_kernels.gpu.language import INTERPRETED, kernel
-from slotwise_kernels.gpu.sampler_stages import pick
+from slotwise_kernels.gpu.sampler import cuts as sampler_cuts
+from slotwise_kernels.gpu.sampler import fused as gpu
+from slotwise_kernels.gpu.sampler import kernel as sampler_kernel
+from slotwise_kernels.gpu.sampler.stages import pick
 from slotwise_kernels.sampling import Chain, Draw, Edits, Kind, Stage
 from tests.sampling.rules import SamplerRules
 from tests.sampling.support import (

@@ -19,7 +19,7 @@ from slotwise_kernels.gpu.lora import DeviceAdapter, upload_adapter
 from slotwise_kernels.gpu.matmul import activation_type
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
-from slotwise_kernels.gpu.sampler import GpuSampler, variants
+from slotwise_kernels.gpu.sampler.fused import GpuSampler, variants
 from slotwise_kernels.gpu.self_check import Rehearsal, check_graphs, refuse_mismatch
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.model import TorchModel

@@ -20,7 +20,7 @@ def sample_function(kernels: str, vocab_size: int) -> SampleFunction:
 
         return CpuSampler(vocab_size, threads=1).sample
     if kernels == "gpu":
-        from slotwise_kernels.gpu.sampler import GpuSampler
+        from slotwise_kernels.gpu.sampler.fused import GpuSampler
 
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         sampler = GpuSampler(vocab_size, 16, device)

@@ -5,7 +5,7 @@ import triton.language as tl
 from slotwise_kernels import sampling
 from slotwise_kernels import sampling_table as layout
 from slotwise_kernels.gpu.language import kernel
-from slotwise_kernels.gpu.sampler_candidates import (
+from slotwise_kernels.gpu.sampler.candidates import (
     INFINITY,
     SMALL_BLOCK,
     VECTOR,
@@ -23,8 +23,8 @@ from slotwise_kernels.gpu.sampler_candidates import (
     wide,
     with_scale,
 )
-from slotwise_kernels.gpu.sampler_cuts import keep_best, keep_from
-from slotwise_kernels.gpu.sampler_stages import (
+from slotwise_kernels.gpu.sampler.cuts import keep_best, keep_from
+from slotwise_kernels.gpu.sampler.stages import (
     LN_2,
     deviation,
     dynamic_temperature,

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from slotwise_kernels import sampling
 from slotwise_kernels.gpu.language import kernel
-from slotwise_kernels.gpu.sampler_candidates import (
+from slotwise_kernels.gpu.sampler.candidates import (
     BLOCK,
     INFINITY,
     LOGIT_LIMIT,

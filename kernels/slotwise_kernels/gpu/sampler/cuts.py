@@ -9,7 +9,7 @@ a bracket that misses the boundary is noticed, and widened.
 import triton.language as tl
 
 from slotwise_kernels.gpu.language import kernel
-from slotwise_kernels.gpu.sampler_candidates import (
+from slotwise_kernels.gpu.sampler.candidates import (
     BLOCK,
     INFINITY,
     SMALL_BLOCK,

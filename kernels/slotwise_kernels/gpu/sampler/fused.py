@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.gpu.language import ceil_div
-from slotwise_kernels.gpu.sampler_buffers import BufferPool, HostBuffer
-from slotwise_kernels.gpu.sampler_candidates import BLOCK, WARPS
-from slotwise_kernels.gpu.sampler_kernel import sample_rows
+from slotwise_kernels.gpu.sampler.buffers import BufferPool, HostBuffer
+from slotwise_kernels.gpu.sampler.candidates import BLOCK, WARPS
+from slotwise_kernels.gpu.sampler.kernel import sample_rows
 from slotwise_kernels.sampling import Draw, Drawn
 from slotwise_kernels.sampling_table import pack_draws, unpack_results
 

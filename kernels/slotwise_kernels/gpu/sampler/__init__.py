@@ -1,0 +1,1 @@
+"""The fused sampler: a whole chain for each row, in one launch."""
