@@ -1,4 +1,4 @@
-"""Why a request is refused."""
+"""Why a request is refused, or a model cannot start."""
 
 from typing import Literal
 
@@ -24,3 +24,15 @@ class Overloaded(RuntimeError):
 
 class EngineStopped(RuntimeError):
     """The engine was closed, or its thread has died. Another replica may still answer."""
+
+
+class StartError(RuntimeError):
+    """A model cannot be served as configured. The message is one line that names the cause."""
+
+
+class AdapterError(StartError):
+    """The message is for the operator. `reason` is for a client, and so names no path or source."""
+
+    def __init__(self, reason: str, message: str | None = None) -> None:
+        super().__init__(message or reason)
+        self.reason = reason

@@ -1,5 +1,4 @@
 """The options that the runtime reads. To add one, add a field to `SharedOptions`."""
-# ruff: noqa: RUF009  (`option` returns a dataclass field, not a shared default)
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,18 +6,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from slotwise_kernels.layers.spec import WeightFormat
-
-
-class StartError(RuntimeError):
-    """A model cannot be served as configured. The message is one line that names the cause."""
-
-
-class AdapterError(StartError):
-    """The message is for the operator. `reason` is for a client, and so names no path or source."""
-
-    def __init__(self, reason: str, message: str | None = None) -> None:
-        super().__init__(message or reason)
-        self.reason = reason
 
 
 def option(default: Any, help: str, flags: str = "", **details: Any) -> Any:

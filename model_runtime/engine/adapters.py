@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from model_runtime.engine.sequence import Job
-from model_runtime.options import AdapterError
+from model_runtime.errors import AdapterError
 from slotwise_kernels.backend import BackendError, Decoder
 from slotwise_kernels.layers.spec import Adapter
 

@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from model_runtime.errors import StartError
 from model_runtime.models import hub
 from model_runtime.models.families import family_of
 from model_runtime.models.files import read_json, safetensors_paths
 from model_runtime.models.kind import ModelKind, checkpoint_kind
-from model_runtime.options import StartError
 from slotwise_kernels.progress import Progress, no_progress
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*_Dense/model.safetensors")

@@ -4,9 +4,9 @@ import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from model_runtime.errors import StartError
 from model_runtime.models.families import Family
 from model_runtime.models.rotary import rotary_table
-from model_runtime.options import StartError
 from slotwise_kernels.layers.spec import (
     Activation,
     Attention,

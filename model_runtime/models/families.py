@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 from slotwise_kernels.layers.spec import Experts
 
 _OUTER = {"embed": "model.embed_tokens", "final_norm": "model.norm", "head": "lm_head"}

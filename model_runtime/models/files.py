@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
+from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error
-from model_runtime.options import StartError
 from slotwise_kernels.progress import Progress, no_progress
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 
 
 class RotaryTable(NamedTuple):

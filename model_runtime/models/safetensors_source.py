@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors import safe_open
 from torch import Tensor
 
+from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error
-from model_runtime.options import StartError
 
 
 class SafetensorsSource:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import is_gguf
 from model_runtime.models.files import as_start_error, read_json
-from model_runtime.options import StartError
 
 # Checkpoints often list only the end of a text, and then a chat would run on past the end of its turn.
 _END_TOKENS = (

@@ -7,8 +7,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from model_runtime.errors import StartError
 from model_runtime.models.families import Family
-from model_runtime.options import StartError
 from slotwise_kernels.layers.spec import DecoderSpec, Experts
 
 # Masks and tables that older checkpoints saved, and that follow from the config.

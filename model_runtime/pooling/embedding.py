@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from model_runtime.errors import InvalidRequest
+from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.tokenizer import read_pretrained
-from model_runtime.options import StartError
 
 _BATCH_TOKENS = 4096  # padding included
 Stage = Callable[[Tensor], Tensor]

@@ -9,12 +9,13 @@ import torch
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.engine import Engine
+from model_runtime.errors import StartError
 from model_runtime.models.adapters.files import check_local_adapters
 from model_runtime.models.adapters.lora import read_adapter
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.loading import Checkpoint, open_checkpoint
 from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer, read_chat_template
-from model_runtime.options import RuntimeOptions, StartError
+from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing

@@ -5,7 +5,8 @@ import logging
 from model_runtime.context import MIN_WINDOW, reach
 from model_runtime.engine.kv.block_table import blocks_for, window_blocks
 from model_runtime.engine.scheduler import StepLimits
-from model_runtime.options import RuntimeOptions, StartError
+from model_runtime.errors import StartError
+from model_runtime.options import RuntimeOptions
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.layers.spec import DecoderSpec
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 from serve_app.cli.check import run_check
 from serve_app.cli.parser import parse_arguments
 from serve_app.config.sources import ConfigError, load_config

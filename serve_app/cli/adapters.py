@@ -4,9 +4,9 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from model_runtime.errors import StartError
 from model_runtime.models.adapters.files import check_local_adapters, is_local
 from model_runtime.models.kind import checkpoint_kind
-from model_runtime.options import StartError
 from serve_app.config.server import ModelConfig
 from serve_app.config.sources import ConfigError
 

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
 from serve_app.cluster.embedded.node import EmbeddedRay, private_folder

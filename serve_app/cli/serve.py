@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable
 from functools import partial
 
+from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
-from model_runtime.options import StartError
 from serve_app.cli.adapters import check_adapters, check_kind
 from serve_app.cli.embedded import serve_embedded
 from serve_app.cli.terminal import Terminal

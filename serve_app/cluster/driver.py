@@ -14,7 +14,7 @@ from collections.abc import Callable
 import ray
 from ray import serve
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
 from serve_app.cluster.embedded import ray_internals
 from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, DeployTarget

@@ -14,9 +14,9 @@ from typing import cast
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import ModelKind, checkpoint_kind
-from model_runtime.options import StartError
 from model_runtime.request import GenerationRequest
 from model_runtime.startup.host import allowed_cores
 from serve_app.accounting.background import in_background

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 
 APPLICATION = "slotwise"
 INGRESS = "ingress"

@@ -6,7 +6,7 @@ No exception type can make that trip: Ray Serve's status holds only the text of 
 import contextlib
 from collections.abc import Iterator
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 from serve_app.cluster.embedded.ray_internals import PROCESS_DIED
 from serve_app.config.yaml_files import FileError
 

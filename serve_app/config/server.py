@@ -10,8 +10,9 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
 
+from model_runtime.errors import StartError
 from model_runtime.models.kind import ModelKind, checkpoint_kind
-from model_runtime.options import RuntimeOptions, SharedOptions, StartError, option
+from model_runtime.options import RuntimeOptions, SharedOptions, option
 
 VALIDATION = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 Name = Annotated[str, Field(min_length=1)]

@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from model_runtime.options import AdapterError
+from model_runtime.errors import AdapterError
 from slotwise_kernels.layers.spec import Adapter
 from tests.engine.fakes import expected, fake_rig, noise
 

@@ -2,11 +2,11 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from pathlib import Path
 
 import pytest
 
@@ -54,8 +54,8 @@ def variants(variants_by_target, target):
 
 
 def test_every_kernel_is_compiled(variants):
-    sources = Path(slotwise_kernels.gpu.__file__).parent.glob("*.py")
-    modules = [import_module(f"slotwise_kernels.gpu.{path.stem}") for path in sources]
+    found = pkgutil.walk_packages(slotwise_kernels.gpu.__path__, "slotwise_kernels.gpu.")
+    modules = [import_module(module.name) for module in found]
     defined = {
         name
         for module in modules

@@ -5,9 +5,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from model_runtime.errors import StartError
 from model_runtime.models.adapters.lora import read_adapter
 from model_runtime.models.loading import open_checkpoint
-from model_runtime.options import StartError
 from tests.decoders import Feed, logprob_error, open_decoder, random_tokens, run_sequence, run_together
 from tests.dense import transformers_logits
 from tests.models.gguf_files import write_gguf

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import checkpoint_kind
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
-from model_runtime.options import StartError
 from slotwise_kernels.reference.rounding import round_to_format
 from tests.activation_rounding import run_with_rounding_of
 from tests.decoders import mean_kl, open_decoder, random_tokens, run_sequence

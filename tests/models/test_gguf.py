@@ -4,11 +4,11 @@ import gguf
 import numpy as np
 import pytest
 
+from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.gguf import file as gguf_file
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
-from model_runtime.options import StartError
 from tests.decoders import open_decoder, random_tokens, run_sequence
 from tests.dense import transformers_logits
 from tests.models.gguf_files import finish, write_gguf

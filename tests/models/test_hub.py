@@ -9,12 +9,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from model_runtime.errors import StartError
 from model_runtime.models.adapters.lora import read_adapter
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
-from model_runtime.options import StartError
 from tests.tiny_models import edit_json, write_tiny_adapter, write_tiny_model
 
 COMMIT = "a" * 40

@@ -2,10 +2,10 @@
 
 import pytest
 
+from model_runtime.errors import StartError
 from model_runtime.models.adapters.files import CONFIG, WEIGHTS, open_adapter
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import read_chat_template
-from model_runtime.options import StartError
 from tests.tiny_models import write_tiny_model
 
 JSON_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"]

@@ -10,10 +10,10 @@ from gguf import TokenType
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 from model_runtime.models.tokenizer import load_tokenizer
-from model_runtime.options import StartError
 from tests.resources import SMOL, real_text
 from tests.tiny_models import edit_json, write_tiny_model
 

@@ -10,10 +10,9 @@ from safetensors.torch import load_file
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from model_runtime.errors import InvalidRequest
+from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import checkpoint_kind
-from model_runtime.options import StartError
 from model_runtime.pooling import embedding
 from model_runtime.pooling.embedding import EmbeddingModel
 from tests.resources import real_text

@@ -5,7 +5,8 @@ import os
 import pytest
 import torch
 
-from model_runtime.options import RuntimeOptions, StartError
+from model_runtime.errors import StartError
+from model_runtime.options import RuntimeOptions
 from model_runtime.startup import host
 from model_runtime.startup.build import start_engine
 from model_runtime.startup.sizing import choose_pool

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from model_runtime.errors import AdapterError, StartError
 from model_runtime.models import hub
 from model_runtime.models.files import as_start_error, read_json
-from model_runtime.options import AdapterError, StartError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Options that we apply, that the saved tensors already reflect, or that matter only in training.

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from model_runtime.errors import AdapterError
 from model_runtime.models.adapters.files import WEIGHTS, as_adapter_error, open_adapter
 from model_runtime.models.families import FAMILIES
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import Part, layer_parts
-from model_runtime.options import AdapterError
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec
 
 _FACTOR = re.compile(

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from model_runtime.errors import StartError
 from model_runtime.models.gguf.file import GgufFile
-from model_runtime.options import StartError
 
 _MODEL_TYPES = {
     "llama": "llama",  # and Mistral, and Mixtral

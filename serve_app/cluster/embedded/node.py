@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from model_runtime.options import StartError
+from model_runtime.errors import StartError
 from serve_app.cluster.embedded.ray_internals import LOOPBACK, EmbeddedNode
 from serve_app.cluster.settings import REPLICA_ENVIRONMENT
 
