@@ -125,8 +125,8 @@ def test_cuts_of_a_long_list_agree_with_the_reference_and_leave_the_logits(name,
 
 @pytest.fixture
 def searches(monkeypatch):
-    """In the interpreter, the length of the list that each call of `mark` and of `_search` gets."""
-    lengths = {"mark": [], "_search": []}
+    """In the interpreter, the length of the list that each call of `mark` and of `_bisect` gets."""
+    lengths = {"mark": [], "_bisect": []}
 
     def noting_length(function, noted, row, *arguments):
         noted.append(row.length.handle.data.item())
@@ -148,7 +148,7 @@ def test_one_pass_narrows_a_real_vocabulary_to_a_tile(stage, searches):
     logits = np.stack([normal_logits(size), 4 * normal_logits(size), zipf + normal_logits(size)])
     assert_agrees(sample_function("gpu", size), logits, [Draw(0, 0, 0, Chain((stage,)))] * 3)
     assert searches["mark"] == [size] * 3
-    assert max(searches["_search"]) < 8192
+    assert max(searches["_bisect"]) < 8192
 
 
 @pytest.mark.parametrize("shift", [-6, -0.2, 0.2, 6])
@@ -161,7 +161,7 @@ def test_a_sample_that_misleads_changes_no_result(shift, searches):
     assert_agrees(sample_function("gpu", size), np.stack([logits, logits]), draws)
     if INTERPRETED:
         assert len(searches["mark"]) > 2
-        assert (size in searches["_search"]) == (abs(shift) > 1)
+        assert (size in searches["_bisect"]) == (abs(shift) > 1)
 
 
 def test_a_row_gives_the_same_result_wherever_it_lies(device):

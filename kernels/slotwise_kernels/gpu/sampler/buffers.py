@@ -17,10 +17,10 @@ class HostBuffer:
         self.bytes = self.words.numpy().data.cast("B")
         self.address = self.words.data_ptr()
 
-    def record(self) -> None:
-        """The work launched on the current stream so far uses this buffer."""
+    def record(self, stream: torch.cuda.Stream | None) -> None:
+        """The work launched on the stream so far uses this buffer."""
         if self._event is not None:
-            self._event.record()
+            self._event.record(stream)
         self._pending = self._event
 
     def is_free(self) -> bool:

@@ -53,7 +53,7 @@ class Scratch(NamedTuple):
     logits: tl.tensor
     tokens: tl.tensor  # each entry's token; unused until the list is shorter than the vocabulary
     spare: tl.tensor  # a second list of logits
-    marks: tl.tensor  # a byte for each vector, whose low bits stand for its entries
+    marks: tl.tensor  # a bit for each entry
     places: tl.tensor  # the indices of the marked entries
 
 
@@ -226,28 +226,21 @@ def weigh(row: Candidates) -> tl.tensor:
 @subroutine
 def mark(row: Candidates, scratch: Scratch, low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, ...]:
     """Mark the logits from `low` to `high`, both included. Returns the weight and number of those above."""
-    low, bits = tl.maximum(low, row.floor), 1 << tl.arange(0, BLOCK) % VECTOR
+    low, bits = tl.maximum(low, row.floor), tl.arange(0, 32)[None, :]
+    lanes = 32 * tl.arange(0, BLOCK // 32)[:, None] + bits
     mass = tl.full((SMALL_BLOCK,), 0, tl.float32)
     count = tl.full((SMALL_BLOCK,), 0, tl.int32)
     tl.debug_barrier()
-    ahead = tile(row, 0, BLOCK)
+    ahead = vectors_at(row, 0, lanes)
     for start in range(0, row.length, BLOCK):
-        x, ahead = ahead, tile(row, start + BLOCK, BLOCK)
+        x, ahead = ahead, vectors_at(row, start + BLOCK, lanes)
         above = x > high
         mass += tl.sum(by_lane(weights_of(row, x, above)), 0)
         count += tl.sum(by_lane(above.to(tl.int32)), 0)
-        marks = tl.reshape(tl.where((x >= low) & ~above, bits, 0), (BLOCK // VECTOR, VECTOR))
-        tl.store(scratch.marks + scattered(start // VECTOR, BLOCK // VECTOR), tl.sum(marks, 1).to(tl.int8))
+        marks = tl.sum(tl.where((x >= low) & ~above, 1 << bits, 0), 1)
+        tl.store(scratch.marks + start // 32 + tl.arange(0, BLOCK // 32), marks)
     tl.debug_barrier()
     return tl.sum(mass).to(tl.float64), tl.sum(count)
-
-
-@kernel()
-def _pack(marks: tl.tensor) -> tl.tensor:
-    """The low four bits of each of eight bytes, as one word."""
-    marks = (marks | marks >> 4) & 0x00FF00FF00FF00FF
-    marks = (marks | marks >> 8) & 0x0000FFFF0000FFFF
-    return (marks | marks >> 16).to(tl.int32)
 
 
 @kernel()
@@ -263,14 +256,13 @@ def list_marked(row: Candidates, scratch: Scratch, most: tl.tensor) -> tl.tensor
     marked = 0
     for start in range(0, row.length, 32 * 2 * SMALL_BLOCK):
         word = scattered(start // 32, 2 * SMALL_BLOCK)
-        marks = _pack(tl.load(scratch.marks.to(tl.pointer_type(tl.int64)) + word, 32 * word < row.length, 0))
+        marks = tl.load(scratch.marks + word, 32 * word < row.length, 0)
         counts = _count_bits(marks)
         places = marked + tl.cumsum(counts, 0) - counts
         marked += tl.sum(counts)
         for taken in range(tl.where(marked <= most, tl.max(counts), 0)):  # each word's lowest bit in turn
             rest = marks & (marks - 1)
-            lowest = (marks ^ rest).to(tl.float32).to(tl.int32, bitcast=True)
-            bit = (lowest >> 23 & 0xFF) - 127  # a power of two's exponent
+            bit = _count_bits((marks ^ rest) - 1)
             tl.store(scratch.places + places + taken, 32 * word + bit, marks != 0)
             marks = rest
     tl.debug_barrier()

@@ -1,8 +1,8 @@
 """Cuts a row's candidates down to the best ones, without sorting them.
 
-The cut's boundary is found by interpolation search. Each step of that is a pass, so a long list is first
-narrowed down: a sample of it suggests a bracket for the boundary, one pass marks the entries in the bracket
-and weighs those above it, and the search runs on the marked entries. The sample affects only the speed:
+The cut's boundary is found by bisection. Each step of that is a pass, so a long list is first narrowed
+down: a sample of it suggests a bracket for the boundary, one pass gathers the entries in the bracket and
+weighs those above it, and the bisection runs on the gathered entries. The sample affects only the speed:
 a bracket that misses the boundary is noticed, and widened.
 """
 
@@ -39,7 +39,6 @@ SAMPLE = tl.constexpr(4096)  # entries; a list that is no longer is neither narr
 SAMPLE_STEPS = tl.constexpr(10)  # of the bisection on the sample
 MARGIN = tl.constexpr(3.0)  # standard deviations of the sample's error, on each side of the first bracket
 WIDEST_MARGIN = tl.constexpr(12.0)
-FIXED_ONE, MAX_SHARE = tl.constexpr(2.0**16), tl.constexpr(7.0)  # SAMPLE such shares fit an int32
 SPARSE = tl.constexpr(4)  # a list is compacted once it is this many times as long as it need be
 
 
@@ -69,12 +68,11 @@ def keep_best(
         counting = mass <= 0
         weighed = with_scale(row, tl.where(counting, 0.0, row.scale))
         target = tl.where(counting, count.to(tl.float64), mass)
-        whole = tl.where(counting, row.alive.to(tl.float64), total)
-        part, gathered, above, through, count_above = _narrow(weighed, scratch, centre, target, whole)
+        part, gathered, mass_above, count_above = _narrow(weighed, scratch, centre, target, total)
         if part.length > 2 * BLOCK:
-            boundary, mass_before, before, tied = _search(part, centre, target, above, through, BLOCK)
+            boundary, mass_before, before, tied = _bisect(part, centre, target, mass_above, BLOCK)
         else:
-            boundary, mass_before, before, tied = _search(part, centre, target, above, through, SMALL_BLOCK)
+            boundary, mass_before, before, tied = _bisect(part, centre, target, mass_above, SMALL_BLOCK)
         before += count_above
         searching = before + tied < count
         if searching:  # too few have that weight, so the number decides
@@ -102,11 +100,8 @@ def keep_best(
 def _narrow(
     row: Candidates, scratch: Scratch, centre: tl.tensor, target: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """A list that holds the boundary, and whether it was gathered from `row` or is all of it.
-
-    Also returns the weight above that list, the weight down to its end, and the number above it.
-    """
-    part, gathered, mass_above, mass_through, count_above = row, False, wide(0), total, 0
+    """A list that holds the boundary, whether it was gathered, and the weight and number above it."""
+    part, gathered, mass_above, count_above = row, False, wide(0), 0
     margin = tl.where((row.length > SAMPLE) & (centre == INFINITY), MARGIN, INFINITY)
     while margin <= WIDEST_MARGIN:
         low, high = row.top, row.top
@@ -114,12 +109,11 @@ def _narrow(
             low, high = _bracket(row, target, total, margin)
         mass, count = mark(row, scratch, low, high)
         inside = gather(row, scratch, list_marked(row, scratch, row.length), False)
-        through = mass + weigh(inside)
         margin *= 2
-        if (inside.alive > 0) & (mass < target) & ((low <= row.floor) | (through >= target)):
-            part, gathered, mass_above, mass_through, count_above = inside, True, mass, through, count
+        if (inside.alive > 0) & (mass < target) & ((low <= row.floor) | (mass + weigh(inside) >= target)):
+            part, gathered, mass_above, count_above = inside, True, mass, count
             margin = INFINITY
-    return part, gathered, mass_above, mass_through, count_above
+    return part, gathered, mass_above, count_above
 
 
 @subroutine
@@ -134,12 +128,10 @@ def _bracket(
     """
     run = tl.arange(0, SAMPLE // VECTOR) * (row.length // VECTOR) // (SAMPLE // VECTOR)
     x = vectors_at(row, 0, VECTOR * run[:, None] + tl.arange(0, VECTOR)[None, :])
+    stands_for = row.length.to(tl.float32) / SAMPLE
+    weights = stands_for * weights_of(row, x, x >= row.floor)
     counting = row.scale == 0
-    expected = tl.where(counting, target, tl.maximum(total - target, 1e-30)).to(tl.float32)
-    per_weight = row.length.to(tl.float32) / SAMPLE / expected
-    # Shares of the expected sum, in fixed point, since a warp adds integers in one instruction.
-    shares = tl.minimum(per_weight * weights_of(row, x, x >= row.floor), MAX_SHARE)
-    shares = (shares * FIXED_ONE + 0.5).to(tl.int32)
+    expected = tl.where(counting, target, tl.maximum(total - target, 0.0)).to(tl.float32)
 
     # Two bisections at once: for the highest safe `low`, and for the lowest safe `high`.
     least = tl.min(tl.where(x >= row.floor, x, row.top))
@@ -147,10 +139,15 @@ def _bracket(
     low, high = row.floor, row.top
     for_low, for_high = least + step, least + step
     for _ in range(SAMPLE_STEPS):
-        at_low = tl.sum(tl.where((x >= for_low) == counting, shares, 0))
-        at_high = tl.sum(tl.where((x >= for_high) == counting, shares, 0))
-        low_is_safe = _differs(at_low, per_weight * weights_of(row, for_low, True), margin, counting)
-        high_is_safe = _differs(at_high, per_weight * weights_of(row, for_high, True), margin, row.scale != 0)
+        sides = tl.join(
+            tl.where((x >= for_low) == counting, weights, 0.0),
+            tl.where((x >= for_high) == counting, weights, 0.0),
+        )
+        at_low, at_high = tl.split(tl.sum(tl.sum(sides, 1), 0))
+        unit_low = stands_for * weights_of(row, for_low, True)
+        unit_high = stands_for * weights_of(row, for_high, True)
+        low_is_safe = _differs(at_low, expected, unit_low, margin, counting)
+        high_is_safe = _differs(at_high, expected, unit_high, margin, row.scale != 0)
         low, high = tl.where(low_is_safe, for_low, low), tl.where(high_is_safe, for_high, high)
         step /= 2
         for_low += tl.where(low_is_safe, step, -step)
@@ -159,25 +156,26 @@ def _bracket(
 
 
 @kernel()
-def _differs(shares: tl.tensor, unit: tl.tensor, margin: tl.tensor, upwards: tl.tensor) -> tl.tensor:
-    """Whether a sum of shares up to `unit` is too far above 1, or else too far below it, to be chance."""
-    estimate, error = shares.to(tl.float32) * (1 / FIXED_ONE), margin * tl.sqrt(unit)
-    return tl.where(upwards, estimate > 1 + error + margin * unit, estimate < 1 - error)
+def _differs(
+    estimate: tl.tensor, expected: tl.tensor, unit: tl.tensor, margin: tl.tensor, upwards: tl.tensor
+) -> tl.tensor:
+    """Whether a sum of terms up to `unit` is too far above `expected`, or else below it, to be chance."""
+    error = margin * tl.sqrt(unit * expected)
+    return tl.where(upwards, estimate > expected + error + margin * unit, estimate < expected - error)
 
 
 @subroutine
-def _search(
+def _bisect(
     row: Candidates,
     centre: tl.tensor,
     target: tl.tensor,
     mass_above: tl.tensor,
-    mass_through: tl.tensor,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """The key at which `mass_above` and the weight from the best key down reach `target`, or the last key.
 
-    Also returns that sum just before the key, how many keys are higher, and how many equal it. `mass_through`
-    is the sum at the last key. Both ends snap to keys that occur, so a search takes about eight steps.
+    Also returns that sum just before the key, how many keys are higher, and how many equal it. Both ends
+    snap to keys that occur, so the steps are about as many as the bits of the list's length.
     """
     lows = tl.full((SMALL_BLOCK,), INFINITY, tl.float32)
     highs = -lows
@@ -189,10 +187,8 @@ def _search(
 
     mass_before = mass_above
     while low < high:
-        share = (mass_through - target).to(tl.float32) / (mass_through - mass_before).to(tl.float32)
-        # Away from the ends, so that a lopsided list cannot stall the search.
-        pivot = low + (high - low) * (0.1 + 0.8 * tl.maximum(share, 0.0))
-        pivot = tl.where((pivot > low) & (pivot < high), pivot, high)
+        pivot = (low + high) * 0.5
+        pivot = tl.where(pivot > low, pivot, high)
         masses = tl.full((SMALL_BLOCK,), 0, tl.float32)
         lows = tl.full((SMALL_BLOCK,), INFINITY, tl.float32)
         highs = -lows
@@ -205,7 +201,7 @@ def _search(
             highs = tl.maximum(highs, tl.max(by_lane(tl.where(keys >= pivot, -INFINITY, keys)), 0))
         mass = mass_above + tl.sum(masses).to(tl.float64)
         if mass >= target:
-            low, mass_through = tl.min(lows), mass
+            low = tl.min(lows)
         else:
             high, mass_before = tl.max(highs), mass
 

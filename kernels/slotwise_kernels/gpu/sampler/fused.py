@@ -48,11 +48,12 @@ class GpuSampler:
     def __init__(self, vocab_size: int, max_rows: int, device: torch.device | str) -> None:
         assert vocab_size > 1
         self.vocab_size, self._device = vocab_size, torch.device(device)
+        self._on_gpu = self._device.type == "cuda"
         self._programs = min(max_rows, MAX_PROGRAMS)
         self._room = room = ceil_div(vocab_size, BLOCK.value) * BLOCK.value
-        self._scratch = torch.empty(self._programs, 4 * room + room // 16, dtype=torch.float32, device=device)
+        self._scratch = torch.empty(self._programs, 4 * room + room // 32, dtype=torch.float32, device=device)
         self.scratch_bytes = self._scratch.nbytes
-        self._pool = BufferPool(pinned=self._device.type == "cuda")
+        self._pool = BufferPool(pinned=self._on_gpu)
         self._compiled: dict[tuple[int, int], Any] = {}  # by the logits' alignment and stride
 
     def launch(self, logits: Tensor, draws: Sequence[Draw], tokens: Tensor | None = None) -> Sampled:
@@ -80,21 +81,21 @@ class GpuSampler:
         """Triton's own launch binds and specializes every argument anew, so only the first uses it."""
         grid, address, stride = (min(rows, self._programs), 1, 1), logits.data_ptr(), logits.stride(0)
         sizes = rows, self.vocab_size, stride, columns, self._room
+        stream = torch.cuda.current_stream(self._device) if self._on_gpu else None
         table = buffer.words
         if table_bytes > rows * MAX_UNCOPIED_ROW_BYTES:
             table = table[: table_bytes // 4].to(self._device, non_blocking=True)
         compiled = self._compiled.get((address % 16, stride))
-        if compiled is not None:
+        if compiled is not None and stream is not None:
             pointers = table.data_ptr(), address, buffer.address + table_bytes, tokens.data_ptr()
-            compiled[grid](*pointers, self._scratch.data_ptr(), *sizes)
+            compiled[grid](*pointers, self._scratch.data_ptr(), *sizes, stream=stream.cuda_stream)
         else:
             results = buffer.words[table_bytes // 4 :].view(torch.float64)
             with np.errstate(all="ignore"):  # for the interpreter: the kernel counts on infinities
-                # The interpreter has no compiled kernel, and gives None.
                 self._compiled[address % 16, stride] = sample_rows[grid](
                     table, logits, results, tokens, self._scratch, *sizes, num_warps=WARPS
                 )
-        buffer.record()
+        buffer.record(stream)
 
 
 def variants() -> list[list[Draw]]:

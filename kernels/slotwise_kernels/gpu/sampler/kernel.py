@@ -82,11 +82,11 @@ def sample_rows(
     """table: int32, from `pack_draws`; sources: float32 [rows, vocab]; results: float64 [rows, columns].
 
     drawn: int64 [rows], each row's token, or 0 if it has none.
-    memory: float32 [programs, 4 * room + room / 16], where room is vocab rounded up to whole tiles.
+    memory: float32 [programs, 4 * room + room / 32], where room is vocab rounded up to whole tiles.
     """
-    own = memory + tl.program_id(0).to(tl.int64) * (4 * room + room // 16)
-    words, marks = own.to(tl.pointer_type(tl.int32)), (own + 4 * room).to(tl.pointer_type(tl.int8))
-    scratch = Scratch(vocab, own, words + room, own + 2 * room, marks, words + 3 * room)
+    own = memory + tl.program_id(0).to(tl.int64) * (4 * room + room // 32)
+    words = own.to(tl.pointer_type(tl.int32))
+    scratch = Scratch(vocab, own, words + room, own + 2 * room, words + 4 * room, words + 3 * room)
     index = tl.program_id(0)
     while index < rows:
         source, result = sources + index.to(tl.int64) * source_stride, results + index * columns
