@@ -15,7 +15,9 @@ from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import decoder as gpu
 from slotwise_kernels.gpu.device import HostDevice
-from slotwise_kernels.gpu.tiles import tuned_tiles
+from slotwise_kernels.gpu.matmul import product
+from slotwise_kernels.gpu.tiles import ProductTile, Tiles, tuned_tiles
+from slotwise_kernels.layers.ops import Matrix
 from slotwise_kernels.layers.spec import Adapter, Experts
 from slotwise_kernels.sampling import Draw
 from tests.gpu.helpers import RandomWeights, small_spec
@@ -77,6 +79,14 @@ def main(capability):
             if key not in reported or key not in at_start:
                 print(json.dumps(describe(kernel) | {"at_start": key in at_start}), flush=True)
         reported.update(launched)
+
+    # No default splits a product, but a sweep may choose a tile that does.
+    launched.clear()
+    splitting = Tiles(tuned={"product bf16 few": ProductTile(16, 64, 128, 4, 4, programs=256)})
+    x = torch.ones(1, 1024, dtype=torch.bfloat16)
+    product(x, Matrix(x.repeat(64, 1)), x.dtype, splitting)
+    for kernel in launched.values():
+        print(json.dumps(describe(kernel) | {"at_start": True}))
 
 
 def describe(kernel):

@@ -162,7 +162,7 @@ def _product_kernel(
     inputs, steps = tl.arange(0, INPUTS), tl.cdiv(num_inputs, INPUTS)
     first_step, end_step = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
     if not EXPERTS:
-        if _PREFETCHED_LINES:
+        if MAY_SPLIT:
             # The memory would idle during the small kernel before this one.
             line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
             ahead = tl.minimum(first_step * INPUTS + tl.arange(0, _PREFETCHED_LINES) * line, num_inputs - 1)

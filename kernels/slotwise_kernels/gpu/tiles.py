@@ -25,7 +25,9 @@ class ProductTile(NamedTuple):
     inputs: int
     warps: int
     stages: int
-    programs: int = 0  # a product with fewer than this also splits its inputs
+    # For few rows. If set, weights are prefetched, and a product with fewer programs splits its inputs.
+    # Only a sweep sets it, since that also checks the result on the GPU in question.
+    programs: int = 0
 
 
 class AttentionTile(NamedTuple):
@@ -38,12 +40,12 @@ class AttentionTile(NamedTuple):
 
 # These fit the 99 KiB of shared memory of the smallest supported GPUs. "fixed" is for --deterministic.
 DEFAULTS: dict[str, tuple[int, ...]] = {
-    "product bf16 few": ProductTile(16, 64, 128, 4, 4, 256),
-    "product bf16 some": ProductTile(64, 64, 64, 4, 5, 256),
+    "product bf16 few": ProductTile(16, 32, 256, 2, 4),
+    "product bf16 some": ProductTile(64, 64, 64, 4, 5),
     "product bf16 many": ProductTile(128, 128, 64, 8, 3),
     "product bf16 fixed": ProductTile(64, 64, 64, 4, 5),
-    "product int8 few": ProductTile(16, 32, 128, 2, 4, 1024),
-    "product int8 some": ProductTile(64, 64, 128, 8, 4, 256),
+    "product int8 few": ProductTile(16, 32, 128, 4, 4),
+    "product int8 some": ProductTile(64, 64, 128, 8, 4),
     "product int8 many": ProductTile(64, 128, 128, 8, 3),
     "product int8 fixed": ProductTile(64, 64, 128, 4, 4),
     "experts bf16 few": ProductTile(16, 64, 128, 4, 4),
