@@ -66,9 +66,11 @@ def test_narrow_weights_stay_close_to_float32(weights):
     assert actual.dtype == np.float32 and 0 < mean_kl(expected, actual) < 1e-3
 
 
-@pytest.mark.parametrize("mode", ["graphs", "no graphs", "tables too long for a graph"])
+@pytest.mark.parametrize("mode", ["graphs", "no graphs", "too many graphs", "tables too long for a graph"])
 def test_a_bucket_serves_steps_that_differ_in_all_but_size(monkeypatch, mode):
     """A step of 4 tokens, then one of 3 after a shift: its padding must not be the earlier step's token."""
+    if mode == "too many graphs":
+        monkeypatch.setattr("slotwise_kernels.gpu.runner.MAX_GRAPHS", 1)
     if mode.startswith("tables"):
         monkeypatch.setattr(packing, "TABLE_ENTRIES", 1)
 

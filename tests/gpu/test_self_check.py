@@ -10,6 +10,7 @@ from slotwise_kernels.gpu.checked_ops import relative_error
 from slotwise_kernels.gpu.layout import StepLayout
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.self_check import Rehearsal
+from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.spec import Experts
 from tests.gpu.helpers import RandomWeights, small_spec
 
@@ -96,6 +97,16 @@ def test_a_graph_that_replays_a_stale_result_stops_the_start(start, monkeypatch)
         monkeypatch.setattr(kind, "capture", stale)
     with pytest.raises(BackendError, match=r"a CUDA graph differ.*--no-cuda-graphs"):
         start()
+
+
+@pytest.mark.parametrize("most", [1, 2, 16, 17, 20, 21, 2048])
+def test_the_steps_hold_an_adapter_and_a_prompt_wherever_a_request_could(device, most):
+    spec, ops = small_spec(), GpuOps()
+    model = TorchModel(spec, RandomWeights(spec), ops, "bf16", device)
+    steps = list(Rehearsal(model, ops, DecoderOptions("bf16", most), devices.find_device(1.0)).steps())
+    for step in steps[-2:]:  # without Self-Extend, and with it
+        assert sum(len(chunk.token_ids) for chunk in step) == most and any(chunk.adapter for chunk in step)
+        assert any(len(chunk.token_ids) > 16 for chunk in step) == (most > 16)
 
 
 def test_nan_never_passes():

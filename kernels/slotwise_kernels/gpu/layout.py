@@ -312,7 +312,7 @@ class StepLayout:
     def __init__(
         self, spec: DecoderSpec, dtype: torch.dtype, tiles: Tiles, max_outputs: int, device: torch.device
     ) -> None:
-        self._sharing, self._max_outputs = spec.num_heads // spec.num_kv_heads, max_outputs
+        self._sharing, self.max_outputs = spec.num_heads // spec.num_kv_heads, max_outputs
         self._windows = torch.tensor([kind.window for kind in spec.kinds], dtype=torch.int32, device=device)
         self._tiles = [tiles.attention(dtype, spec.head_dim, prefill) for prefill in (False, True)]
         self._spare_items = [ceil_div(tile.programs, spec.num_kv_heads) for tile in self._tiles]
@@ -323,7 +323,7 @@ class StepLayout:
     def expand(self, shape: StepShape, packed: Tensor, tables: Tensor) -> GpuStep:
         """Also brings `tables` up to date. Running it twice does no harm."""
         tokens, kinds, new = shape.tokens, len(self._windows), packed.new_empty
-        token_ids, slots, output_rows = new(tokens), new(tokens), new(min(tokens, self._max_outputs))
+        token_ids, slots, output_rows = new(tokens), new(tokens), new(min(tokens, self.max_outputs))
         # Triton would compile another variant for a pointer that is no multiple of 16 bytes.
         key_positions = new(kinds, ceil_div(tokens, 4) * 4)
         regions = new(kinds, tokens, batch.MAX_REGIONS, 4)

@@ -15,6 +15,9 @@ from slotwise_kernels.gpu.step import StepPacker, StepShape, bucket_sizes
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.progress import Progress
 
+# Each takes some of the driver's memory. Adapters and Self-Extend together allow for over 500 shapes.
+MAX_GRAPHS = 256
+
 
 class Runner:
     """One KV pool, its block tables, and the graphs that have their addresses built in."""
@@ -28,6 +31,8 @@ class Runner:
         token_words = 1 + packing.CHUNK_WORDS + packing.ADAPTER_TILE_WORDS
         words = packing.HEADER_WORDS + (max_tokens + 1) * token_words + packing.TABLE_ENTRIES
         self._input = self._tables.new_empty(words)
+        # Shared, since each graph would otherwise keep a result of its own.
+        self._outputs = pool.new_empty(layout.max_outputs, model.spec.hidden_size)
         self._graphs: dict[StepShape, Forward] = {}
 
     def capture(self, progress: Progress) -> None:
@@ -55,6 +60,7 @@ class Runner:
             hidden = self._forward(shape, packed, self._tables.new_empty(table_entries))
         else:
             self._send(data)
+            graph = graph and (shape in self._graphs or len(self._graphs) < MAX_GRAPHS)
             hidden = self._graph(shape)() if graph else self._forward(shape, self._input, self._tables)
         if not outputs:
             return hidden.new_empty(0, self.model.spec.vocab_size, dtype=torch.float32)
@@ -73,4 +79,5 @@ class Runner:
     def _forward(self, shape: StepShape, packed: Tensor, tables: Tensor) -> Tensor:
         """The final states of the step's outputs."""
         step = self._layout.expand(shape, packed, tables)
-        return self.model.forward(step, self.pool).index_select(0, step.output_rows)
+        outputs = self._outputs[: len(step.output_rows)]
+        return torch.index_select(self.model.forward(step, self.pool), 0, step.output_rows, out=outputs)

@@ -17,6 +17,7 @@ from slotwise_kernels.gpu.lora import upload_adapter
 from slotwise_kernels.gpu.matmul import activation_type
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
+from slotwise_kernels.gpu.step import DECODE_CHUNK_TOKENS
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec
 
@@ -81,7 +82,8 @@ class Rehearsal:
 
     def _step(self, tokens: int, context: int, self_extend: bool) -> list[Chunk]:
         """A few decoding chunks, then prompts. The chunks take turns at a shift, an adapter and no past."""
-        decoding = min(tokens, 4)
+        # Where the step can hold a chunk that takes the prefill tile, it does.
+        decoding = min(tokens if tokens <= DECODE_CHUNK_TOKENS else tokens - DECODE_CHUNK_TOKENS - 1, 4)
         full, rest = divmod(tokens - decoding, _LONGEST_CHUNK)
         lengths = [1] * decoding + [_LONGEST_CHUNK] * full + [rest] * (rest > 0)
         unused_blocks, outputs_left = itertools.count(PAST_BLOCKS), self._options.max_step_outputs
@@ -96,7 +98,7 @@ class Rehearsal:
             outputs = min(length, outputs_left)
             outputs_left -= outputs
             group, neighbours = (4, 40) if self_extend and index % 4 == 0 else (1, 0)
-            adapter = _ADAPTER if index % 2 else None
+            adapter = _ADAPTER if index % 2 or len(lengths) == 1 else None
             chunks.append(
                 Chunk(token_ids, start, blocks, outputs, n_keep, dropped, gap, group, neighbours, adapter)
             )
