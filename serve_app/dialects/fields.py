@@ -33,6 +33,13 @@ def _is_list(given: Any) -> Any:
     return given
 
 
+def _is_object(given: Any) -> Any:
+    if not isinstance(given, dict):
+        raise wrong_value("an object", given)
+    return given
+
+
+UncheckedValues = Annotated[dict[str, T], _checked_only_by(_is_object)]
 UncheckedItems = Annotated[list[T], _checked_only_by(_is_list)]
 Unchecked = Annotated[T, _checked_only_by(lambda value: value)]
 """Documented as T, but neither validated nor copied: for what is checked later, and for bulk output.

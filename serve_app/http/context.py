@@ -41,7 +41,8 @@ class RequestContext:
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Run blocking work in one of the threads that the caller's tenant may use."""
-        return await self.app.workers.run(self.caller.tenant, work)
+        # All callers of the routes that need no key share one tenant's threads.
+        return await self.app.workers.run(self.caller.tenant if hasattr(self, "caller") else "", work)
 
     async def send_large(self, build: Callable[[], Any]) -> None:
         """Build, encode and send a response that may be too large to make on the event loop."""

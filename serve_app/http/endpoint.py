@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 # For bodies up to these sizes, the work takes about as long as a trip to a thread would.
 _INLINE_PARSE_BYTES = 64 * 1024
-_INLINE_VALIDATE_BYTES = 8 * 1024
+_INLINE_VALIDATE_BYTES = 2 * 1024
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,19 @@ def test_a_declared_route_is_served_validated_and_documented(tiny_folder, monkey
     assert document["components"]["schemas"]["CountRequest"]["required"] == ["content"]
 
 
+def test_a_route_without_a_key_takes_a_body_that_is_validated_in_a_thread(tiny_folder, monkeypatch):
+    routes = Routes(app.ROUTES)
+
+    @routes.post("/length", CountRequest, CountResponse, access="open")
+    async def length(context, body):
+        """Count characters."""
+        return CountResponse(count=len(body.content))
+
+    monkeypatch.setattr(app, "ROUTES", routes)
+    with serving(model_config(tiny_folder, "tiny"), engines={"tiny": ScriptedEngine()}) as server:
+        assert answer_of(server.client.post("/length", json={"content": "a" * 99_000})) == {"count": 99_000}
+
+
 @pytest.mark.parametrize(
     ("route", "path", "fields"),
     [

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Pri
 from model_runtime.errors import InvalidRequest
 from serve_app.config.fields import schema_grammar
 from serve_app.config.validation import FieldError, JsonObject, must_be, show, validate, wrong_value
-from serve_app.dialects.fields import Unchecked, UncheckedItems, Unsupported, refused
+from serve_app.dialects.fields import Unchecked, UncheckedItems, UncheckedValues, Unsupported, refused
 from serve_app.dialects.openai.messages import Messages
 from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.chat.tools import TOOL_NAME, Tool, ToolUse
@@ -128,7 +128,7 @@ class ConversationFields(ToolFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: Unchecked[str | None] = None  # checked only if the template has a use for it
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: UncheckedValues[Any] | None = None
 
     _tool_use: ToolUse = PrivateAttr()
 
