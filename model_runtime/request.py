@@ -4,9 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from model_runtime.context import ContextPolicy
-from model_runtime.errors import EngineStopped as EngineStopped
-from model_runtime.errors import InvalidRequest as InvalidRequest
-from model_runtime.errors import Overloaded as Overloaded
 from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 

@@ -10,7 +10,8 @@ from model_runtime.engine.core import EngineCore
 from model_runtime.engine.sequence import Ending, Job, Sink
 from model_runtime.engine.validation import validate
 from model_runtime.engine.waiting import WaitingCounter
-from model_runtime.request import EngineStopped, GenerationRequest
+from model_runtime.errors import EngineStopped
+from model_runtime.request import GenerationRequest
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.status import EngineStatus
 

@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 
 from model_runtime.context import check_prompt_fits, reach
 from model_runtime.engine.core import EngineConfig
-from model_runtime.request import GenerationRequest, InvalidRequest
+from model_runtime.errors import InvalidRequest
+from model_runtime.request import GenerationRequest
 
 
 def validate(

@@ -3,7 +3,8 @@
 import threading
 from collections import Counter
 
-from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded
+from model_runtime.errors import Overloaded
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT
 
 
 class WaitingCounter:

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.sampling.chain import bounded
 from model_runtime.settings import Settings
 from slotwise_kernels.sampling import Edits

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Settings
 from slotwise_kernels.sampling import DRAW_PURPOSE, LOGIT_LIMIT, Chain, Kind, Stage
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Grammar
 
 if TYPE_CHECKING:

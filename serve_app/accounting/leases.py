@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass, field
 from itertools import islice
 
-from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded, Share
+from model_runtime.errors import Overloaded
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Share
 from serve_app.accounting.reports import SlotDemand
 
 

@@ -10,7 +10,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, InvalidRequest, Overloaded, StopReason
+from model_runtime.errors import InvalidRequest, Overloaded
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, StopReason
 from serve_app.accounting.background import run_to_end
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.reports import ReplicaState, SlotDemand

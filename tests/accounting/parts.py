@@ -11,7 +11,8 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from model_runtime.context import ContextPolicy
-from model_runtime.request import Delta, Finish, GenerationRequest, InvalidRequest, Share
+from model_runtime.errors import InvalidRequest
+from model_runtime.request import Delta, Finish, GenerationRequest, Share
 from model_runtime.settings import Settings
 from model_runtime.status import EngineStatus, SlotStatus, TenantWork
 from serve_app.accounting.ledger import Ledger

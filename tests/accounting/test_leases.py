@@ -2,7 +2,8 @@
 
 import pytest
 
-from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded, Share
+from model_runtime.errors import Overloaded
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Share
 from serve_app.accounting.leases import Leases
 from tests.accounting.parts import asynchronous
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_runtime.request import Delta, Finish, InvalidRequest, Overloaded
+from model_runtime.errors import InvalidRequest, Overloaded
+from model_runtime.request import Delta, Finish
 from serve_app.generation.chat.reply import ReplyParser, ReplyShape
 from serve_app.generation.chat.tools import BARE, LISTED, TAGGED
 from serve_app.generation.deltas import merged

@@ -10,7 +10,7 @@ import pytest
 
 from model_runtime.engine.kv.block_table import window_blocks
 from model_runtime.engine.loop_guard import CHECK_INTERVAL, ends_in_cycle
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from slotwise_kernels.sampling import Drawn
 from tests.engine.fakes import EOS, encode, expected, fake_rig, noise, recite
 from tests.engine.rig import make_request

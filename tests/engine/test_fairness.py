@@ -5,7 +5,8 @@ from collections import Counter
 
 import pytest
 
-from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, Overloaded
+from model_runtime.errors import Overloaded
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT
 from tests.engine.fakes import expected, fake_rig, noise, small_cpu_cost
 
 SEEDS = itertools.count()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from model_runtime.engine.engine import Engine
-from model_runtime.request import EngineStopped, InvalidRequest
+from model_runtime.errors import EngineStopped, InvalidRequest
 from model_runtime.status import SlotStatus, TenantWork
 from tests.engine.fakes import encode, expected, fake_core, noise, recite, small_cpu_cost
 from tests.engine.rig import Answer, make_request

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from model_runtime.request import EngineStopped, InvalidRequest, Overloaded, Resume, Share
+from model_runtime.errors import EngineStopped, InvalidRequest, Overloaded
+from model_runtime.request import Resume, Share
 from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota

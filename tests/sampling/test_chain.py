@@ -2,7 +2,7 @@
 
 import pytest
 
-from model_runtime.request import InvalidRequest
+from model_runtime.errors import InvalidRequest
 from model_runtime.sampling.chain import MAX_STAGES, build_chain, ineffective_settings, parse_samplers
 from model_runtime.sampling.presets import preset_values
 from model_runtime.settings import NEUTRAL_ORDER, Settings

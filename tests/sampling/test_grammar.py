@@ -10,9 +10,10 @@ import numpy as np
 import pydantic
 import pytest
 
+from model_runtime.errors import InvalidRequest
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.tokenizer import load_tokenizer
-from model_runtime.request import InvalidRequest, Resume
+from model_runtime.request import Resume
 from model_runtime.sampling import grammar as grammars
 from model_runtime.sampling.grammar import validate_grammar
 from model_runtime.sampling.self_check.backends import sample_function

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from model_runtime.request import InvalidRequest, Resume
+from model_runtime.errors import InvalidRequest
+from model_runtime.request import Resume
 from model_runtime.sampling.state import SamplerFactory
 from slotwise_kernels.sampling import Drawn
 from tests.sampling.support import choice, first_draw, request, vocabulary
