@@ -134,7 +134,11 @@ def test_a_request_that_lacks_blocks_asks_for_a_replica_beside_free_slots(behind
     rig = fake_rig(slots=16, window=1024, blocks=66, speculation=False)
     engine = object.__new__(Engine)  # without its thread, so that the test takes the steps
     vars(engine).update(
-        _core=rig.core, _room=rig.room, _inbox=SimpleQueue(), _advanced_at=None, _failure=None
+        _core=rig.core,
+        _waiting_counter=rig.waiting_counter,
+        _inbox=SimpleQueue(),
+        _advanced_at=None,
+        _failure=None,
     )
     rig.submit(noise(380, 1), max_tokens=100)
     rig.step(10)
