@@ -45,7 +45,7 @@ DEFAULTS: dict[str, tuple[int, ...]] = {
     "product bf16 many": ProductTile(128, 128, 64, 8, 3),
     "product bf16 fixed": ProductTile(64, 64, 64, 4, 5),
     "product int8 few": ProductTile(16, 32, 128, 4, 4),
-    "product int8 some": ProductTile(64, 64, 128, 8, 4),
+    "product int8 some": ProductTile(64, 64, 128, 4, 4),
     "product int8 many": ProductTile(64, 128, 128, 8, 3),
     "product int8 fixed": ProductTile(64, 64, 128, 4, 4),
     "experts bf16 few": ProductTile(16, 64, 128, 4, 4),
