@@ -52,7 +52,6 @@ class GpuSampler:
         self._programs = min(max_rows, MAX_PROGRAMS)
         self._room = room = ceil_div(vocab_size, BLOCK.value) * BLOCK.value
         self._scratch = torch.empty(self._programs, 4 * room + room // 32, dtype=torch.float32, device=device)
-        self.scratch_bytes = self._scratch.nbytes
         self._pool = BufferPool(pinned=self._on_gpu)
         self._compiled: dict[tuple[int, int], Any] = {}  # by the logits' alignment and stride
 
