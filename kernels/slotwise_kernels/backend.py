@@ -52,13 +52,21 @@ class Decoder(Protocol):
         """The size of one block of keys and values, over all layers."""
 
     @property
+    def sliding_block_bytes(self) -> int:
+        """The part of `block_bytes` that lies in layers with a sliding window, which may be all of it."""
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one recurrent state, over all layers; 0 if the model has no recurrent layer."""
+
+    @property
     def weight_bytes(self) -> int: ...
 
     def free_bytes(self) -> int:
         """The memory available for the KV pool, after setting aside what the largest step needs."""
 
-    def allocate(self, num_blocks: int) -> None:
-        """Create the pool, once, before the first step."""
+    def allocate(self, num_blocks: int, num_sliding_blocks: int | None = None, num_states: int = 0) -> None:
+        """Create the pools, once, before the first step. By default sliding layers get `num_blocks` too."""
 
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> Step:
         """Write the chunks' keys and values, and sample their outputs in order.

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 BLOCK_TOKENS = 16
 MAX_REGIONS = 4
+NO_STATE = -1  # in place of an entry of the pool of recurrent states
 # The last axis of `Layout.regions`.
 REGION_START, REGION_END, REGION_QUERY_POSITION, REGION_NEAR = range(4)
 
@@ -35,10 +36,23 @@ class Chunk:
     # Lets a backend keep the table and read only its new entries: among all chunks with one id, `blocks`
     # only ever grows at its end. No two chunks of a step share an id. With 0, the table is read whole.
     table_id: int = 0
+    # The sliding layers' table, into their own pool; None stands for `blocks`. It is indexed like `blocks`,
+    # grows like it under one `table_id`, and reaches at least to the chunk's last token. An entry whose
+    # keys no query of the chunk sees is some block of the pool, and may belong to another sequence.
+    sliding_blocks: Sequence[int] | None = None
+    # Recurrent layers start from the entry `state_source` of their pool, or with NO_STATE from zeros. For
+    # each (i, entry) of `state_targets`, they store the state after the chunk's i-th token in that entry.
+    # The i rise, and the last is the last token's. A target may be the source, so read that first; no other
+    # chunk of the step uses a target. This is how states are saved, shared and taken back: none is copied.
+    state_source: int = NO_STATE
+    state_targets: Sequence[tuple[int, int]] = ()
 
     @property
     def kept_blocks(self) -> int:
         return -(-self.n_keep // BLOCK_TOKENS)
+
+    def table(self, sliding: bool) -> Sequence[int]:
+        return self.sliding_blocks if sliding and self.sliding_blocks is not None else self.blocks
 
     def table_index(self, block_number: int) -> int:
         return block_number if block_number < self.kept_blocks else block_number - self.gap_blocks
@@ -108,13 +122,25 @@ def lay_out_as_lists(chunk: Chunk, window: int) -> tuple[list[int], list[list[in
     )
 
 
-def cache_slots(chunks: Sequence[Chunk]) -> list[int]:
-    """Where each token's key and value go: block id * BLOCK_TOKENS + slot."""
+def cache_slots(chunks: Sequence[Chunk], sliding: bool = False) -> list[int]:
+    """Where each token's key and value go, in a full or a sliding layer: block id * BLOCK_TOKENS + slot."""
     return [
-        chunk.blocks[chunk.table_index(position // BLOCK_TOKENS)] * BLOCK_TOKENS + position % BLOCK_TOKENS
+        table[chunk.table_index(position // BLOCK_TOKENS)] * BLOCK_TOKENS + position % BLOCK_TOKENS
         for chunk in chunks
+        for table in [chunk.table(sliding)]
         for position in range(chunk.start, chunk.start + len(chunk.token_ids))
     ]
+
+
+def state_slots(chunks: Sequence[Chunk]) -> list[int]:
+    """For each token, the entry that takes the recurrent state after it, or NO_STATE."""
+    slots: list[int] = []
+    for chunk in chunks:
+        first = len(slots)
+        slots += [NO_STATE] * len(chunk.token_ids)
+        for index, entry in chunk.state_targets:
+            slots[first + index] = entry
+    return slots
 
 
 def output_rows(chunks: Sequence[Chunk]) -> list[int]:
