@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from serve_app.dialects.app import ROUTES
 
-_KEYS = {"open": "none", "tenant": "tenant", "metrics": "`admin` or `metrics_only`"}
+_KEYS = {"admin": "`admin`", "open": "none", "tenant": "tenant", "metrics": "`admin` or `metrics_only`"}
 
 
 def routes() -> Iterator[tuple[str, ...]]:

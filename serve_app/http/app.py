@@ -40,7 +40,7 @@ def build_app(state: AppState, routes: Sequence[Route]) -> Starlette:
             Middleware(
                 CORSMiddleware,
                 allow_origins=[origin.rstrip("/") for origin in config.cors_origins],
-                allow_methods=["GET", "POST"],
+                allow_methods=sorted({route.method for route in routes}),
                 allow_headers=["*"],
                 expose_headers=_EXPOSED_HEADERS,
             )

@@ -1,5 +1,6 @@
 """Read a request's body within the limits, parse it as JSON, and validate it."""
 
+from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
@@ -24,7 +25,7 @@ INERT_FIELDS = frozenset({
 
 
 class RequestBody(TrackedObject):
-    """The base of every POST route's model."""
+    """The base of every JSON body's model."""
 
     takes_any_field: ClassVar[bool] = False  # even with --strict-fields
 
@@ -52,23 +53,31 @@ class ModelField(JsonObject):
     model: str | None = Field(None, description="A model, alias or adapter. By default the caller's first.")
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_pieces(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
+    """The body as it arrives. Raises ApiError."""
     too_large = ApiError(
         413,
-        f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB.",
+        f"The body is over the limit of {max_bytes / 2**20:.4g} MiB.",
         code="request_too_large",
         headers={"connection": "close"},  # or the rest of it would have to be read
     )
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
+    if declared.isdecimal() and int(declared) > max_bytes:
         raise too_large
-    body = bytearray()
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise ApiError(415, "Compressed bodies are not supported.")
+    num_bytes = 0
+    async for piece in request.stream():
+        num_bytes += len(piece)
+        if num_bytes > max_bytes:
+            raise too_large
+        yield piece
+
+
+async def read_body(request: Request) -> bytearray:
+    body = bytearray()
+    async for piece in read_pieces(request, MAX_BODY_BYTES):
+        body += piece
     return body
 
 

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from serve_app.config.validation import validate
-from serve_app.http.body import ModelField, read_body
+from serve_app.http.body import ModelField, read_body, read_pieces
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.edge import REQUEST_ID, new_request_id
 from serve_app.http.encoding import encode_event, encode_json
@@ -45,7 +45,7 @@ class Endpoint:
                 await response.run_while_connected(self._post(context, await read_body(context.request)))
             else:
                 await self._admit(context, context.request.query_params)
-                await _send(context, await self.route.handler(context))
+                await self._without_json(context)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -56,6 +56,21 @@ class Endpoint:
         if not caller.reads_metrics if self.route.access == "metrics" else caller.metrics_only:
             message = f"This key may {'only' if caller.metrics_only else 'not'} read /metrics."
             raise ApiError(403, message, code="route_not_allowed", rejection="forbidden")
+        if self.route.access == "admin" and not caller.admin:
+            message = "This route needs an admin's key."
+            raise ApiError(403, message, code="route_not_allowed", rejection="forbidden")
+
+    async def _without_json(self, context: RequestContext) -> None:
+        route, request = self.route, context.request
+        if route.upload:
+            await _send(context, await route.handler(context, read_pieces(request, route.upload.max_bytes)))
+            return
+
+        async def answer() -> None:
+            query = [route.query.read(request.query_params)] if route.query else []
+            await _send(context, await route.handler(context, *query))
+
+        await context.response.run_while_connected(answer())
 
     async def _post(self, context: RequestContext, raw: bytearray) -> None:
         model, size, strict = self.route.request, len(raw), self.app.config.strict_fields
@@ -88,6 +103,8 @@ class Endpoint:
 
         if response.state == "streaming":
             await response.stream(encode_event(error.payload), last=True)
+        elif response.state == "downloading":
+            raise cause  # the server drops the connection, so that the client knows the file to be incomplete
         elif response.state == "unanswered":
             if error.rejection:
                 model = context.target.model.config.name if hasattr(context, "target") else None

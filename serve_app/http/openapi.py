@@ -27,7 +27,18 @@ class _SchemaGenerator(GenerateJsonSchema):
 
 
 def build_document(routes: Sequence[Route]) -> Schema:
-    types = {kind for route in routes for kind in (route.request, route.response, route.events) if kind}
+    types = {
+        kind
+        for route in routes
+        for kind in (
+            route.request,
+            route.query,
+            route.upload and route.upload.form,
+            route.response,
+            route.events,
+        )
+        if kind
+    }
     by_type, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in (*types, ErrorResponse)],
         ref_template="#/components/schemas/{model}",
@@ -37,7 +48,7 @@ def build_document(routes: Sequence[Route]) -> Schema:
     paths: dict[str, Schema] = {}
     for route in routes:
         paths.setdefault(route.path.replace(":path", ""), {})[route.method.lower()] = _operation(
-            route, schemas
+            route, schemas, definitions["$defs"]
         )
     return {
         "openapi": "3.1.0",
@@ -54,11 +65,12 @@ def build_document(routes: Sequence[Route]) -> Schema:
     }
 
 
-def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
+def _operation(route: Route, schemas: dict[Any, Schema], definitions: Schema) -> Schema:
     def content(kind: Any) -> Schema:
         return {"text/plain" if kind is str else "application/json": {"schema": schemas[kind]}}
 
-    answer = content(route.response)
+    answer = content(route.response) if route.response else {}
+    answer |= {media_type: {} for media_type in route.media_types}
     if route.events:
         # OpenAPI 3.1 cannot describe the items of a stream, so the schema of an event's data is an extension.
         answer["text/event-stream"] = {"x-event-schema": schemas[route.events]}
@@ -66,7 +78,13 @@ def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
         {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
         for name in re.findall(r"{(\w+)", route.path)
     ]
-    if route.model and not route.request and "{name" not in route.path:
+    if route.query:
+        query = definitions[schemas[route.query]["$ref"].rpartition("/")[2]]
+        parameters += [
+            {"name": name, "in": "query", "required": name in query.get("required", ()), "schema": schema}
+            for name, schema in query["properties"].items()
+        ]
+    elif route.model and not route.request and "{name" not in route.path:
         parameters.append({"name": "model", "in": "query", "schema": {"type": "string"}})
     errors = {
         str(code): {"description": text, "content": content(ErrorResponse)} for code, text in STATUSES.items()
@@ -80,4 +98,10 @@ def _operation(route: Route, schemas: dict[Any, Schema]) -> Schema:
     }
     if route.request:
         operation["requestBody"] = {"required": True, "content": content(route.request)}
+    if upload := route.upload:
+        operation["requestBody"] = {
+            "required": True,
+            "description": f"At most {upload.max_bytes} bytes.",
+            "content": {upload.media_type: {"schema": schemas[upload.form]}},
+        }
     return operation

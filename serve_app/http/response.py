@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterable, Awaitable
 from typing import Literal
 
 from starlette.responses import Response
@@ -19,7 +19,7 @@ _STREAM_HEADERS = {
 class ResponseSender:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.headers: dict[str, str] = {}  # sent with any response, an error too
-        self.state: Literal["unanswered", "streaming", "ended"] = "unanswered"
+        self.state: Literal["unanswered", "streaming", "downloading", "ended"] = "unanswered"
         self._scope, self._receive, self._send = scope, receive, send
         self._written_at = 0.0
 
@@ -28,14 +28,29 @@ class ResponseSender:
         self.state = "ended"
         await response(self._scope, self._receive, self._send)
 
+    async def send_pieces(self, pieces: AsyncIterable[bytes], media_type: str) -> None:
+        """Send a file of any size. An error before its first piece still gets its own status."""
+        remaining = aiter(pieces)
+        piece = await anext(remaining, None)
+        self.state = "downloading"
+        await self._start({"content-type": media_type, "x-content-type-options": "nosniff"})
+        while piece is not None:
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})
+            piece = await anext(remaining, None)
+        self.state = "ended"
+        await self._send({"type": "http.response.body", "body": b""})
+
+    async def _start(self, headers: dict[str, str]) -> None:
+        encoded = [(name.encode(), value.encode()) for name, value in (self.headers | headers).items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+
     async def stream(self, events: bytes, *, last: bool = False) -> None:
         """Send server-sent events. The first call sends the status 200, even with no events."""
         starting = self.state == "unanswered"
         self.state = "ended" if last else "streaming"
         if starting:
-            headers = [(k.encode(), v.encode()) for k, v in (self.headers | _STREAM_HEADERS).items()]
             self._written_at = time.monotonic()
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._start(_STREAM_HEADERS)
         if events or last or starting:
             self._written_at = time.monotonic()
             await self._send({"type": "http.response.body", "body": events, "more_body": not last})
