@@ -12,8 +12,8 @@ MAX_WAITING_PER_TENANT = 256
 MAX_WAITING = 1024
 
 StopReason = Literal[
-    "eos", "stop", "max_tokens", "context_full", "max_shifts", "shift_loop", "repetition", "timeout",
-    "cancelled", "error",
+    "eos", "stop", "max_tokens", "context_full", "max_shifts", "shift_loop", "repetition", "budget",
+    "timeout", "cancelled", "error",
 ]  # fmt: skip
 
 
@@ -48,6 +48,10 @@ class GenerationRequest:
     max_tokens: int  # the cap in force; `settings.max_tokens` is None if the sender named none
     deadline: float  # Unix time, since it may cross machines
     share: Share = Share()
+    priority: int = 0  # orders the requests of one tenant, lowest first
+    flex: bool = False  # it runs only on capacity that no other request wants
+    # The output tokens that it may draw here, over all choices, until `Engine.allow` adds more. None is any.
+    allowance: int | None = None
     key_name: str | None = None  # for the usage record
     adapter: str | None = None
     prompt_logprobs: bool = False
@@ -79,6 +83,7 @@ class Finish:
     queue_s: float = 0.0
     prompt_s: float = 0.0
     output_s: float = 0.0
+    device_seconds: float = 0.0  # this choice's share of the time of this engine's steps
     # The work that this engine did for it, without recomputation. Only one choice carries the prompt's.
     work: TenantWork = field(default_factory=TenantWork)
     replica: str = ""

@@ -42,5 +42,6 @@ class EngineStatus:
     work: dict[str, TenantWork]
     preemptions: int
     sampler_faults: int
+    busy_s: float = 0.0  # the time of all steps so far, which requests report as `device_seconds`
     failure: str | None = None  # set once the engine's thread has died
     short_of_blocks: bool = False  # a sequence whose turn had come still waits, for lack of blocks

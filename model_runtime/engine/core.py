@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from model_runtime.engine.adapters import AdapterStore
+from model_runtime.engine.device_time import share_out
 from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.jobs import Jobs
 from model_runtime.engine.kv.block_pool import BlockPool
@@ -66,6 +67,8 @@ class EngineCore:
         self._recorder = Recorder(self.jobs, self.queue, self.speculator)
         self._clock = clock
         self._finished_at = clock()
+        self._busy_since: float | None = None  # the start of the time that no step has accounted for yet
+        self.busy_s = 0.0
         self.in_flight: LaunchedStep | None = None
 
     def step(self) -> bool:
@@ -82,7 +85,10 @@ class EngineCore:
         planned_at, overlaps = self._clock(), self.guard.overlaps(self.decoder)
         plan = self._scheduler.plan(overlaps=overlaps)
         if plan is None:
+            self._busy_since = None
             return self.adapters.needs_update
+        if self._busy_since is None:
+            self._busy_since = planned_at
         draws = build_draws(plan)
         launched = LaunchedStep(plan, self.guard.launch(self.decoder, build_chunks(plan), draws), planned_at)
         if overlaps:
@@ -127,6 +133,10 @@ class EngineCore:
         plan, drawn = launched.plan, launched.step.result()
         now = self._clock()
         seconds, self._finished_at = now - max(launched.planned_at, self._finished_at), now
+        assert self._busy_since is not None
+        busy_s, self._busy_since = now - self._busy_since, now  # with the host's work since the last step
+        self.busy_s += busy_s
+        share_out(plan, busy_s, self._pacer)
         self._pacer.record(plan, seconds)
         if self.speculator is not None:
             self.speculator.record(plan, seconds)

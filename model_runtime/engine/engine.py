@@ -5,6 +5,8 @@ import logging
 import queue
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 
 from model_runtime.engine.core import EngineCore
 from model_runtime.engine.sequence import Ending, Job, Sink
@@ -21,6 +23,9 @@ CLOSE_TIMEOUT_S = 5.0
 # Deadlines are in wall-clock time, which can jump.
 LONGEST_SLEEP_S = 1.0
 
+# A job to add, a call to make on the engine's thread, or None, which only wakes that thread.
+Message = Job | Callable[[], None] | None
+
 
 class Engine:
     """Every method is safe on any thread, and none waits for a step."""
@@ -31,8 +36,7 @@ class Engine:
         self._core = core
         self._samplers = SamplerFactory(core.vocabulary)
         self._waiting_counter = WaitingCounter()
-        # A job to add, the id of a request to cancel, or None, which only wakes the thread.
-        self._inbox: queue.SimpleQueue[Job | str | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._inbox_lock = threading.Lock()  # no job enters the inbox once `_stopped` is set
         self._stopped: str | None = None
         self._failure: str | None = None
@@ -67,7 +71,15 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         """End a request after the current step. An unknown id is ignored."""
         if self._stopped is None:
-            self._inbox.put(request_id)
+            self._inbox.put(partial(self._core.jobs.cancel, request_id))
+
+    def allow(self, request_id: str, more_tokens: int, *, close: bool = False) -> None:
+        """Add to the `allowance` of a submitted request. An unknown id is ignored.
+
+        A request whose allowance is spent sits steps out. After `close` it ends instead, with "budget".
+        """
+        if self._stopped is None:
+            self._inbox.put(partial(self._core.jobs.allow, request_id, more_tokens, close=close))
 
     def status(self) -> EngineStatus:
         """Takes no lock, so it works while a step is stalled. Its figures may come from different steps."""
@@ -85,6 +97,7 @@ class Engine:
             work={name: tenant.work() for name, tenant in core.queue.tenants.copy().items()},
             preemptions=core.slots.preemptions,
             sampler_faults=core.guard.faults,
+            busy_s=core.busy_s,
             failure=self._failure,
             short_of_blocks=core.slots.short_of_blocks is not None,
         )
@@ -128,11 +141,11 @@ class Engine:
         with contextlib.suppress(queue.Empty):
             self._handle(self._inbox.get(timeout=timeout))
 
-    def _handle(self, message: Job | str | None) -> None:
+    def _handle(self, message: Message) -> None:
         if isinstance(message, Job):
             self._core.jobs.add(message)
         elif message is not None:
-            self._core.jobs.cancel(message)
+            message()
 
     def _fail(self, failure: str) -> None:
         """End every open request. The pool and the queues may be inconsistent, so they are left alone."""

@@ -49,6 +49,17 @@ class Jobs:
         for job in list(self._by_id.get(request_id, ())):
             self.end_job(job, Ending("cancelled"))
 
+    def allow(self, request_id: str, more_tokens: int, *, close: bool) -> None:
+        for job in list(self._by_id.get(request_id, ())):
+            if job.tokens_left is not None:
+                job.tokens_left += more_tokens
+                job.allowance_closed = close
+                self.end_if_spent(job)
+
+    def end_if_spent(self, job: Job) -> None:
+        if job.allowance_closed and not job.tokens_left:
+            self.end_job(job, Ending("budget"))
+
     def expire(self, now: float) -> None:
         while self._deadlines and self._deadlines[0][0] <= now:
             if job := self._by_serial.get(heapq.heappop(self._deadlines)[1]):
@@ -86,6 +97,7 @@ class Jobs:
 
     def end_sequence(self, sequence: Sequence, ending: Ending) -> None:
         self._end(sequence, ending)
+        self.end_if_spent(sequence.job)
         self.start_next_choice(sequence.job, after=sequence)
 
     def end_job(self, job: Job, ending: Ending) -> None:

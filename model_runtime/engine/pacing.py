@@ -32,6 +32,17 @@ class Pacer:
         efficient = min(EFFICIENT_WORK, LONGEST_STEP_S / self._unit_s - taken)
         return max(TARGET_STEP_S / self._unit_s - taken, efficient)
 
+    def work_by_sequence(self, plan: StepPlan) -> dict[Sequence, float]:
+        works = {s: self.token_work(s, len(s.tokens)) for s in plan.decodes}
+        for sequence, drafts in plan.drafts.items():
+            works[sequence] *= 1 + len(drafts)
+        for prefill in plan.prefills:
+            middle = (prefill.start + prefill.end) // 2
+            works[prefill.sequence] = (prefill.end - prefill.start) * self.token_work(
+                prefill.sequence, middle
+            )
+        return works
+
     def record(self, plan: StepPlan, seconds: float) -> None:
         if not plan.prefills and self._unit_s is not None:
             return

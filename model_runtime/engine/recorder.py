@@ -96,6 +96,8 @@ class Recorder:
         shifts = output.shifts
         output.accept(drawn)
         self._queue.charge(sequence, OUTPUT_TOKEN_COST)
+        if sequence.job.tokens_left is not None:
+            sequence.job.tokens_left -= 1
         tenant.output_tokens += 1
         tenant.shifts += output.shifts - shifts
         if not output.ended:
@@ -117,6 +119,7 @@ class Recorder:
             self._jobs.end_sequence(sequence, Ending(output.ended))
         else:
             self._jobs.send(job, output.take_delta())
+            self._jobs.end_if_spent(job)
         if job.unstarted:
             self._jobs.start_next_choice(job, after=sequence)
 

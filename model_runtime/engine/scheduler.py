@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
+from model_runtime.engine.allowance import Allowances
 from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.kv.block_pool import BlockPool
 from model_runtime.engine.pacing import FEWEST_TOKENS, Pacer
@@ -41,9 +42,10 @@ class Scheduler:
 
         `overlaps` tells whether the step after it could be planned ahead, which drafts would prevent.
         """
-        plan = self._plan(may_preempt=True)
+        allowances = Allowances()
+        plan = self._plan(allowances, may_preempt=True)
         if plan is not None and (proposals := self._propose_drafts(plan, overlaps=overlaps)):
-            self._add_drafts(plan, proposals)
+            self._add_drafts(plan, proposals, allowances)
         return plan
 
     def plan_ahead(self, in_flight: StepPlan) -> StepPlan | None:
@@ -51,13 +53,13 @@ class Scheduler:
         if any(in_flight.drafts.values()):  # the next positions depend on how many drafts are accepted
             return None
         try:
-            plan = self._plan(may_preempt=False)
+            plan = self._plan(Allowances(), may_preempt=False)
         except StepInFlight:
             return None
         # Drafts must follow a known token. If they would pay off, wait for the running step instead.
         return None if plan is not None and self._propose_drafts(plan, overlaps=True) else plan
 
-    def _plan(self, *, may_preempt: bool) -> StepPlan | None:
+    def _plan(self, allowances: Allowances, *, may_preempt: bool) -> StepPlan | None:
         """It assigns slots and blocks but advances no sequence, so the plan can be discarded."""
         decoding: list[Sequence] = []
         prefilling: list[Sequence] = []
@@ -73,10 +75,14 @@ class Scheduler:
                 self._slots.ensure_blocks(sequence, sequence.max_chunk_end(), may_preempt=may_preempt)
             (decoding if pending == 1 else prefilling).append(sequence)
 
+        decoding = [s for s in decoding if s.job.tokens_left is None or allowances.take(s)]
         counts = self._fill(decoding, prefilling, may_preempt=may_preempt)
+        for sequence, count in counts.items():
+            if sequence.launched + count == len(sequence.tokens) and not allowances.take(sequence):
+                counts[sequence] -= 1  # the last token, which draws, has to wait
         # Planning may have paused some of them. One that then got a slot again is in `counts`.
         decodes = [s for s in decoding if s.has_slot and s not in counts] if may_preempt else decoding
-        prefills = [_prefill(s, count) for s, count in counts.items() if s.has_slot]
+        prefills = [_prefill(s, count) for s, count in counts.items() if count and s.has_slot]
         # Group by adapter: for adjacent rows the kernels read an adapter's weights once.
         if [s for s in decodes if s.adapter]:
             decodes.sort(key=lambda sequence: sequence.adapter or "")
@@ -146,11 +152,14 @@ class Scheduler:
         spare_rows = min(self._limits.tokens, self._limits.outputs) - len(plan.decodes)
         return self._speculator.propose(plan.decodes, spare_rows, ends_overlap=overlaps)
 
-    def _add_drafts(self, plan: StepPlan, proposals: dict[Sequence, list[int]]) -> None:
+    def _add_drafts(
+        self, plan: StepPlan, proposals: dict[Sequence, list[int]], allowances: Allowances
+    ) -> None:
         for sequence, drafts in proposals.items():
+            del drafts[allowances.take(sequence, len(drafts)) :]
             end = sequence.launched + 1 + len(drafts)
             # Drafts use spare blocks only, and never cause a preemption.
-            if sequence.table.blocks_needed(end) <= self._pool.num_available:
+            if drafts and sequence.table.blocks_needed(end) <= self._pool.num_available:
                 sequence.table.grow(end)
                 plan.drafts[sequence] = drafts
 

@@ -59,6 +59,7 @@ class Tenant:
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.heap_entry: int | None = None  # the id of its valid entry in `FairQueue._without_slot`
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.shifts = 0
+        self.unreported_s = 0.0  # device time of sequences that had ended; the next one to end reports it
 
     @property
     def rank(self) -> float:
@@ -102,6 +103,8 @@ class Job:
         self.pays_for_prompt = len(self.unstarted) == request.settings.n and not any(
             resume.tokens for resume in self.unstarted
         )
+        self.tokens_left = request.allowance if request.max_tokens else None
+        self.allowance_closed = False  # `tokens_left` will not be raised again
         self.arrived_at = time.monotonic()
         self._waiting_counter = waiting_counter
         self._counted_as_waiting = True
@@ -173,6 +176,7 @@ class Sequence:
 
         self.recomputing = False  # from preemption until its next new token
         self.turn_cost = 0  # the cost of its tokens since it last got a slot
+        self.device_seconds = 0.0
         self.computed_tokens = 0  # prompt tokens evaluated, if this choice is billed for the prompt
         self.pays_for_prompt = self.is_first and job.pays_for_prompt
         self._resumed_shifts = output.shifts
@@ -217,6 +221,7 @@ class Sequence:
         output, now = self.output, time.monotonic()
         admitted_at = self.admitted_at or now
         first_token_at = self.first_token_at or now
+        unreported_s, self.tenant.unreported_s = self.tenant.unreported_s, 0.0
         finish = Finish(
             **ending._asdict(),
             stop_text=output.stop_text if ending.reason == "stop" else None,
@@ -228,6 +233,7 @@ class Sequence:
             queue_s=admitted_at - self.job.arrived_at,
             prompt_s=first_token_at - admitted_at,
             output_s=now - first_token_at,
+            device_seconds=self.device_seconds + unreported_s,
             work=TenantWork(
                 self.computed_tokens,
                 self.job.cached_tokens if self.pays_for_prompt else 0,

@@ -16,6 +16,8 @@ class EmbeddingRequest:
     request_id: str
     inputs: Sequence[str] | Sequence[Sequence[int]]
     share: Share
+    priority: int = 0  # as in `GenerationRequest`
+    flex: bool = False
     key_name: str | None = None
     dimensions: int | None = None
 
