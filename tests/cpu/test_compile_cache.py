@@ -1,13 +1,15 @@
-"""Compiled kernels are cached under a key that changes with any source that they were compiled from."""
+"""Compiled kernels are cached under a key that changes with their sources, and checked before use."""
 
 import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numba
 import pytest
 
 import slotwise_kernels
+from slotwise_kernels.cpu.compile_cache import compile_cached
 from slotwise_kernels.cpu.jit import source_key
 
 STEP, SAMPLER = "slotwise_kernels.cpu.step", "slotwise_kernels.cpu.sampler.fused"
@@ -36,6 +38,7 @@ def append(path, line):
         ("cpu/llvm.py", {STEP, SAMPLER}),
         ("cpu/jit.py", {STEP, SAMPLER}),
         ("cpu/decoder.py", set()),
+        ("cpu/cache_folder.py", set()),
     ],
 )
 def test_an_edit_changes_the_keys_of_the_kernels_that_use_the_file(sources, file, affected):
@@ -54,3 +57,39 @@ def test_a_new_file_counts_as_soon_as_it_is_imported(sources, statement):
     before = source_key(STEP)
     (sources / "added.py").write_text("SIZE = 2")
     assert source_key(STEP) != before
+
+
+def double(number):
+    return 2 * number
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Gets a kernel as a new process would, checks it, and tells whether it had to be compiled."""
+    monkeypatch.setenv("SLOTWISE_CACHE_DIR", str(tmp_path))
+
+    def start():
+        kernel = compile_cached("0" * 16, lambda cache: numba.njit("int64(int64)", cache=cache)(double))
+        assert kernel(21) == 42
+        return not kernel.stats.cache_hits
+
+    return start
+
+
+@pytest.mark.parametrize("file", ["*.nbi", "*.nbc", "*.json"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: data[:-40] + bytes(8) + data[-32:]],
+    ids=["empty", "half", "a hole"],
+)
+def test_a_damaged_file_is_compiled_again(start, tmp_path, file, damage):
+    assert [start(), start()] == [True, False]
+    (path,) = tmp_path.rglob(file)
+    path.write_bytes(damage(path.read_bytes()))
+    assert [start(), start()] == [True, False]
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(start, tmp_path, caplog):
+    (tmp_path / "kernels").write_text("a file, where the folder should be")
+    assert [start(), start()] == [True, True]
+    assert "SLOTWISE_CACHE_DIR" in caplog.text

@@ -1,33 +1,22 @@
-"""How our Numba functions are compiled, and where the machine code is kept."""
+"""How our Numba functions are compiled, and the key under which their machine code is cached."""
 
 import ast
-import contextlib
-import fcntl
 import hashlib
-import logging
-import os
 import sys
-import tempfile
 from collections.abc import Callable
+from functools import partial
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 
-logger = logging.getLogger(__name__)
+from slotwise_kernels.cpu.compile_cache import compile_cached
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fastmath: a fixed order of float operations is what makes a row independent of its batch.
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-def cache_root() -> Path:
-    """Holds compiled kernels and packed weights; all of it can be deleted."""
-    if chosen := os.environ.get("SLOTWISE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "slotwise"
 
 
 def helper(function: Function) -> Function:
@@ -42,12 +31,12 @@ def inline(function: Function) -> Function:
 
 def task_function(function: Callable[[int, int, int], None]) -> Any:
     """Compile `function(argument, task, thread)` for the thread pool; the result has an `address`."""
-    return _cached(numba.cfunc("void(int64, int64, int64)", cache=True, error_model="numpy"), function)
+    return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), function)
 
 
 def entry_point(function: Function, signature: str) -> Function:
     """Compile a function that Python calls, and that runs without the GIL."""
-    compiler = numba.njit(signature, cache=True, nogil=True, error_model="numpy")
+    compiler = partial(numba.njit, signature, nogil=True, error_model="numpy")
     return cast(Function, _cached(compiler, function))
 
 
@@ -64,6 +53,8 @@ def source_key(module: str) -> str:
         name = names.pop()
         stem = root.joinpath(*name.split("."))
         path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+        if name == compile_cached.__module__:  # how code is stored does not change the code
+            continue
         if name in sources or name.partition(".")[0] != package or not path.exists():
             continue
         sources[name] = path.read_bytes()
@@ -77,19 +68,5 @@ def source_key(module: str) -> str:
     return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
 
 
-def _cached(compiler: Callable[[Any], Any], function: Any) -> Any:
-    folder, previous = cache_root() / "kernels" / source_key(function.__module__), numba.config.CACHE_DIR
-    with contextlib.ExitStack() as cleanup:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = cleanup.enter_context((folder / "lock").open("w"))
-        except OSError as error:
-            logger.warning(
-                "cannot cache compiled kernels (%s); set SLOTWISE_CACHE_DIR to a writable folder", error
-            )
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        else:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # replicas that start together compile once
-        numba.config.CACHE_DIR = str(folder)
-        cleanup.callback(setattr, numba.config, "CACHE_DIR", previous)
-        return compiler(function)
+def _cached(compiler: Callable[..., Any], function: Any) -> Any:
+    return compile_cached(source_key(function.__module__), lambda cache: compiler(cache=cache)(function))

@@ -20,7 +20,7 @@ from typing import IO
 
 import numpy as np
 
-from slotwise_kernels.cpu.jit import cache_root
+from slotwise_kernels.cpu.cache_folder import cache_root, using
 from slotwise_kernels.cpu.packing import Section
 from slotwise_kernels.cpu.records import address_of
 
@@ -40,6 +40,8 @@ def prefer_huge_pages(memory: mmap.mmap) -> None:
 
 class PackedWeights:
     def __init__(self, file: IO[bytes], offsets: dict[str, int]) -> None:
+        # The mapping keeps this lock for as long as it lives, which tells the cache that the file is in use.
+        fcntl.flock(file, fcntl.LOCK_SH)
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         prefer_huge_pages(memory)
         self._bytes = np.frombuffer(memory, np.uint8)
@@ -89,13 +91,14 @@ def _read_index(file: IO[bytes]) -> dict[str, int] | None:
         prefer_huge_pages(memory)
         with memoryview(memory) as view:
             checksum = zlib.crc32(view[:end])
-        return dict(json.loads(memory[index_offset:end])) if checksum == expected else None
+        try:
+            return dict(json.loads(memory[index_offset:end])) if checksum == expected else None
+        except ValueError:  # the checksum does not cover the trailer's offset
+            return None
 
 
 def _open_or_build(path: Path, pack: Callable[[], Iterable[Section]]) -> PackedWeights:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # replicas that start together pack once
+    with using(path.with_suffix(".lock")):
         if path.exists():
             with path.open("rb") as cached:
                 if offsets := _read_index(cached):
