@@ -14,6 +14,14 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_state_folder(tmp_path_factory):
+    """Keep databases and spools out of the user's state folder."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLOTWISE_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """CI provides all that a test needs, so a skip there would hide a gap."""

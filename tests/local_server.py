@@ -20,6 +20,7 @@ from starlette.applications import Starlette
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import checkpoint_kind
 from serve_app.accounting.ledger import Ledger
+from serve_app.accounting.store.database import Database, open_database
 from serve_app.config.server import ServerConfig
 from serve_app.dialects.app import create_app
 from serve_app.http.monitor import IngressMonitor
@@ -35,6 +36,7 @@ class LocalServer:
     app: Starlette
     usage_log: Path
     engines: dict = field(default_factory=dict)  # by model name
+    database: Database | None = None
 
     def usage_records(self):
         return [json.loads(line) for line in self.usage_log.read_text().splitlines()]
@@ -54,10 +56,14 @@ def local_server(config, *, engines=None, ledger=None):
     """Serve `config` on a free loopback port.
 
     `engines` maps a model's name to a stand-in for its engine, and `ledger` stands in for the ledger.
+    There is a database only if `config.database` names one.
     """
     ledger, engines = ledger or Ledger(), dict(engines or {})
     with contextlib.ExitStack() as stack:
         usage_log = config.usage_log or Path(stack.enter_context(TemporaryDirectory())) / "usage.jsonl"
+        if database := open_database(config.database):
+            stack.callback(database.close)
+            database.prepare()
         access_control = AccessControl(
             ledger, tenants_file=config.tenants, api_keys=config.api_keys, poll_s=0.05
         )
@@ -66,7 +72,7 @@ def local_server(config, *, engines=None, ledger=None):
             access_control, {model.name: model.names for model in config.models}, usage_log=usage_log
         )
         services = {model.name: _service(model, engines, ledger, usage_log) for model in config.models}
-        app = create_app(config, services, access_control, monitor)
+        app = create_app(config, services, access_control, monitor, database)
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
@@ -79,7 +85,7 @@ def local_server(config, *, engines=None, ledger=None):
             eventually(lambda: server.started or not thread.is_alive())
             assert server.started, "the server did not start"
             yield LocalServer(
-                f"http://127.0.0.1:{listener.getsockname()[1]}", config, app, usage_log, engines
+                f"http://127.0.0.1:{listener.getsockname()[1]}", config, app, usage_log, engines, database
             )
         finally:
             server.should_exit = True

@@ -107,7 +107,7 @@ class Server(Service):
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | (env or {}),
+                env=os.environ | {"SLOTWISE_STATE_DIR": f"{self._folder.name}/state"} | (env or {}),
                 cwd=cwd,
                 start_new_session=True,
             )

@@ -33,7 +33,7 @@ def _serve(arguments: argparse.Namespace) -> int:
     loaded = load_config(arguments.flags.values(), arguments.config)
     from serve_app.cli.serve import serve
 
-    return serve(loaded.config, loaded.notices)
+    return serve(loaded.config, loaded.notices, loaded.file)
 
 
 def _chat(arguments: argparse.Namespace) -> int:

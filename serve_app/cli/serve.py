@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from serve_app.cli.adapters import check_adapters, check_kind
+from serve_app.cli.database import with_database
 from serve_app.cli.embedded import serve_embedded
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
@@ -18,7 +20,7 @@ from serve_app.observability.logs import configure_logging
 from serve_app.tenants.file import load_tenants
 
 
-def serve(config: ServerConfig, notices: Iterable[str]) -> int:
+def serve(config: ServerConfig, notices: Iterable[str], config_file: Path | None) -> int:
     terminal = Terminal()
     configure_logging(logging.DEBUG if config.verbose else logging.INFO, logging.StreamHandler(terminal))
     for notice in notices:
@@ -31,6 +33,7 @@ def serve(config: ServerConfig, notices: Iterable[str]) -> int:
             print(f"Deployed {', '.join(started)} to the cluster; each node serves {config.url}")
             return 0 if len(started) == len(config.models) else 1
         _check_machine(config)
+        config = with_database(config, config_file)
         _fetch_models(config.models, terminal)
     finally:
         terminal.end_progress()

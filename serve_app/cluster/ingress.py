@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from serve_app.accounting.background import in_background
 from serve_app.accounting.ledger import Ledger
+from serve_app.accounting.store.database import DatabaseUnavailable, open_database
 from serve_app.cluster.console import Console
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
 from serve_app.cluster.settings import DeployTarget, bind
@@ -48,6 +49,11 @@ class Ingress:
         from serve_app.dialects.app import create_app  # imported late: the driver does not need it
 
         with start_errors_as_one_line():
+            if database := open_database(config.database):
+                with contextlib.suppress(
+                    DatabaseUnavailable
+                ):  # an outage stops no start; a newer schema does
+                    await asyncio.to_thread(database.prepare)
             access_control = AccessControl(
                 RemoteLedger(ledger), tenants_file=config.tenants, api_keys=config.api_keys
             )
@@ -61,7 +67,7 @@ class Ingress:
                 model.name: RemoteModel(handle, model, self._monitor)
                 for model, handle in zip(config.models, models, strict=True)
             }
-            self._app = create_app(config, services, access_control, self._monitor)
+            self._app = create_app(config, services, access_control, self._monitor, database)
         self._monitor.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -13,6 +13,8 @@ from pydantic.dataclasses import dataclass
 from model_runtime.errors import StartError
 from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.options import RuntimeOptions, SharedOptions, option
+from serve_app.config.database_url import NO_DATABASE, DatabaseUrl
+from serve_app.config.price import Price
 
 VALIDATION = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 Name = Annotated[str, Field(min_length=1)]
@@ -73,6 +75,9 @@ class ModelConfig(SharedOptions):
     )  # fmt: skip
     adapters: dict[Name, AdapterConfig] = option(
         {}, "A [LoRA adapter](models.md#adapters) in PEFT's format, as `NAME=SOURCE`.", "--adapter --lora"
+    )
+    price: Price | None = option(
+        None, "What a million tokens [cost](usage.md#prices), as `prompt=X,cached=X,output=X`.", unset="free"
     )
     n_predict: int = option(
         4096, "Output tokens where a request names no cap; -1 is `--max-output-tokens`.",
@@ -166,6 +171,17 @@ class ServerConfig:
     )
     strict_fields: bool = option(False, "Refuse unknown request fields.")
     usage_log: Path | None = option(None, "Append usage records to this file, as well as the log.")
+    database: DatabaseUrl | None = option(
+        None,
+        "The [database](usage.md#the-database): `postgresql://USER@HOST/NAME`, `sqlite:///PATH` or `none`.",
+        unset="a SQLite file of this server's own; on a cluster, none", repr=False,
+    )  # fmt: skip
+    usage_retention_days: int = option(
+        90,
+        "Days that the database keeps each request's record. Daily totals are kept for good.",
+        ge=1,
+        le=36500,
+    )
     ray_address: Name | None = option(
         None, "Deploy to this [running cluster](cluster.md#a-running-cluster).", unset="an embedded Ray"
     )
@@ -177,6 +193,11 @@ class ServerConfig:
     @property
     def has_keys(self) -> bool:
         return self.tenants is not None or bool(self.api_keys)
+
+    @property
+    def has_database(self) -> bool:
+        """The embedded server's default counts only once `slotwise serve` has filled it in."""
+        return self.database not in (None, NO_DATABASE)
 
     @property
     def url(self) -> str:

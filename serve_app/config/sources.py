@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from serve_app.config.yaml_files import VERSION, Location, read_document
 
 VARIABLE_PREFIX = "SLOTWISE_"
 CONFIG_VARIABLE = "SLOTWISE_CONFIG"
-# Read by other parts: the kernels' cache, and `slotwise chat`.
-_OTHER_VARIABLES = (CONFIG_VARIABLE, "SLOTWISE_CACHE_DIR", "SLOTWISE_URL")
+# Read by other parts: the kernels' cache, the state folder, and `slotwise chat`.
+_OTHER_VARIABLES = (CONFIG_VARIABLE, "SLOTWISE_CACHE_DIR", "SLOTWISE_STATE_DIR", "SLOTWISE_URL")
 
 Locate = Callable[[Location], str]
 """Says where a key path is written, such as `config.yaml:7`."""
@@ -41,6 +41,7 @@ class Given:
 class Loaded:
     config: ServerConfig
     notices: tuple[str, ...]
+    file: Path | None = None  # the config file, if one was read
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,8 @@ def load_config(
         return _combine(flags, environ, {}, lambda _: "", Path.cwd())
     document = read_document(file)
     folder = file.absolute().parent
-    return _combine(flags, environ, document.data, lambda at: f"{file}:{document.lines.get(at, 1)}", folder)
+    loaded = _combine(flags, environ, document.data, lambda at: f"{file}:{document.lines.get(at, 1)}", folder)
+    return replace(loaded, file=file)
 
 
 def load_mapping(mapping: Mapping[str, Any], environ: Mapping[str, str] = os.environ) -> Loaded:

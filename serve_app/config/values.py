@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from model_runtime.errors import InvalidRequest
+from serve_app.config.database_url import with_absolute_path
 from serve_app.config.fields import parse_settings
 from serve_app.config.options import Option
 from serve_app.config.server import VALIDATION, AdapterConfig
@@ -105,6 +106,8 @@ def _with_absolute_paths(option: Option, value: Any, folder: Path) -> Any:
         return folder / value.expanduser()
     if option.name == "model":
         return _absolute_source(value, folder)
+    if option.name == "database":
+        return with_absolute_path(value, folder)
     if option.name == "adapters":
         return {
             name: AdapterConfig(source=_absolute_source(adapter.source, folder), tenants=adapter.tenants)

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 
+from serve_app.accounting.store.database import Database
 from serve_app.config.server import ServerConfig
 from serve_app.dialects import operations
 from serve_app.dialects.llama import completion, server, tokens
@@ -43,8 +44,9 @@ def create_app(
     services: Mapping[str, ModelService | EmbeddingService],
     access_control: AccessControl,
     monitor: IngressMonitor,
+    database: Database | None,
 ) -> Starlette:
     """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
     catalog, workers = Catalog(config.models, services), Workers()
-    state = AppState(config, catalog, access_control, monitor, workers, GenerationService(workers))
+    state = AppState(config, catalog, access_control, monitor, workers, GenerationService(workers), database)
     return build_app(state, ROUTES)

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from serve_app.accounting.store.database import Database
 from serve_app.config.server import ServerConfig
 from serve_app.generation.catalog import Catalog, Target
 from serve_app.generation.service import GenerationService
@@ -28,6 +29,7 @@ class AppState:
     monitor: IngressMonitor
     workers: Workers
     generation: GenerationService
+    database: Database | None
 
 
 @dataclass(slots=True)

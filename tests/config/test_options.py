@@ -12,6 +12,7 @@ from model_runtime.options import RuntimeOptions
 from model_runtime.settings import Grammar, Settings
 from serve_app.cli.parser import parse_arguments
 from serve_app.config.options import KEYS, OPTIONS, as_key
+from serve_app.config.price import Price
 from serve_app.config.server import AdapterConfig, ModelConfig, Replicas, ServerConfig
 from serve_app.config.sources import ConfigError, listening_on, load_config, load_mapping
 from serve_app.config.yaml_files import FileError
@@ -30,6 +31,12 @@ EXAMPLES = {
     "samplers": ("top_k;temperature", ["top_k", "temperature"], ("top_k", "temperature")),
     "logit_bias": ("15-1.5", {15: -1.5}, ((15, -1.5),)),
     "grammar": ('root ::= "a"', 'root ::= "a"', Grammar("gbnf", 'root ::= "a"')),
+    "database": ("postgres://u@h/d", "postgres://u@h/d", "postgresql://u@h/d"),
+    "price": (
+        "prompt=0.1, output=2",
+        {"prompt": 0.1, "output": 2},
+        Price(prompt="0.1", cached="0.1", output=2),
+    ),
     "mirostat": ("2", 2, 2),
     "dry_base": ("2.5", 2.5, 2.5),
 }

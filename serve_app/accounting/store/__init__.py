@@ -1,0 +1,1 @@
+"""The database: connections, migrations, and a module of tables for each thing that is stored."""

@@ -1,0 +1,8 @@
+"""Tenants, keys and budgets."""
+
+revision = "0002"
+down_revision = "0001"
+
+
+def upgrade() -> None:
+    pass
