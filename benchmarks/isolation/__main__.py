@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.isolation.measure import main
+
+sys.exit(main())

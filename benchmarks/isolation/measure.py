@@ -1,0 +1,147 @@
+"""Measure a victim's requests beside each row's input, and compare them with those beside a plain flood."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import multiprocessing
+import random
+import resource
+import tempfile
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+
+from benchmarks.isolation import ingress_rows, replica_rows
+from benchmarks.isolation.load import EMBEDDER, FLOOD, SLOTS, WINDOW, Row, Sender, plain_body
+from benchmarks.tenant_load import ADMIN, Findings, allow_many_sockets, connect, write_tenants
+from tests.resources import SMOL
+from tests.servers import Server
+
+ROWS = {row.name: row for row in (FLOOD, *replica_rows.ROWS, *ingress_rows.ROWS)}
+LIMIT = 2
+_OPEN_FILES = 1024  # the usual limit, under which the ingress is made to run
+_LEAST_REQUESTS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    first_token_s: float  # the 90th percentile of the victim's requests
+    gap_s: float  # the same, of each request's longest gap between two events
+    ingress_bytes: int  # the most that was resident
+    outcomes: Counter[str]  # of the other tenant's requests
+
+
+def send_load(name: str, port: int, pipe: Connection) -> None:
+    """Runs in a child process, until a message comes. Answers with the outcomes."""
+
+    async def run() -> None:
+        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
+        async with aiohttp.ClientSession(
+            f"http://127.0.0.1:{port}", connector=connector, timeout=timeout
+        ) as session:
+            sender = Sender(session, port, name)
+            load = asyncio.ensure_future(ROWS[name].load(sender))
+            await asyncio.sleep(0)  # in which it makes its body
+            pipe.send("started")
+            await asyncio.to_thread(pipe.recv)
+            if load.done():
+                load.result()
+            load.cancel()
+            pipe.send(sender.outcomes)
+
+    asyncio.run(run())
+
+
+@contextlib.asynccontextmanager
+async def loaded(row: Row, port: int) -> AsyncIterator[Counter[str]]:
+    """Gives the outcomes, which are filled in at the end."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=send_load, args=(row.name, port, theirs))
+    child.start()
+    theirs.close()
+    outcomes: Counter[str] = Counter()
+    try:
+        await asyncio.to_thread(ours.recv)
+        yield outcomes
+        ours.send("stop")
+        outcomes.update(await asyncio.to_thread(ours.recv))
+    finally:
+        child.kill()
+        child.join()
+
+
+async def measure(server: Server, row: Row, victim: dict[str, object], seconds: float) -> Measurement:
+    (ingress,) = server.replicas("ingress")
+    first_tokens, gaps, sizes = [], [], []
+    async with loaded(row, server.port) as outcomes:
+        await asyncio.sleep(seconds / 4)
+        end = time.monotonic() + seconds
+        while time.monotonic() < end or len(gaps) < _LEAST_REQUESTS:
+            await asyncio.sleep(random.uniform(0, 0.1))
+            async with connect(server.url) as client:  # a new connection, since getting one is part of it
+                answer = await client.post("victim", "/v1/completions", plain_body(128, 12) | victim)
+            if "usage" not in answer.final:
+                raise RuntimeError(f"beside {row.name}, the victim got {answer.status} {answer.final}")
+            first_tokens.append(answer.first_token_s)
+            gaps.append(max(later - earlier for earlier, later in pairwise(answer.event_times)))
+            sizes.append(ingress.memory_info().rss)
+    async with connect(server.url) as client:
+        if not await client.settled():
+            raise RuntimeError(f"the server did not come to rest after {row.name}")
+    return Measurement(np.percentile(first_tokens, 90), np.percentile(gaps, 90), max(sizes), outcomes)
+
+
+async def run(server: Server, rows: list[Row], seconds: float) -> Findings:
+    findings = Findings()
+    floods: dict[str, Measurement] = {}  # by the victim's further fields
+    for row in rows:
+        if (fields := json.dumps(row.victim)) not in floods:
+            flood = floods[fields] = await measure(server, FLOOD, dict(row.victim), seconds)
+            print(
+                f"      beside a plain flood, a victim with {fields}: first token "
+                f"{flood.first_token_s * 1e3:.0f} ms, gap {flood.gap_s * 1e3:.0f} ms, "
+                f"ingress {flood.ingress_bytes / 1e6:.0f} MB"
+            )
+        flood, beside = floods[fields], await measure(server, row, dict(row.victim), seconds)
+        first, gap = beside.first_token_s / flood.first_token_s, beside.gap_s / flood.gap_s
+        findings.check(
+            max(first, gap) <= LIMIT and row.expect in beside.outcomes,
+            f"{row.name:24} first token {first:5.2f}x  gap {gap:5.2f}x  (limit {LIMIT})  "
+            f"ingress {beside.ingress_bytes / 1e6:4.0f} MB  the sender got {dict(beside.outcomes)}"
+            + ("" if row.expect in beside.outcomes else f", but no {row.expect}"),
+        )
+    return findings
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    parser.add_argument("--embedding-model", help="for the rows that need one, which are otherwise left out")
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS)[1:], metavar="NAME")
+    parser.add_argument("--seconds", type=float, default=8, help="of measuring, for each row")
+    options = parser.parse_args()
+    rows = [ROWS[name] for name in options.only]
+    models = [{"model": options.model, "ctx_size": WINDOW, "slots": SLOTS, "kv_tokens": 16384}]
+    if options.embedding_model:
+        models.append({"model": options.embedding_model, "aliases": [EMBEDDER]})
+    elif left_out := [row.name for row in rows if row.needs_embedder]:
+        print(f"      left out without --embedding-model: {', '.join(left_out)}")
+        rows = [row for row in rows if not row.needs_embedder]
+    allow_many_sockets()
+    with tempfile.TemporaryDirectory() as folder:
+        entries = {"victim": {}} | {row.name: row.limits for row in ROWS.values()}
+        tenants = write_tenants(Path(folder) / "tenants.yaml", entries)
+        config = Path(folder) / "config.yaml"
+        config.write_text(json.dumps({"models": models}))
+        with Server("--config", config, "--tenants", tenants, key=f"key-{ADMIN}") as server:
+            server.replicas("ingress")[0].rlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+            findings = asyncio.run(run(server, rows, options.seconds))
+    return bool(findings.missed)
