@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from bisect import insort
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -16,6 +17,7 @@ class Lease:
     slots: int
     arrival: float  # Unix time, since the ledger orders requests across machines
     granted: asyncio.Future[None]
+    priority: int  # lower first, among the requests that wait on this replica
 
 
 @dataclass(slots=True)
@@ -31,7 +33,7 @@ class Leases:
     def __init__(self) -> None:
         self._queues: dict[str, _TenantQueue] = {}
 
-    def request(self, share: Share, choices: int) -> Lease | None:
+    def request(self, share: Share, choices: int, priority: int = 0) -> Lease | None:
         """Queue a request for slots. Returns None if the tenant has no limit. Raises Overloaded."""
         if share.max_slots is None:
             return None
@@ -46,8 +48,10 @@ class Leases:
             raise Overloaded("replica")
         self._queues[share.tenant] = queue
         queue.limit = share.max_slots
-        lease = Lease(share.tenant, choices, time.time(), asyncio.get_running_loop().create_future())
-        queue.waiting.append(lease)
+        lease = Lease(
+            share.tenant, choices, time.time(), asyncio.get_running_loop().create_future(), priority
+        )
+        insort(queue.waiting, lease, key=lambda each: each.priority)
         return lease
 
     def release(self, lease: Lease) -> None:

@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import logging
 import secrets
-from collections import Counter
 from typing import Protocol
 
 from serve_app.accounting.background import in_background
+from serve_app.accounting.budgets import account_of
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 from serve_app.accounting.reports import (
     Increments,
@@ -57,16 +57,17 @@ class Reporter:
         return self._pending.counts
 
     @property
-    def charges(self) -> Counter[str]:
-        return self._pending.charges
-
-    @property
     def overdue(self) -> bool:
         """The ledger is down, or has left a report unanswered for longer than a request should wait."""
         silent_s = asyncio.get_running_loop().time() - self._last_sent
         return not self.breaker.up or (
             self._unacknowledged is not None and silent_s >= self.breaker.max_wait_s
         )
+
+    def charge(self, tenant: str, key_id: str | None, tokens: int) -> None:
+        """Count tokens against the `tokens_per_minute` of a tenant, and of its key."""
+        for account in {tenant, account_of(tenant, key_id)}:
+            self._pending.charges[account] += tokens
 
     def start(self) -> None:
         if self._task is None:

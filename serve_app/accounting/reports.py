@@ -28,7 +28,7 @@ class ReplicaState:
 class IngressState:
     tenants_file_ok: bool
     tenants_by_model: dict[str, tuple[str, ...]] | None  # sent when it has changed, or the ledger is new
-    quotas: dict[str, Quota] = field(default_factory=dict)  # by tenant; sent likewise
+    quotas: dict[str, Quota] = field(default_factory=dict)  # by account; sent likewise
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +46,7 @@ class Increments:
 
     number: int
     counts: Counts = field(default_factory=Counts)
-    charges: Counter[str] = field(default_factory=Counter)  # tokens, by tenant
+    charges: Counter[str] = field(default_factory=Counter)  # tokens, by account: a tenant or a key
 
 
 @dataclass(frozen=True, slots=True)

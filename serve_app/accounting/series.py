@@ -11,7 +11,15 @@ from serve_app.observability.metrics import Counts, Labels, Metric
 TenantsByModel = dict[str, tuple[str, ...]]
 
 _FEW_TENANTS = 100  # up to which histograms, being large, also start at zero
-_TENANT_REJECTIONS = ("invalid", "request_quota", "token_quota", "tenant_queue", "overloaded", "unavailable")
+_TENANT_REJECTIONS = (
+    "invalid",
+    "request_quota",
+    "token_quota",
+    "tenant_queue",
+    "overloaded",
+    "unavailable",
+    "budget",
+)
 
 
 def start_at_zero(counts: Counts, tenants_by_model: TenantsByModel) -> None:

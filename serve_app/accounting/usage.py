@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args
 
-from model_runtime.request import Delta, Finish, GenerationRequest, Share, StopReason
+from model_runtime.request import Delta, Finish, GenerationRequest, StopReason
+from serve_app.accounting.budgets import KeyShare, key_id_of
 from serve_app.accounting.reporter import Reporter
 from serve_app.observability import metrics
 from serve_app.observability.logs import USAGE_LOGGER
@@ -22,7 +23,7 @@ _BY_SEVERITY = get_args(StopReason)
 
 
 @dataclass(frozen=True, slots=True)
-class MeteredShare(Share):
+class MeteredShare(KeyShare):
     """The share of a tenant with a token quota, whose responses end only once the ledger has the charge."""
 
 
@@ -31,6 +32,7 @@ class Usage:
     request_id: str
     tenant: str
     key_name: str | None
+    key_id: str | None = None
     model: str
     adapter: str | None = None
     replica: str | None
@@ -110,6 +112,7 @@ class UsageCounter:
             request_id=request.request_id,
             tenant=request.share.tenant,
             key_name=request.key_name,
+            key_id=key_id_of(request.share),
             model=model,
             adapter=request.adapter,
             replica=replica,
@@ -142,7 +145,8 @@ class UsageLog:
             logger.error("Usage records reach only the log, not %s: %s", self._path, error.strerror)
         labels = (usage.model, usage.tenant)
         self._reporter.counts.add(metrics.REQUESTS, (*labels, usage.stop_reason))
-        self._reporter.charges[usage.tenant] += usage.prompt_tokens + usage.output_tokens - charged_tokens
+        uncharged = usage.prompt_tokens + usage.output_tokens - charged_tokens
+        self._reporter.charge(usage.tenant, usage.key_id, uncharged)
         self._reporter.report_soon()
 
     def _append(self, line: bytes) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -98,8 +98,7 @@ def _problems(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[
             case "missing":
                 yield location, "is required"
             case "extra_forbidden":
-                close = difflib.get_close_matches(str(location[-1]).lower(), _field_names(model), n=1)
-                yield location, f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+                yield location, _unknown_key(location, model)
             case "model_type" | "dict_type":
                 yield location, "expected `key: value` lines"
             case "tuple_type" | "list_type":
@@ -108,11 +107,36 @@ def _problems(error: ValidationError, model: type[BaseModel]) -> Iterator[tuple[
                 yield location, item["msg"].removeprefix("Value error, ").replace("Input should", "should")
 
 
-def _field_names(annotation: Any) -> set[str]:
+def _unknown_key(location: Location, model: type[BaseModel]) -> str:
+    """Suggest a key that is valid at this place, or else the place at which this key is valid."""
+    word, path = str(location[-1]).lower(), location[:-1]
+    sections = dict(_sections(model, ()))
+    here = max((place for place in sections if _matches(place, path)), key=len)
+    elsewhere = [place for place, names in sections.items() if word in names]
+    if elsewhere and here not in elsewhere:
+        place = ".".join(elsewhere[0]).replace(".*", ".NAME").replace(".[]", "[]")
+        return f"unknown key here; it belongs {f'under {place}' if place else 'at the top level'}"
+    close = difflib.get_close_matches(word, sections[here], n=1)
+    return f"unknown key; did you mean {close[0]}?" if close else "unknown key"
+
+
+def _sections(annotation: Any, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], set[str]]]:
+    """Each mapping with fixed keys: its place, with `*` for any name and `[]` for any index, and its keys."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        fields = annotation.model_fields
-        return set(fields).union(*(_field_names(field.annotation) for field in fields.values()))
-    return set().union(*map(_field_names, get_args(annotation)))
+        yield place, set(annotation.model_fields)
+        for name, field in annotation.model_fields.items():
+            yield from _sections(field.annotation, (*place, name))
+    else:
+        step = {dict: ("*",), list: ("[]",), tuple: ("[]",)}.get(get_origin(annotation), ())
+        for argument in get_args(annotation):
+            yield from _sections(argument, place + step)
+
+
+def _matches(place: tuple[str, ...], path: Location) -> bool:
+    """Whether `path` lies at `place` or within it."""
+    return len(place) <= len(path) and all(
+        step in ("*", "[]", part) for step, part in zip(place, path, strict=False)
+    )
 
 
 def _message(name: str, line: int, location: Location, problem: str) -> str:

@@ -1,5 +1,7 @@
 """Every failure, in the shape of OpenAI's errors."""
 
+import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from starlette.responses import JSONResponse
 
 from model_runtime.errors import InvalidRequest, Overloaded
+from serve_app.accounting.budgets import BudgetExhausted, BudgetUnknown
 from serve_app.generation.errors import ModelNotFound
 from serve_app.observability.metrics import Rejection
 from serve_app.replica.service import Unavailable
@@ -85,6 +88,14 @@ def as_api_error(error: Exception) -> ApiError | None:
                 headers=error.headers,
                 rejection=error.reason,
             )
+        case BudgetExhausted():
+            wait_s = max(1, math.ceil(error.renews.timestamp() - time.time()))
+            # Without the second header, OpenAI's clients would try again within seconds.
+            headers = {"retry-after": str(wait_s), "x-should-retry": "false"}
+            name = "insufficient_quota"
+            return ApiError(429, str(error), code=name, kind=name, headers=headers, rejection="budget")
+        case BudgetUnknown():
+            return ApiError(503, str(error), code="budget_unavailable", rejection="unavailable")
         case Overloaded(scope="tenant"):
             message = "Too many of your requests are waiting. Try again when some have finished."
             return ApiError(429, message, code="too_many_waiting_requests", rejection="tenant_queue")

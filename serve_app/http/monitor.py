@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from model_runtime.request import GenerationRequest, StopReason
-from serve_app.accounting.buckets import Quota
+from serve_app.accounting.budgets import account_of
 from serve_app.accounting.circuit_breaker import LedgerDown
 from serve_app.accounting.reporter import Reporter
 from serve_app.accounting.reports import IngressState, ReplicaState, ReportReply, SlotDemand
@@ -131,10 +131,8 @@ class IngressMonitor:
             for model, aliases in self._models.items()
         }
         # Unlimited ones too: the ledger keeps a tenant's charges for as long as it does not know the quota.
-        quotas = {
-            name: Quota(tenant.requests_per_minute, tenant.tokens_per_minute)
-            for name, tenant in snapshot.tenants.items()
-        }
+        quotas = {name: tenant.quota for name, tenant in snapshot.tenants.items()}
+        quotas |= {account_of(owner, key.id): key.quota for owner, key in snapshot.keys.values()}
         return IngressState(self._registry.file_ok, tenants_by_model, quotas), {}
 
     def on_reply(self, reply: ReportReply) -> None:

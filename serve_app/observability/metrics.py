@@ -6,7 +6,7 @@ from typing import Literal
 
 Rejection = Literal[
     "unauthorized", "forbidden", "invalid", "request_quota", "token_quota", "tenant_queue", "overloaded",
-    "unavailable",
+    "unavailable", "budget",
 ]  # fmt: skip
 Labels = tuple[str, ...]  # values, in the order of a metric's `labels`
 
@@ -21,6 +21,7 @@ class Metric:
 
 
 _MODEL, _TENANT, _REPLICA = ("model",), ("model", "tenant"), ("model", "replica")
+_BUDGET = ("tenant", "key", "budget")
 
 SLOTS = Metric("slots", "gauge", (*_REPLICA, "state"), "Slots that are idle, in prefill or in decode.")
 KV_BLOCKS = Metric("kv_blocks", "gauge", (*_REPLICA, "state"), "KV blocks that are free, cached or used.")
@@ -29,6 +30,10 @@ REPLICAS = Metric("replicas", "gauge", _MODEL, "Replicas that are reporting.")
 WAITING = Metric("waiting_requests", "gauge", _TENANT, "Requests that wait for a slot.")
 TENANT_SLOTS = Metric("tenant_slots", "gauge", _TENANT, "Slots that a tenant holds.")
 FILE_OK = Metric("tenants_file_ok", "gauge", (), "0 while a broken tenants file is being ignored.")
+BUDGET_USED = Metric(
+    "budget_used", "gauge", _BUDGET, "Tokens or money used of a budget, in this day or month."
+)
+BUDGET_LIMIT = Metric("budget_limit", "gauge", _BUDGET, "A budget's size. `key` is empty for a tenant's own.")
 REQUESTS = Metric("requests_total", "counter", (*_TENANT, "stop_reason"), "Requests that have ended.")
 REJECTED = Metric("rejected_requests_total", "counter", (*_TENANT, "reason"), "Requests that were refused.")
 TOKENS = Metric(
@@ -65,6 +70,7 @@ SHIFTS_PER_REQUEST = Metric(
 METRICS = (
     SLOTS, KV_BLOCKS, STEP_AGE, REPLICAS, WAITING, TENANT_SLOTS, FILE_OK, REQUESTS, REJECTED, TOKENS, SHIFTS,
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
+    BUDGET_USED, BUDGET_LIMIT,
 )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, StopReason
 from serve_app.accounting.background import run_to_end
+from serve_app.accounting.budgets import key_id_of
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.reports import ReplicaState, SlotDemand
 from serve_app.accounting.usage import Usage
@@ -98,6 +99,7 @@ class EmbeddingReplica(Replica):
                     request_id=request.request_id,
                     tenant=tenant,
                     key_name=request.key_name,
+                    key_id=key_id_of(request.share),
                     model=self._model,
                     replica=self._replica,
                     prompt_tokens=tokens,

@@ -12,6 +12,7 @@ from model_runtime.errors import EngineStopped, Overloaded
 from model_runtime.request import Delta, Finish, GenerationRequest, StopReason
 from model_runtime.status import EngineStatus
 from serve_app.accounting.background import run_to_end
+from serve_app.accounting.budgets import key_id_of
 from serve_app.accounting.leases import Lease, Leases
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
@@ -97,7 +98,8 @@ class GeneratingReplica(Replica):
         """See `ModelService.generate`. `earlier` is what the ingress received from replicas that died."""
         self.start()
         choices = [resume.choice for resume in request.resume] or list(range(request.settings.n))
-        lease = self._leases.request(request.share, len(choices))
+        # Flex work takes no lease, which would keep its tenant's other requests waiting.
+        lease = None if request.flex else self._leases.request(request.share, len(choices), request.priority)
         outbox = self._flusher.open(len(choices), stream=stream)
         job = Job(request, self._replica, choices, outbox, earlier.copy() if earlier else UsageCounter())
         last_batch = run_to_end(self._run_and_record(job, lease))
@@ -128,7 +130,7 @@ class GeneratingReplica(Replica):
             job.answered = True
             self._reporter.report_soon()
         if tokens := sum(len(delta.tokens) for delta in deltas):
-            self._reporter.charges[job.request.share.tenant] += tokens
+            self._reporter.charge(job.request.share.tenant, key_id_of(job.request.share), tokens)
         return job.to_batch(deltas)
 
     def _is_failure(self, finish: Finish) -> bool:

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from model_runtime.request import Share
 from serve_app.accounting.buckets import Buckets, Quota, RateDecision
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 from serve_app.accounting.ledger import LedgerClient
-from serve_app.accounting.usage import MeteredShare
 from serve_app.observability.metrics import Rejection
-from serve_app.tenants.file import DEFAULT_TENANT, Tenant
-from serve_app.tenants.registry import POLL_S, TenantRegistry
+from serve_app.tenants.caller import Caller as Caller
+from serve_app.tenants.file import DEFAULT_TENANT, Key
+from serve_app.tenants.registry import POLL_S, TenantRegistry, TenantSnapshot
 
 TENANT_HEADER = "slotwise-tenant"
 
@@ -34,37 +33,6 @@ class RequestDenied(Exception):
 
     def __str__(self) -> str:
         return self.message
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """The tenant that a request belongs to, and what its key allows."""
-
-    tenant: str
-    key_name: str | None
-    limits: Tenant
-    admin: bool = False
-
-    @property
-    def metrics_only(self) -> bool:
-        return self.limits.metrics_only
-
-    @property
-    def reads_metrics(self) -> bool:
-        return self.admin or self.metrics_only
-
-    @property
-    def max_output_tokens(self) -> int | None:
-        return self.limits.max_output_tokens
-
-    @property
-    def share(self) -> Share:
-        kind = MeteredShare if self.limits.tokens_per_minute else Share
-        return kind(self.tenant, self.limits.weight, self.limits.max_slots)
-
-    def may_use(self, *names: str) -> bool:
-        """`names` are those of one model: its own and its aliases."""
-        return self.limits.may_use(*names)
 
 
 class AccessControl:
@@ -95,52 +63,61 @@ class AccessControl:
         if found is None:
             raise _unauthorized("The API key is not valid.")
         owner, key = found
-        if key.expires and key.expires <= datetime.now(UTC):
-            raise _unauthorized("The API key has expired.", owner)
-        tenant = snapshot.tenants[owner]
-        named = headers.get(TENANT_HEADER, owner).strip()
-        if named == owner:
-            return Caller(owner, key.name, tenant, tenant.admin)
-        if named not in tenant.acts_for or snapshot.tenants[named].metrics_only:
-            message = "This key may not act for the tenant in the Slotwise-Tenant header."
-            raise RequestDenied(
-                403, message, "permission_error", "tenant_not_allowed", "forbidden", {}, owner
-            )
-        return Caller(named, f"{owner}/{key.name or ''}", snapshot.tenants[named])
+        return _caller(snapshot, owner, key, headers.get(TENANT_HEADER, owner).strip())
+
+    def caller_for(self, key_id: str | None, tenant: str) -> Caller:
+        """What an earlier caller's `key_id` and `tenant` allow now, for work that runs later.
+
+        Raises RequestDenied if the key is no longer valid, or may no longer act for that tenant.
+        """
+        snapshot = self.registry.snapshot
+        if not self.registry.needs_keys and tenant == DEFAULT_TENANT:
+            return self.authenticate({})
+        if key_id not in snapshot.keys:
+            raise _unauthorized("The API key is no longer valid.")
+        return _caller(snapshot, *snapshot.keys[key_id], tenant)
+
+    def precheck(self, caller: Caller) -> None:
+        """Refuse a request that is known to be over a limit, without counting it. Raises RequestDenied."""
+        for account, quota in caller.quotas.items():
+            decision = self._cached_buckets[account].admit(quota, time.monotonic(), take=False)
+            _refuse_if_exceeded(caller, account, quota, decision)
 
     async def admit(self, caller: Caller) -> dict[str, str]:
         """Count a request against its rate limits; return `x-ratelimit-*` headers. Raises RequestDenied."""
-        quota = Quota(caller.limits.requests_per_minute, caller.limits.tokens_per_minute)
-        if quota == Quota():
-            return {}
-        decision = await self._check_rates(caller.tenant, quota)
-        headers = _rate_headers("requests", quota.requests_per_minute, decision.spent_requests)
-        headers |= _rate_headers("tokens", quota.tokens_per_minute, decision.spent_tokens)
-        if decision.exceeded is None:
-            return headers
-        wait_s = math.ceil(decision.retry_after_s)
-        headers["Retry-After"] = str(wait_s)
-        limit = headers[f"x-ratelimit-limit-{decision.exceeded}"]
-        message = f"The limit of {limit} {decision.exceeded} a minute is used up. Try again in {wait_s} s."
-        reason: Rejection = "request_quota" if decision.exceeded == "requests" else "token_quota"
-        raise RequestDenied(
-            429, message, decision.exceeded, "rate_limit_exceeded", reason, headers, caller.tenant
-        )
+        self.precheck(caller)
+        decisions = []
+        for account, quota in caller.quotas.items():
+            decision = await self._count_request(account, quota)
+            _refuse_if_exceeded(caller, account, quota, decision)
+            decisions.append((quota, decision))
+        return _rate_headers(decisions)
 
     def close(self) -> None:
         self.registry.close()
 
-    async def _check_rates(self, tenant: str, quota: Quota) -> RateDecision:
-        cached = self._cached_buckets[tenant]
-        decision = cached.admit(quota, time.monotonic(), take=False)
-        if decision.exceeded:
-            return decision
+    async def _count_request(self, account: str, quota: Quota) -> RateDecision:
+        cached = self._cached_buckets[account]
         try:
-            decision = await self.breaker.call_if_up(lambda ledger: ledger.admit(tenant, quota))
+            decision = await self.breaker.call_if_up(lambda ledger: ledger.admit(account, quota))
         except LedgerDown:
             return cached.admit(quota, time.monotonic())
         cached.copy_from(decision, time.monotonic())
         return decision
+
+
+def _caller(snapshot: TenantSnapshot, owner: str, key: Key, named: str) -> Caller:
+    """The caller that `owner`'s key makes when it acts for the tenant `named`."""
+    if key.expires and key.expires <= datetime.now(UTC):
+        raise _unauthorized("The API key has expired.", owner)
+    tenant = snapshot.tenants[owner]
+    if named == owner:
+        return Caller(owner, key.name, tenant, tenant.admin, key, tenant.manage)
+    other = snapshot.tenants.get(named)
+    if named not in tenant.acts_for or other is None or other.metrics_only:
+        message = "This key may not act for the tenant in the Slotwise-Tenant header."
+        raise RequestDenied(403, message, "permission_error", "tenant_not_allowed", "forbidden", {}, owner)
+    return Caller(named, f"{owner}/{key.name or ''}", other, key=key)
 
 
 def _unauthorized(message: str, tenant: str | None = None) -> RequestDenied:
@@ -150,12 +127,34 @@ def _unauthorized(message: str, tenant: str | None = None) -> RequestDenied:
     )
 
 
-def _rate_headers(what: str, limit: int | None, spent: float) -> dict[str, str]:
-    if limit is None:
-        return {}
-    minutes, seconds = divmod(math.ceil(spent * 60 / limit), 60)
-    return {
-        f"x-ratelimit-limit-{what}": str(limit),
-        f"x-ratelimit-remaining-{what}": str(max(0, math.floor(limit - spent))),
-        f"x-ratelimit-reset-{what}": f"{minutes}m{seconds}s" if minutes else f"{seconds}s",
-    }
+def _refuse_if_exceeded(caller: Caller, account: str, quota: Quota, decision: RateDecision) -> None:
+    if decision.exceeded is None:
+        return
+    wait_s = math.ceil(decision.retry_after_s)
+    headers = _rate_headers([(quota, decision)]) | {"Retry-After": str(wait_s)}
+    whose, limit = (
+        "The" if account == caller.tenant else "This key's",
+        headers[f"x-ratelimit-limit-{decision.exceeded}"],
+    )
+    message = f"{whose} limit of {limit} {decision.exceeded} a minute is used up. Try again in {wait_s} s."
+    reason: Rejection = "request_quota" if decision.exceeded == "requests" else "token_quota"
+    raise RequestDenied(
+        429, message, decision.exceeded, "rate_limit_exceeded", reason, headers, caller.tenant
+    )
+
+
+def _rate_headers(decisions: Sequence[tuple[Quota, RateDecision]]) -> dict[str, str]:
+    """Where both the key and its tenant have a rate, the headers tell of the one with less left."""
+    requests = [(quota.requests_per_minute, decision.spent_requests) for quota, decision in decisions]
+    tokens = [(quota.tokens_per_minute, decision.spent_tokens) for quota, decision in decisions]
+    headers: dict[str, str] = {}
+    for what, buckets in (("requests", requests), ("tokens", tokens)):
+        if limited := [(limit - spent, limit, spent) for limit, spent in buckets if limit]:
+            left, limit, spent = min(limited)
+            minutes, seconds = divmod(math.ceil(spent * 60 / limit), 60)
+            headers |= {
+                f"x-ratelimit-limit-{what}": str(limit),
+                f"x-ratelimit-remaining-{what}": str(max(0, math.floor(left))),
+                f"x-ratelimit-reset-{what}": f"{minutes}m{seconds}s" if minutes else f"{seconds}s",
+            }
+    return headers

@@ -2,13 +2,17 @@
 
 import re
 from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from serve_app.accounting.buckets import Quota
+from serve_app.accounting.budgets import BUDGET_NAMES, Budget
 from serve_app.config.yaml_files import Document, FileError, parse_document, read_bytes
-from serve_app.tenants.keys import HASH_PREFIX, hash_key
+from serve_app.tenants.keys import HASH_PREFIX, hash_key, key_id
 
 DEFAULT_TENANT = "default"
 
@@ -69,6 +73,7 @@ def _count(value: Any) -> Any:
 
 
 Limit = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_count)]
+Money = Annotated[Decimal, Field(ge=0, le=10**12, decimal_places=12), BeforeValidator(_number)]
 TenantName = Annotated[str, AfterValidator(check_tenant_name)]
 
 
@@ -76,26 +81,56 @@ class _Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class Key(_Entry):
-    hash: Annotated[str, AfterValidator(_key_hash)]
+class Limits(_Entry):
+    """What both a tenant and a single key can be limited to."""
+
+    requests_per_minute: Limit | None = None
+    tokens_per_minute: Limit | None = None
+    tokens_per_day: Limit | None = None
+    tokens_per_month: Limit | None = None
+    spend_per_month: Money | None = None
+    models: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+
+    @cached_property
+    def quota(self) -> Quota:
+        return Quota(self.requests_per_minute, self.tokens_per_minute)
+
+    def budgets(self, tenant: str, key_id: str | None = None) -> tuple[Budget, ...]:
+        return tuple(
+            Budget(name, Decimal(limit), tenant, key_id)
+            for name in BUDGET_NAMES
+            if (limit := getattr(self, name)) is not None
+        )
+
+    def may_use(self, *names: str) -> bool:
+        """Whether a model is allowed, given all of that model's names."""
+        return self.models is None or any(name in self.models for name in names)
+
+
+class KeySettings(Limits):
     name: Annotated[str, Field(min_length=1, max_length=64)] | None = None
     expires: Annotated[datetime | None, BeforeValidator(_expiry)] = None
+
+
+class Key(KeySettings):
+    hash: Annotated[str, AfterValidator(_key_hash)]
 
     @model_validator(mode="before")
     @classmethod
     def _short_form(cls, value: Any) -> Any:
         return value if isinstance(value, dict | Key) else {"hash": value}
 
+    @cached_property
+    def id(self) -> str:
+        return key_id(self.hash)
 
-class Tenant(_Entry):
-    keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = ()  # a tenant behind a gateway needs none
+
+class TenantSettings(Limits):
     weight: Annotated[float, Field(ge=0.001, le=1_000_000), BeforeValidator(_number)] = 1.0
-    requests_per_minute: Limit | None = None
-    tokens_per_minute: Limit | None = None
     max_slots: Limit | None = None
     max_output_tokens: Limit | None = None
-    models: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
     admin: bool = False
+    manage: bool = False
     metrics_only: bool = False
     acts_for: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
 
@@ -105,14 +140,17 @@ class Tenant(_Entry):
         return {} if value is None else value
 
     @model_validator(mode="after")
-    def _one_role(self) -> "Tenant":
-        if self.metrics_only and (self.admin or self.acts_for):
-            raise ValueError("metrics_only excludes admin and acts_for")
+    def _one_role(self) -> Self:
+        if self.metrics_only and (self.admin or self.manage or self.acts_for):
+            raise ValueError("metrics_only excludes admin, manage and acts_for")
         return self
 
     def may_use(self, *names: str) -> bool:
-        """Whether the tenant may use a model, given all of that model's names."""
-        return not self.metrics_only and (self.models is None or any(name in self.models for name in names))
+        return not self.metrics_only and super().may_use(*names)
+
+
+class Tenant(TenantSettings):
+    keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = ()  # a tenant behind a gateway needs none
 
 
 class TenantsFile(_Entry):

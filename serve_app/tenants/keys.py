@@ -18,3 +18,8 @@ def hash_key(key: str) -> str:
 def as_hash(key_or_hash: str) -> str:
     """Hash a key, unless it is a hash already: `--api-key` takes either."""
     return key_or_hash.lower() if key_or_hash.startswith(HASH_PREFIX) else hash_key(key_or_hash)
+
+
+def key_id(key_hash: str) -> str:
+    """A key's public name, for records and routes. It follows from the hash, so a file need not state it."""
+    return "key_" + hashlib.sha256(key_hash.encode()).hexdigest()[:16]

@@ -23,8 +23,10 @@ class TenantSnapshot:
     def __init__(self, tenants: Mapping[str, Tenant]) -> None:
         self.tenants = tenants
         self._index: dict[str, list[tuple[str, Key]]] = {}
+        self.keys: dict[str, tuple[str, Key]] = {}  # each key and its tenant, by the key's id
         for name, tenant in tenants.items():
             for key in tenant.keys:
+                self.keys[key.id] = (name, key)
                 self._index.setdefault(key.hash[:_INDEX_CHARACTERS], []).append((name, key))
 
     def find(self, secret: str) -> tuple[str, Key] | None:
