@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from model_runtime.engine.kv.block_table import blocks_for
+from model_runtime.engine.kv.block_pool import blocks_for
 from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
 from slotwise_kernels.sampling import Draw, Drawn
 from tests.engine.fakes import FIRST_BYTE, fake_rig, noise

@@ -9,8 +9,8 @@ from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.device_time import share_out
 from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.jobs import Jobs
-from model_runtime.engine.kv.block_pool import BlockPool
 from model_runtime.engine.kv.block_table import window_blocks
+from model_runtime.engine.kv.cache import KvCache
 from model_runtime.engine.pacing import Pacer
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.recorder import Recorder
@@ -29,6 +29,9 @@ class EngineConfig:
     trained_tokens: int
     num_slots: int
     num_blocks: int  # at least one window's
+    sliding_blocks: int = 0  # in the sliding layers' pool; with 0, they use the other layers' blocks
+    sliding_window: int = 0  # the widest of those layers'
+    num_states: int = 0  # in the pool of recurrent states
     limits: StepLimits
     doubling_context: float  # the context at which attention doubles a token's cost
     speculation: bool = True
@@ -55,14 +58,21 @@ class EngineCore:
     ) -> None:
         self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
         self.adapters = adapters
-        self.pool = BlockPool(config.num_blocks)
+        self.cache = KvCache(
+            config.num_blocks,
+            config.sliding_blocks,
+            config.sliding_window,
+            config.num_states,
+            config.limits.tokens,
+        )
+        self.pool = self.cache.blocks
         self.queue = FairQueue()
-        self.slots = Slots(config.num_slots, self.pool, self.queue)
-        self.jobs = Jobs(vocabulary, self.pool, self.queue, self.slots, adapters)
+        self.slots = Slots(config.num_slots, self.queue)
+        self.jobs = Jobs(vocabulary, self.cache, self.queue, self.slots, adapters)
         self.speculator = Speculator() if config.speculation else None
         self._pacer = Pacer(config.doubling_context)
         self._scheduler = Scheduler(
-            config.limits, self.pool, self.queue, self.slots, self._pacer, self.speculator, self.jobs.admitted
+            config.limits, self.queue, self.slots, self._pacer, self.speculator, self.jobs.admitted
         )
         self._recorder = Recorder(self.jobs, self.queue, self.speculator)
         self._clock = clock
@@ -99,7 +109,7 @@ class EngineCore:
 
     def check_integrity(self) -> None:
         sequences = [sequence for job in self.jobs.open for sequence in job.sequences]
-        self.pool.check_integrity(sequence.table.blocks for sequence in sequences)
+        self.cache.check_integrity([sequence.table for sequence in sequences])
         assert len(self.slots.running) <= self.config.num_slots
         tenants = self.queue.tenants.values()
         assert set(self.slots.running) == {sequence for tenant in tenants for sequence in tenant.running}

@@ -6,8 +6,8 @@ import logging
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.fairness import FairQueue
-from model_runtime.engine.kv.block_pool import BlockPool
-from model_runtime.engine.kv.block_table import BlockTable, cache_root
+from model_runtime.engine.kv.cache import KvCache
+from model_runtime.engine.kv.keys import cache_root
 from model_runtime.engine.output import Output
 from model_runtime.engine.sequence import Ending, Job, Sequence, sampler_failure
 from model_runtime.engine.slots import Slots
@@ -21,9 +21,9 @@ class Jobs:
     """The open jobs. Every choice ends here, so that its slot, blocks and adapter are freed exactly once."""
 
     def __init__(
-        self, vocabulary: Vocabulary, pool: BlockPool, queue: FairQueue, slots: Slots, adapters: AdapterStore
+        self, vocabulary: Vocabulary, cache: KvCache, queue: FairQueue, slots: Slots, adapters: AdapterStore
     ) -> None:
-        self._vocabulary, self._pool, self._queue, self._slots = vocabulary, pool, queue, slots
+        self._vocabulary, self._cache, self._queue, self._slots = vocabulary, cache, queue, slots
         self._adapters = adapters
         self.open: dict[Job, int] = {}  # each job's serial number
         self._by_serial: dict[int, Job] = {}
@@ -81,7 +81,7 @@ class Jobs:
         while job.unstarted and job.newest is after:
             request, resume = job.request, job.unstarted[0]
             output = Output(request, self._vocabulary, resume)
-            table = BlockTable(self._pool, request.context, output.tokens, job.cache_root)
+            table = self._cache.table(request.context, output.tokens, output.prompt_tokens, job.cache_root)
             try:
                 sequence = Sequence(job, self._queue.tenant(request.share), resume, output, table)
             except Exception as error:

@@ -42,9 +42,9 @@ def build_chunks(plan: StepPlan) -> list[Chunk]:
 
 
 def _chunk(sequence: Sequence, token_ids: abc.Sequence[int], num_outputs: int) -> Chunk:
-    chunk, table, start = sequence.chunk, sequence.table, sequence.launched
+    chunk, start = sequence.chunk, sequence.launched
     chunk.token_ids, chunk.start, chunk.num_outputs = token_ids, start, num_outputs
-    chunk.blocks, chunk.gap_blocks, chunk.table_id = table.blocks, table.gap_blocks, table.table_id
+    sequence.table.describe(chunk)
     chunk.dropped = 0 if start < sequence.policy.n_ctx else sequence.policy.dropped(start)
     return chunk
 

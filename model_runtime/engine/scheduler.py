@@ -6,7 +6,6 @@ from operator import attrgetter
 
 from model_runtime.engine.allowance import Allowances
 from model_runtime.engine.fairness import FairQueue
-from model_runtime.engine.kv.block_pool import BlockPool
 from model_runtime.engine.pacing import FEWEST_TOKENS, Pacer
 from model_runtime.engine.plan import Prefill, StepPlan
 from model_runtime.engine.sequence import Sequence, Tenant
@@ -26,14 +25,13 @@ class Scheduler:
     def __init__(
         self,
         limits: StepLimits,
-        pool: BlockPool,
         queue: FairQueue,
         slots: Slots,
         pacer: Pacer,
         speculator: Speculator | None,
         on_admitted: Callable[[Sequence], None],
     ) -> None:
-        self._limits, self._pool, self._queue, self._slots = limits, pool, queue, slots
+        self._limits, self._queue, self._slots = limits, queue, slots
         self._pacer, self._speculator, self._on_admitted = pacer, speculator, on_admitted
         self._shortest_first = False
 
@@ -157,11 +155,8 @@ class Scheduler:
     ) -> None:
         for sequence, drafts in proposals.items():
             del drafts[allowances.take(sequence, len(drafts)) :]
-            end = sequence.launched + 1 + len(drafts)
-            # Drafts use spare blocks only, and never cause a preemption.
-            if drafts and sequence.table.blocks_needed(end) <= self._pool.num_available:
-                sequence.table.grow(end)
-                plan.drafts[sequence] = drafts
+            if count := sequence.table.reserve_drafts(sequence.launched, len(drafts)):
+                plan.drafts[sequence] = drafts[:count]
 
 
 def _prefill(sequence: Sequence, count: int) -> Prefill:

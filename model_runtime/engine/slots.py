@@ -4,8 +4,7 @@ import time
 from collections import Counter
 
 from model_runtime.engine.fairness import FairQueue
-from model_runtime.engine.kv.block_pool import BlockPool
-from model_runtime.engine.kv.block_table import Match, blocks_for, window_blocks
+from model_runtime.engine.kv.block_table import Match
 from model_runtime.engine.sequence import Sequence, Tenant
 
 
@@ -16,7 +15,7 @@ class StepInFlight(Exception):
 class Slots:
     """Without `may_preempt`, a call that would have to stop a running sequence raises StepInFlight."""
 
-    def __init__(self, num_slots: int, pool: BlockPool, queue: FairQueue) -> None:
+    def __init__(self, num_slots: int, queue: FairQueue) -> None:
         self.num_slots = num_slots
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.paused: dict[Sequence, None] = {}
@@ -24,7 +23,7 @@ class Slots:
         self.short_of_blocks: Sequence | None = (
             None  # the last one refused for lack of blocks, while it waits
         )
-        self._pool, self._queue = pool, queue
+        self._queue = queue
 
     def admit(self, sequence: Sequence, *, may_preempt: bool) -> bool:
         """Give the next waiting sequence a slot, and blocks for its known tokens. False if it must wait."""
@@ -34,7 +33,7 @@ class Slots:
             if full and self._queue.choose_victim(tenant, loses_blocks=False) is None:
                 return False
             match = None if sequence in self.paused else sequence.table.match(sequence.reusable_tokens())
-            short = self._blocks_to_start(sequence, match) > self._pool.num_available
+            short = not self._has_room(sequence, match)
             if not full and not short:
                 self._start(sequence, match)
                 return True
@@ -51,7 +50,7 @@ class Slots:
 
     def ensure_blocks(self, sequence: Sequence, end: int, *, may_preempt: bool) -> None:
         """Find blocks for a running sequence's positions before `end`, or else preempt it."""
-        while sequence.table.blocks_needed(end) > self._pool.num_available:
+        while not sequence.table.can_grow(end):
             if self._preempt_paused():
                 continue
             if not may_preempt:
@@ -85,12 +84,11 @@ class Slots:
         if self.short_of_blocks is sequence:
             self.short_of_blocks = None
 
-    def _blocks_to_start(self, sequence: Sequence, match: Match | None) -> int:
+    def _has_room(self, sequence: Sequence, match: Match | None) -> bool:
         if match is None:
-            return sequence.table.blocks_needed(sequence.max_chunk_end())
-        peak = min(blocks_for(len(sequence.tokens)), window_blocks(sequence.policy.n_ctx))
+            return sequence.table.can_grow(sequence.max_chunk_end())
         # Leave a spare block for each running sequence, or their growth would soon preempt this one.
-        return peak - sum(map(self._pool.is_held, match.blocks)) + len(self.running)
+        return sequence.table.can_adopt(match, len(sequence.tokens), spare_blocks=len(self.running))
 
     def _start(self, sequence: Sequence, match: Match | None) -> None:
         job = sequence.job

@@ -1,7 +1,8 @@
 """A decoder whose output is a hash of all that it reads through the real block table.
 
 A stale, foreign or missing block changes every log probability after it. `expected` computes the same
-from the definition of a shift alone, with no blocks.
+from the definition of a shift alone, with no blocks. The model may also have a sliding layer and a
+recurrent one.
 """
 
 import random
@@ -15,7 +16,7 @@ from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.scheduler import StepLimits
 from model_runtime.sampling.self_check.guard import SamplerGuard
-from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE
 from slotwise_kernels.reference.sampler import sample_row
 from slotwise_kernels.sampling import Drawn
 from tests.engine.rig import Rig
@@ -64,13 +65,22 @@ def _draw(model, cell, seed, choice, position):
     return model(state, position), _score(state)
 
 
-def expected(request, count, choice=0, model=babble):
+def _in_sliding_window(position, n_keep, dropped, width):
+    """The earlier positions that are among the last `width` that a query sees, its own included."""
+    return [*range(min(n_keep, position)), *range(n_keep + dropped, position)][-(width - 1) :]
+
+
+def expected(request, count, choice=0, model=babble, sliding_window=0, recurrent=False):
     """The prompt's scores, and the first `count` output tokens with theirs."""
     policy, tokens, cells, output = request.context, list(request.prompt), [], []
     for position in range(len(tokens) + max(count - 1, 0)):
         past_end = position - policy.n_ctx
         dropped = 0 if past_end < 0 else (past_end // policy.n_discard + 1) * policy.n_discard
         seen = cells[: policy.n_keep] + cells[policy.n_keep + dropped :]
+        if sliding_window:
+            seen += [cells[at] for at in _in_sliding_window(position, policy.n_keep, dropped, sliding_window)]
+        if recurrent:
+            seen.append(cells[-1] if cells else 0)
         cells.append(
             _cell(tokens[position], position, seen, request.adapter, policy.group, policy.neighbours)
         )
@@ -83,7 +93,10 @@ def expected(request, count, choice=0, model=babble):
 class FakeStep:
     def __init__(self, decoder, chunks):
         self.decoder, self.draws, self.drawn = decoder, [], None
-        self.chunks = [replace(chunk, blocks=list(chunk.blocks)) for chunk in chunks]
+        self.chunks = [
+            replace(chunk, blocks=list(chunk.blocks), sliding_blocks=list(chunk.sliding_blocks or ()))
+            for chunk in chunks
+        ]
         self.num_outputs = sum(chunk.num_outputs for chunk in chunks)
         self.before = decoder.latest
 
@@ -110,6 +123,8 @@ class HashingDecoder:
         self.config, self.model, self.overlaps, self.step_cost = config, model, overlaps, step_cost
         self.reads = reads  # False skips attention, for tests of scheduling alone
         self.memory = [0] * (config.num_blocks * BLOCK_TOKENS)
+        self.sliding_memory = [0] * (config.sliding_blocks * BLOCK_TOKENS)
+        self.states = [0] * config.num_states
         self.latest, self.now, self.closed = None, 0.0, False
         self.step_tokens, self.placeholders, self.adapters = [], 0, {}
         self.overlapped_steps = 0  # those launched before the result of the one before was read
@@ -121,6 +136,8 @@ class HashingDecoder:
         assert len(tokens) <= self.config.limits.tokens and step.num_outputs <= self.config.limits.outputs
         assert self.overlaps or (min(tokens) >= 0 and len(draws) == step.num_outputs)
         self._check_table_ids(step.chunks)
+        if self.states:
+            self._check_states(step.chunks)
         self.step_tokens.append(len(tokens))
         self.placeholders += sum(token < 0 for token in tokens)
         self.overlapped_steps += before is not None and before.drawn is None
@@ -132,19 +149,34 @@ class HashingDecoder:
     def _check_table_ids(self, chunks):
         assert len({chunk.table_id for chunk in chunks} - {0}) == len(chunks)
         for chunk in chunks:
-            known = self._tables.get(chunk.table_id, [])
-            assert chunk.blocks[: len(known)] == known, "a table has changed, but kept its id"
-            self._tables[chunk.table_id] = chunk.blocks
+            tables = chunk.blocks, chunk.sliding_blocks
+            for table, known in zip(tables, self._tables.get(chunk.table_id, ([], [])), strict=True):
+                assert table[: len(known)] == known, "a table has changed, but kept its id"
+            self._tables[chunk.table_id] = tables
+
+    def _check_states(self, chunks):
+        writers = {}
+        for chunk in chunks:
+            indices = [index for index, _ in chunk.state_targets]
+            assert indices == sorted(set(indices)) and indices[-1] == len(chunk.token_ids) - 1
+            for _, entry in chunk.state_targets:
+                assert entry not in writers and entry >= 0
+                writers[entry] = chunk
+        assert all(writers.get(chunk.state_source, chunk) is chunk for chunk in chunks)
 
     def compute(self, chunks, draws, earlier):
         self.now += self.step_cost(sum(len(chunk.token_ids) for chunk in chunks))
         cells = []
         for chunk in chunks:
             assert chunk.adapter is None or chunk.adapter in self.adapters
-            own = [
-                self._write(chunk, position, token if token >= 0 else earlier[-1 - token].token)
-                for position, token in enumerate(chunk.token_ids, chunk.start)
-            ]
+            state, own = 0 if chunk.state_source == NO_STATE else self.states[chunk.state_source], []
+            for position, token in enumerate(chunk.token_ids, chunk.start):
+                state = self._write(
+                    chunk, position, token if token >= 0 else earlier[-1 - token].token, state
+                )
+                own.append(state)
+            for index, entry in chunk.state_targets:
+                self.states[entry] = own[index]
             cells += own[len(own) - chunk.num_outputs :]
         return self.sample(cells, draws)
 
@@ -156,15 +188,22 @@ class HashingDecoder:
             for cell, draw in zip(cells, draws, strict=True)
         ]
 
-    def _write(self, chunk, position, token):
-        def slot(at):
-            return chunk.blocks[chunk.table_index(at // BLOCK_TOKENS)] * BLOCK_TOKENS + at % BLOCK_TOKENS
+    def _write(self, chunk, position, token, state):
+        def slot(at, table=chunk.blocks):
+            return table[chunk.table_index(at // BLOCK_TOKENS)] * BLOCK_TOKENS + at % BLOCK_TOKENS
 
         seen = []
         if self.reads:
             visible = [*range(min(chunk.n_keep, position)), *range(chunk.n_keep + chunk.dropped, position)]
             seen = [self.memory[slot(at)] for at in visible]
+        if self.sliding_memory:
+            near = _in_sliding_window(position, chunk.n_keep, chunk.dropped, self.config.sliding_window)
+            seen += [self.sliding_memory[slot(at, chunk.sliding_blocks)] for at in near]
+        if self.states:
+            seen.append(state)
         cell = _cell(token, position, seen, chunk.adapter, chunk.group, chunk.neighbours)
+        if self.sliding_memory:
+            self.sliding_memory[slot(position, chunk.sliding_blocks)] = cell
         self.memory[slot(position)] = cell
         return cell
 
@@ -218,8 +257,9 @@ def fake_core(
     trained_tokens=2**20,
     decoder_class=HashingDecoder,
     vocabulary=VOCABULARY,
+    **pools,
 ):
-    """`adapters` maps names to the functions that read them."""
+    """`adapters` maps names to the functions that read them. `pools` are further fields of `EngineConfig`."""
     config = EngineConfig(
         window=window,
         trained_tokens=trained_tokens,
@@ -228,6 +268,7 @@ def fake_core(
         limits=StepLimits(tokens=step_tokens, outputs=min(step_tokens, slots + 16)),
         doubling_context=1e9,
         speculation=speculation,
+        **pools,
     )
     decoder = decoder_class(config, model, overlaps, step_cost, reads)
     store = AdapterStore(decoder, adapters or (), lambda name: adapters[name](), adapter_bytes)

@@ -110,7 +110,7 @@ class Rig:
     def drain(self, max_steps=5000):
         """Run until every request has ended, and check that nothing is left held."""
         taken = self.run_until(lambda: not self.core.jobs.open and not self.core.in_flight, max_steps)
-        assert self.core.pool.num_available == self.core.pool.num_blocks
+        assert all(pool.num_available == pool.num_blocks for pool in self.core.cache.pools)
         assert (
             not self.waiting_counter.by_tenant()
             and not self.core.slots.running
@@ -123,10 +123,10 @@ class Rig:
         self.drain()
         return answer
 
-    def evict_cache(self):
-        pool = self.core.pool
-        for block in [pool.allocate() for _ in range(pool.num_available)]:
-            pool.release(block)
+    def evict_cache(self, pools=None):
+        for pool in pools or self.core.cache.pools:
+            for block in [pool.allocate() for _ in range(pool.num_available)]:
+                pool.release(block)
 
     def preempt_all(self):
         assert not self.core.in_flight

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from model_runtime.engine.kv.block_table import window_blocks
+from model_runtime.engine.kv.sliding import prompt_headroom, span_blocks
 from tests.engine.fakes import expected, fake_rig, noise, stammer
 from tests.engine.rig import make_request
 
@@ -29,8 +30,13 @@ class EngineMachine(RuleBasedStateMachine):
         slots=st.integers(1, 5),
         spare_blocks=st.sampled_from([0, 2, 6, 40]),
         step_tokens=st.sampled_from([64, 5, 21]),
+        sliding_window=st.sampled_from([0, 2, 17, 30]),
+        spare_sliding_blocks=st.sampled_from([0, 5, 40]),
+        states=st.sampled_from([0, 2, 7, 30]),
     )
-    def start(self, slots, spare_blocks, step_tokens):
+    def start(self, slots, spare_blocks, step_tokens, sliding_window, spare_sliding_blocks, states):
+        least = min(2 * span_blocks(sliding_window), window_blocks(WINDOW)) + prompt_headroom(step_tokens)
+        self.layers = {"sliding_window": sliding_window, "recurrent": states > 0}
         self.rig = fake_rig(
             window=WINDOW,
             slots=slots,
@@ -38,6 +44,9 @@ class EngineMachine(RuleBasedStateMachine):
             step_tokens=step_tokens,
             model=stammer,
             overlaps=self.overlaps,
+            sliding_window=sliding_window,
+            sliding_blocks=least + spare_sliding_blocks if sliding_window else 0,
+            num_states=states,
         )
         self.answers, self.cancelled = [], set()
 
@@ -108,6 +117,11 @@ class EngineMachine(RuleBasedStateMachine):
         if evict:
             self.rig.evict_cache()
 
+    @rule(pick=st.integers(0, 2))
+    def evict_from_one_pool(self, pick):
+        pools = self.rig.core.cache.pools
+        self.rig.evict_cache([pools[pick % len(pools)]])
+
     @invariant()
     def limits_hold(self):
         self.rig.core.check_integrity()
@@ -133,7 +147,7 @@ class EngineMachine(RuleBasedStateMachine):
     def check_choice(self, answer, choice):
         request, finish = answer.request, choice.finish
         resumed = sum(len(resume.tokens) for resume in request.resume if resume.choice == choice.index)
-        prompt_scores, output = expected(request, finish.output_tokens, choice.index, stammer)
+        prompt_scores, output = expected(request, finish.output_tokens, choice.index, stammer, **self.layers)
         assert choice.scored == output[resumed:]
         if answer in self.cancelled:
             return
@@ -151,4 +165,4 @@ class OverlappingEngineMachine(EngineMachine):
 
 TestEngine = EngineMachine.TestCase
 TestOverlappingEngine = OverlappingEngineMachine.TestCase
-TestEngine.settings = TestOverlappingEngine.settings = settings(max_examples=60, stateful_step_count=25)
+TestEngine.settings = TestOverlappingEngine.settings = settings(max_examples=100, stateful_step_count=25)

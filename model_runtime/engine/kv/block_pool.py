@@ -1,7 +1,13 @@
-"""The pool of KV blocks: their reference counts, and the prefix cache's index from hashes to blocks."""
+"""A pool of KV blocks or of recurrent states: reference counts, and the prefix cache's index by hash."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+
+from slotwise_kernels.batch import BLOCK_TOKENS
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_TOKENS)
 
 
 class BlockPool:
@@ -58,12 +64,24 @@ class BlockPool:
             del self._cached[block]
         self._holders[block] += 1
 
-    def release(self, block: int, *, worth_caching: bool = True) -> None:
+    def share_key(self, key: bytes) -> int:
+        """Hold the block that has this key, and return it."""
+        self.share(self._block_of[key])
+        return self._block_of[key]
+
+    def discard(self, key: bytes) -> None:
+        """Free the block that has this key, if there is one and nothing holds it."""
+        if (block := self.find(key)) is not None and not self.is_held(block):
+            self.release(self.share_key(key), worth_caching=False)
+
+    def release(self, block: int, *, worth_caching: bool = True, evict_first: bool = False) -> None:
         self._holders[block] -= 1
         if self._holders[block]:
             return
         if worth_caching and self._key_of[block] is not None:
             self._cached[block] = None
+            if evict_first:
+                self._cached.move_to_end(block, last=False)
         else:
             self._unpublish(block)
             self._free.append(block)

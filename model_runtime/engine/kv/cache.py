@@ -1,0 +1,52 @@
+"""All of an engine's pools, from which each sequence gets its table."""
+
+from array import array
+from collections.abc import Sequence
+
+from model_runtime.context import ContextPolicy
+from model_runtime.engine.kv.block_pool import BlockPool
+from model_runtime.engine.kv.block_table import BlockTable, Companion
+from model_runtime.engine.kv.keys import BlockKeys
+from model_runtime.engine.kv.recurrent import StateTable
+from model_runtime.engine.kv.sliding import SlidingPool, SlidingTable
+from slotwise_kernels.batch import BLOCK_TOKENS
+
+# Chat templates end a prompt with a few tokens, such as an opening <think>, that the next turn leaves out.
+REWRITTEN_TOKENS = 8
+
+
+class KvCache:
+    """A model without sliding or recurrent layers has only `blocks`. The sizes are `EngineConfig`'s."""
+
+    def __init__(
+        self, num_blocks: int, sliding_blocks: int, sliding_window: int, num_states: int, step_tokens: int
+    ) -> None:
+        self.blocks = BlockPool(num_blocks)
+        self.sliding = SlidingPool(sliding_blocks, sliding_window, step_tokens) if sliding_blocks else None
+        self.states = BlockPool(num_states) if num_states else None
+        self.pools = [pool for pool in (self.blocks, self.sliding, self.states) if pool]
+
+    def table(
+        self, policy: ContextPolicy, tokens: "array[int]", prompt_tokens: int, root: bytes
+    ) -> BlockTable:
+        """`tokens` is shared with the sequence, which only appends to it."""
+        keys = BlockKeys(policy, tokens, root)
+        # Later prompts tend to share a chat's system prompt, which is what it keeps, or this whole prompt.
+        shared = (policy.n_keep, max(prompt_tokens - REWRITTEN_TOKENS, 0), prompt_tokens - 1)
+        checkpoints = {position - position % BLOCK_TOKENS for position in shared}
+        companions: list[Companion] = []
+        if self.states:
+            companions.append(StateTable(self.states, keys, checkpoints))
+        if self.sliding:
+            companions.append(SlidingTable(self.sliding, policy, keys, checkpoints))
+        return BlockTable(self.blocks, policy, keys, companions, checkpoints)
+
+    def check_integrity(self, tables: Sequence[BlockTable]) -> None:
+        """Account for every block, state and claim, given the tables of all sequences."""
+        self.blocks.check_integrity(table.blocks for table in tables)
+        companions = [companion for table in tables for companion in table.companions]
+        for pool in self.pools[1:]:
+            pool.check_integrity(companion.held() for companion in companions if companion.pool is pool)
+        if self.sliding:
+            claimed = sum(each.claimed for each in companions if isinstance(each, SlidingTable))
+            assert 0 <= self.sliding.unclaimed == self.sliding.claimable - claimed
