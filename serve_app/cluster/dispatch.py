@@ -1,26 +1,29 @@
-"""Lets the router tell a caller when its call was sent, so that the caller can time a silent replica."""
+"""Lets the router tell a caller where its call was sent, so that the caller can watch that replica."""
 
-import time
-from collections.abc import Callable
 from contextvars import Context, ContextVar
+from dataclasses import dataclass
+from typing import Protocol
+
+from serve_app.cluster.placement import Candidate
 
 
+class Router(Protocol):
+    """What a caller may ask of the router. `PrefixRouter` is one."""
+
+    def answering(self) -> list[Candidate]:
+        """The replicas that take calls, with their load."""
+
+    def distrust(self, replica: str) -> None:
+        """Send the replica no more calls until it answers a probe."""
+
+
+@dataclass(eq=False, slots=True)
 class Dispatch:
     """The state of one call. It can wait more than once, since Ray reroutes calls from a dead replica."""
 
-    def __init__(self) -> None:
-        self.sent_at: float | None = None  # on the monotonic clock; None while it waits for a replica
-        self.mark_unavailable: Callable[[], None] = lambda: None
-
-    def waiting(self) -> None:
-        self.sent_at = None
-
-    def sent(self, mark_unavailable: Callable[[], None]) -> None:
-        self.sent_at, self.mark_unavailable = time.monotonic(), mark_unavailable
-
-    @property
-    def age_s(self) -> float:
-        return 0.0 if self.sent_at is None else time.monotonic() - self.sent_at
+    router: Router | None = None
+    replica: str | None = None  # None while the call waits for one
+    accepted: bool = False  # the replica has taken the call up
 
     def context(self) -> Context:
         """The context to make the call in. Ray's routing task inherits it, and so finds this object."""

@@ -9,16 +9,21 @@ from typing import Protocol
 
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, StopReason
+from serve_app.accounting.budgets import BudgetExhausted, BudgetRefusal
 from serve_app.accounting.usage import UsageCounter
-from serve_app.replica.service import Unavailable
+from serve_app.cluster.suspects import Suspects, Suspicion
+from serve_app.replica.service import HandedBack, Unavailable
 
-MAX_LOSSES = 2  # after this many lost replicas, the request itself may be the cause
-GAVE_UP = "Two replicas failed while running this request, so it is not tried again."
+GAVE_UP = "Replicas failed repeatedly while running this request, so it is not tried again."
+REFUSALS = (InvalidRequest, Overloaded, BudgetRefusal)
 RETRY_DELAY_S = 0.25
+_MAX_DELAYS = 8  # a request that keeps finding no room asks this many times less often
 
 
 class ReplicaLost(RuntimeError):
-    """The replica died or stalled while it on_replica the request."""
+    """The replica died or went silent during a call."""
+
+    replica: str | None = None  # its id, if it had taken the call up
 
 
 Attempt = Callable[[GenerationRequest, UsageCounter | None], AsyncGenerator[list[Delta] | None, None]]
@@ -89,51 +94,70 @@ class _Progress:
 
 
 async def with_failover(
-    request: GenerationRequest, attempt: Attempt, model: str, recorder: FailoverRecorder
+    request: GenerationRequest, attempt: Attempt, model: str, recorder: FailoverRecorder, suspects: Suspects
 ) -> AsyncGenerator[list[Delta], None]:
     """The replica on which a request ends writes its usage record; if there is none, `recorder` does."""
-    progress = _Progress(request)
-    losses = 0
+    progress, suspicion = _Progress(request), Suspicion(suspects)
+    moved = False  # it has begun, and then had to look for a replica again
     on_replica = answered = refused = False
     reason: StopReason = "cancelled"
-    error = None
+    error, delays = None, 0
     try:
         while True:
+            if not await suspicion.begin(request.deadline):
+                reason = "timeout"
+                break
             try:
                 async with aclosing(
-                    attempt(progress.remainder(), progress.counter if losses else None)
+                    attempt(progress.remainder(), progress.counter if moved else None)
                 ) as batches:
                     async for batch in batches:
-                        on_replica |= batch != []  # an empty batch may mean that none is up yet
+                        if batch != []:  # an empty batch may mean that no replica is up yet
+                            on_replica = True
+                            suspicion.advance(sum(len(delta.tokens) for delta in batch or ()))
                         if batch is not None:
                             progress.record(batch)
                             answered = True
                             yield batch
                 return
-            except ReplicaLost:
+            except HandedBack:
+                moved, on_replica = True, False
+                continue
+            except ReplicaLost as loss:
                 if not progress.open:
                     return
-                on_replica = False
-                losses += 1
-                if losses == MAX_LOSSES:
+                moved, on_replica, delays = True, False, 0
+                if suspicion.is_to_blame(loss.replica):
                     reason, error = "error", GAVE_UP
                     break
                 progress.counter.failovers += 1
                 recorder.record_failover(model)
-            except (InvalidRequest, Overloaded, Unavailable) as refusal:
-                # Pass a refusal on if no replica was lost, or if it is bad input and nothing was sent yet.
-                if refused := not losses or (isinstance(refusal, InvalidRequest) and not answered):
+            except (*REFUSALS, Unavailable) as refusal:
+                if refused := _reaches_reader(refusal, moved, answered):
                     raise
-                on_replica = False
+                moved, on_replica = True, False
                 if isinstance(refusal, InvalidRequest):  # the successor has a smaller window, say
                     reason, error = "error", str(refusal)
                     break
-                # A request that has begun is not refused: it waits for room as long as it may live.
-                if time.time() + RETRY_DELAY_S >= request.deadline:
-                    reason = "timeout"
+                if isinstance(refusal, BudgetExhausted):
+                    reason = "budget"
                     break
-                await asyncio.sleep(RETRY_DELAY_S)
+            finally:
+                suspicion.end()
+            # A request that has begun is not refused: it waits for room as long as it may live.
+            delays = min(delays + 1, _MAX_DELAYS)
+            if time.time() + delays * RETRY_DELAY_S >= request.deadline:
+                reason = "timeout"
+                break
+            await asyncio.sleep(delays * RETRY_DELAY_S)
     finally:
-        if losses and not on_replica and not refused:
+        if moved and not on_replica and not refused:
             recorder.record_abandoned(model, request, progress.counter, reason)
     yield progress.ending(reason, error)
+
+
+def _reaches_reader(refusal: Exception, moved: bool, answered: bool) -> bool:
+    """Whether to pass a refusal on, rather than wait for room or end the request with a reason."""
+    if isinstance(refusal, InvalidRequest):
+        return not (moved and answered)
+    return not moved and not (answered and isinstance(refusal, Overloaded))

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import time
 from collections.abc import AsyncGenerator
@@ -39,7 +40,7 @@ _WATCH_INTERVAL_S = 1.0
 
 
 class ModelReplica:
-    """The methods ignore `prefix_keys`: it is for the router, which sees only a call's arguments."""
+    """The methods ignore `prefix_keys` and `to_replica`: the router sees only a call's arguments."""
 
     async def __init__(  # type: ignore[misc]
         self, config: ServerConfig, model: ModelConfig, target: DeployTarget, ledger: DeploymentHandle
@@ -117,6 +118,13 @@ class ModelReplica:
             async for message in messages:
                 yield message
 
+    async def works(self) -> bool:
+        return not self._fault()
+
+    async def hand_back(self, keep: int, to_replica: object) -> None:
+        """Give up queued requests until `keep` are left, so that several ingresses may ask at once."""
+        cast(GeneratingReplica, self._replica).hand_back(self._calls - keep)
+
     async def _answer(
         self, results: AsyncGenerator[object, None], *, acknowledge: bool
     ) -> AsyncGenerator[object, None]:
@@ -133,14 +141,19 @@ class ModelReplica:
             self._last_used = time.monotonic()
 
     def _fault(self) -> str | None:
-        return self._replica.fault(self._model.stall_timeout)
+        """Any fault but a stall, which only `_watch` can tell from a pause of the whole process."""
+        return self._replica.fault(math.inf)
 
     async def _watch(self) -> None:
         """Exit on a fault, since a stalled thread cannot be stopped, nor a CUDA context repaired.
 
         Each ingress then sees its calls break and resumes them elsewhere, and Ray starts a replacement.
         """
-        while not (fault := self._fault()):
+        stalled_s = 0.0  # counted in rounds of this loop, which stop too while the process is frozen
+        while not (fault := self._replica.fault(stalled_s)) or (
+            stalled_s < self._model.stall_timeout and not self._fault()
+        ):
+            stalled_s = stalled_s + _WATCH_INTERVAL_S if fault else 0.0
             await asyncio.sleep(_WATCH_INTERVAL_S)
         logger.error("%s: replica %s is being replaced: %s", self._model.name, self._id, fault)
         os._exit(1)
@@ -150,7 +163,8 @@ class ModelReplica:
             raise RuntimeError(fault)
 
     async def record_routing_stats(self) -> dict[str, int]:
-        return {"requests": self._calls, "slots": self._replica.capacity}
+        queued = len(self._replica.queued()) if isinstance(self._replica, GeneratingReplica) else 0
+        return {"requests": self._calls, "slots": self._replica.capacity, "queued": queued}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         in_use = self._calls or time.monotonic() - self._last_used < scaling.SAMPLE_INTERVAL_S

@@ -1,6 +1,7 @@
-"""Which replica should take a request: the one that has its prefix cached, unless that one is too busy."""
+"""Which replica should take a request, and when queued requests should move to another."""
 
 import hashlib
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ class Candidate:
     replica: str
     requests: int  # running and waiting
     slots: int
+    queued: int = 0  # requests that have waited for a while, and could move
 
 
 def prefix_keys(request: GenerationRequest) -> tuple[int, ...]:
@@ -43,7 +45,7 @@ def _spans(length: int) -> Iterator[tuple[int, int]]:
 
 
 class Placement:
-    """One ingress's memory of where it sent each prefix."""
+    """Prefers the replica to which this ingress last sent a prefix, unless that one is too busy."""
 
     def __init__(self) -> None:
         self._holders: OrderedDict[int, str] = OrderedDict()
@@ -79,3 +81,16 @@ def _worth_the_wait(preferred: Candidate, idlest: Candidate) -> bool:
     if preferred.requests >= preferred.slots and idlest.requests < idlest.slots:
         return False
     return preferred.requests - idlest.requests <= max(1, preferred.slots // 4)
+
+
+def rebalance(candidates: Sequence[Candidate]) -> dict[str, int]:
+    """How many requests each replica should keep, of those that have a queue while another has room.
+
+    Each keeps the mean, since filling only the free slots would leave them idle again at once.
+    """
+    with_room = [item.requests for item in candidates if item.requests < item.slots and not item.queued]
+    if not with_room:
+        return {}
+    keep = math.ceil(sum(item.requests for item in candidates) / len(candidates))
+    keep = max(keep, min(with_room) + 1)
+    return {item.replica: keep for item in candidates if item.queued and item.requests > keep}

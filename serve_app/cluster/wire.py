@@ -7,12 +7,10 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from model_runtime.errors import InvalidRequest, Overloaded
-from serve_app.cluster.failover import ReplicaLost
-from serve_app.replica.service import Unavailable
+from serve_app.cluster.failover import REFUSALS, ReplicaLost
+from serve_app.replica.service import HandedBack, Unavailable
 
 HEARTBEAT_S = 5.0
-SILENCE_S = 30.0  # after which a replica counts as lost; a node that vanishes closes no connection
 
 _END = object()
 
@@ -48,7 +46,7 @@ async def with_heartbeat(
         while (item := await queue.get()) is not _END:
             if isinstance(item, Unavailable):
                 item = ReplicaLost()
-            elif isinstance(item, Exception) and not isinstance(item, InvalidRequest | Overloaded):
+            elif isinstance(item, Exception) and not isinstance(item, (*REFUSALS, HandedBack)):
                 raise item
             yield item
     finally:

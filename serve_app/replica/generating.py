@@ -20,8 +20,9 @@ from serve_app.accounting.usage import UsageCounter
 from serve_app.replica import engine_stats
 from serve_app.replica.base import Replica, stall
 from serve_app.replica.job import FIRST_BATCH_S, Job
-from serve_app.replica.service import Unavailable
+from serve_app.replica.service import HandedBack, Unavailable
 from serve_app.replica.streams import Flusher
+from serve_app.replica.submitted import Submitted
 
 _LEASE_POLL_S = 0.1  # between reports while requests wait for slots that another replica may free
 _ROOM_POLL_S = 0.25  # between tries to enter an engine whose queue is full
@@ -64,6 +65,7 @@ class GeneratingReplica(Replica):
         super().__init__(model, replica, ledger, usage_log)
         self._engine, self._interval_s = engine, stream_interval_ms / 1000
         self._leases = Leases()
+        self._submitted = Submitted()
         self._reported_demands: dict[str, SlotDemand] = {}
         self._reported_status: EngineStatus | None = None
         self._closing = False
@@ -92,6 +94,15 @@ class GeneratingReplica(Replica):
     async def window(self) -> int:
         return self._engine.window
 
+    def queued(self) -> list[Job]:
+        """The requests that could move to another replica."""
+        return self._submitted.movable(self._engine.status())
+
+    def hand_back(self, count: int) -> None:
+        """End up to `count` queued requests with HandedBack, and without a record."""
+        for job in self.queued()[: max(count, 0)]:
+            job.hand_back.set_result(None)
+
     async def generate(
         self, request: GenerationRequest, *, stream: bool, earlier: UsageCounter | None = None
     ) -> AsyncGenerator[list[Delta], None]:
@@ -118,6 +129,8 @@ class GeneratingReplica(Replica):
 
     def _next_batch(self, job: Job) -> list[Delta] | None:
         """Return any batch but the last, which is sent only after the usage record is written."""
+        if job.hand_back.done():
+            return None
         deltas = job.outbox.take()
         finishes = [delta.finish for delta in deltas if delta.finish]
         open_choices = sum(choice not in job.counter.finishes for choice in job.choices) if finishes else 1
@@ -143,13 +156,19 @@ class GeneratingReplica(Replica):
             if lease and (reason := await self._wait_for_lease(job, lease)):
                 job.end_unstarted(reason)
             else:
-                await self._run(job)
+                async with self._submitted.holding(job) as may_run:
+                    if may_run:
+                        await self._run(job)
+                    else:
+                        job.end_unstarted("cancelled")
         finally:
             self._flusher.close(job.outbox)
             if lease:
                 self._leases.release(lease)
                 self._ask_for_slots()
         deltas = job.outbox.take()
+        if not job.disconnected.done() and job.hand_back.done():
+            raise HandedBack
         if not job.disconnected.done() and any(self._is_failure(d.finish) for d in deltas if d.finish):
             raise Unavailable(_STOPPED)  # whoever takes the request over writes its record
         charged_tokens = job.counter.output_tokens
@@ -174,7 +193,8 @@ class GeneratingReplica(Replica):
             return job.end_unstarted("error", str(refusal))
         if job.outbox.stream:
             asyncio.get_running_loop().call_later(FIRST_BATCH_S, job.begin_stream)
-        await asyncio.wait([job.outbox.ended, job.disconnected], return_when=asyncio.FIRST_COMPLETED)
+        ends = [job.outbox.ended, job.disconnected, job.hand_back]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not job.outbox.ended.done():
             self._engine.cancel(job.request.request_id)
             await job.outbox.ended

@@ -20,6 +20,7 @@ class Job:
     outbox: Outbox
     counter: UsageCounter  # of the deltas that have left the outbox
     disconnected: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    hand_back: asyncio.Future[None] = field(default_factory=asyncio.Future)  # done once it should move
     arrived: float = field(default_factory=time.monotonic)
     lease_wait_s: float = 0.0
     answered: bool = False  # a batch has been sent, so the request can no longer be refused

@@ -11,6 +11,10 @@ class Unavailable(RuntimeError):
     """No replica can answer now."""
 
 
+class HandedBack(RuntimeError):
+    """The replica gave up a queued request, for the ingress to send to one that has room."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingRequest:
     request_id: str

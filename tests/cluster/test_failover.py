@@ -2,15 +2,18 @@
 
 import asyncio
 import time
+from datetime import datetime
 
 import pytest
 
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import Delta, Finish, Resume, TokenLogprobs
 from model_runtime.settings import Settings
-from serve_app.cluster import failover, wire
+from serve_app.accounting.budgets import Budget, BudgetExhausted, BudgetUnknown
+from serve_app.cluster import failover, suspects, wire
 from serve_app.cluster.failover import GAVE_UP, ReplicaLost, with_failover
-from serve_app.replica.service import Unavailable
+from serve_app.cluster.suspects import CLEARING_TOKENS, MAX_LOSSES, Suspects
+from serve_app.replica.service import HandedBack, Unavailable
 from tests.cluster.requests import make_request
 
 END = Finish(reason="eos")
@@ -47,7 +50,8 @@ class Replicas:
         self.abandoned_as.append((reason, counter.output_tokens))
 
     async def read(self, request):
-        return [delta async for batch in with_failover(request, self.attempt, "m", self) for delta in batch]
+        batches = with_failover(request, self.attempt, "m", self, Suspects())
+        return [delta async for batch in batches for delta in batch]
 
     def run(self, **changes):
         return asyncio.run(self.read(make_request(**changes)))
@@ -81,11 +85,102 @@ def test_a_loss_after_the_last_delta_changes_nothing():
     assert (replicas.failovers, replicas.abandoned_as) == (0, [])
 
 
-def test_the_second_loss_fails_the_request():
-    replicas = Replicas([[Delta(0, "a", (5,))], ReplicaLost()], [[Delta(0, "b", (6,))], ReplicaLost()])
+def lost(replica):
+    loss = ReplicaLost()
+    loss.replica = replica
+    return loss
+
+
+def tokens(count):
+    return [Delta(0, "a" * count, (5,) * count)]
+
+
+def test_a_lone_request_that_loses_two_replicas_at_one_place_is_failed():
+    replicas = Replicas([tokens(2), lost("a")], [None, lost("b")])
     finish = replicas.run()[-1].finish
     assert (finish.reason, finish.error, finish.output_tokens) == ("error", GAVE_UP, 2)
     assert (replicas.failovers, replicas.abandoned_as) == (1, [("error", 2)])
+
+
+@pytest.mark.parametrize(
+    ("scripts", "reason"),
+    [
+        ([[lost(None)]] * 20, "eos"),  # no replica had taken it up
+        ([[None, lost("a")]] * 20, "eos"),  # one replica, silent at times
+        ([[tokens(1), lost(name)] for name in "ab"], "eos"),
+        ([[tokens(1), lost(name)] for name in "abc"], "error"),
+        ([[tokens(CLEARING_TOKENS), lost(name)] for name in map(str, range(MAX_LOSSES - 1))], "eos"),
+        ([[tokens(CLEARING_TOKENS), lost(name)] for name in map(str, range(MAX_LOSSES))], "error"),
+    ],
+)
+def test_only_losses_that_point_at_the_request_count_against_it(scripts, reason):
+    assert Replicas(*scripts, [[Delta(0, finish=END)]]).run()[-1].finish.reason == reason
+
+
+@pytest.mark.parametrize("poisoned", [0, 7, 19])
+def test_a_poisoned_request_fails_alone_and_takes_three_replicas_at_most(poisoned):
+    """Each death takes every request that is on the replica."""
+
+    async def scenario():
+        deaths, shared = [asyncio.Event()], Suspects()
+
+        async def attempt(request, earlier):
+            death, replica = deaths[-1], str(len(deaths))
+            yield None
+            for step in range(50):
+                await asyncio.sleep(0)
+                if request.seed == poisoned and step == 25 and not death.is_set():
+                    death.set()
+                    deaths.append(asyncio.Event())
+                if death.is_set():
+                    for _ in range(3):  # until the others have heard of it
+                        await asyncio.sleep(0)
+                    raise lost(replica)
+            yield [Delta(0, finish=END)]
+
+        async def read(seed):
+            batches = with_failover(make_request(seed=seed), attempt, "m", Replicas(), shared)
+            return [batch async for batch in batches][-1][0].finish.reason
+
+        reasons = await asyncio.gather(*map(read, range(20)))
+        assert not shared.running and not shared.turn.locked()
+        return reasons, len(deaths) - 1
+
+    assert asyncio.run(scenario()) == (["error" if seed == poisoned else "eos" for seed in range(20)], 3)
+
+
+def test_a_suspect_that_is_queued_passes_its_turn_on(monkeypatch):
+    monkeypatch.setattr(suspects, "TURN_S", 0)
+
+    async def scenario():
+        shared = Suspects()
+        pair = [suspects.Suspicion(shared) for _ in range(2)]
+        for replica in "abc":
+            for suspicion in pair:
+                assert await suspicion.begin(time.time() + 60)
+                suspicion.advance(0)
+            for suspicion in pair:
+                assert not suspicion.is_to_blame(replica)
+                suspicion.end()
+
+    asyncio.run(scenario())
+
+
+def test_a_request_that_is_handed_back_has_had_no_failover_and_is_not_refused():
+    replicas = Replicas([[], HandedBack()], [None, Overloaded("replica")], [None, [Delta(0, finish=END)]])
+    assert replicas.run() == [Delta(0, finish=END)]
+    assert (replicas.failovers, replicas.asked[-1][1].failovers, replicas.abandoned_as) == (0, 0, [])
+
+
+def test_a_stream_that_began_without_a_replica_waits_for_room():
+    assert Replicas([[], Overloaded("tenant")], [[Delta(0, finish=END)]]).run() == [Delta(0, finish=END)]
+
+
+def test_after_a_loss_a_spent_budget_ends_the_answer_and_an_unknown_one_is_waited_for():
+    spent = BudgetExhausted(Budget("tokens_per_day", 1, "acme"), datetime.now())
+    replicas = Replicas([tokens(1), lost("a")], [None, BudgetUnknown()], [None, spent])
+    assert replicas.run()[-1].finish.reason == "budget"
+    assert replicas.abandoned_as == [("budget", 1)]
 
 
 @pytest.mark.parametrize("refusal", [Overloaded("tenant"), Unavailable("none"), InvalidRequest("no", "n")])
@@ -106,7 +201,7 @@ def test_bad_input_is_still_refused_after_a_loss_that_the_reader_has_not_seen():
 def test_a_begun_request_waits_for_room_until_its_deadline():
     begun, full = [[Delta(0, "a", (5,))], ReplicaLost()], [None, Overloaded("replica")]
     assert Replicas(begun, full, full, [[Delta(0, finish=END)]]).run()[-1].finish == END
-    late = Replicas(begun, full)
+    late = Replicas(begun, *[full] * 9)
     assert late.run(deadline=time.time())[-1].finish.reason == "timeout"
     assert late.abandoned_as == [("timeout", 1)]
 

@@ -19,7 +19,7 @@ from ray._private.parameter import RayParams
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray.exceptions import ActorDiedError
 from ray.serve import context
-from ray.serve._private import deployment_state
+from ray.serve._private import deployment_state, replica_result
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.router import AsyncioRouter
 from ray.serve.handle import DeploymentHandle
@@ -162,6 +162,14 @@ def test_a_call_is_sent_as_soon_as_the_method_that_we_hook_returns():
     code = inspect.getsource(AsyncioRouter)
     between = code[code.index("._choose_replica_for_request(") : code.index(".try_send_request(")]
     assert between and "await " not in between
+
+
+def test_a_probe_that_fails_is_reported_by_the_method_that_we_hook():
+    assert "result.append((replica, None))" in inspect.getsource(RequestRouter._probe_queue_lens)
+
+
+def test_a_call_that_breaks_early_raises_the_message_that_we_look_for():
+    assert f'RuntimeError(f"{ray_internals.CALL_BROKE}' in inspect.getsource(replica_result)
 
 
 def test_serves_messages_hold_the_phrases_that_we_look_for():

@@ -14,7 +14,7 @@ from model_runtime.request import Share
 from model_runtime.settings import Settings
 from model_runtime.status import EngineStatus
 from serve_app.cluster import placement, scaling
-from serve_app.cluster.placement import Candidate, Placement, prefix_keys
+from serve_app.cluster.placement import Candidate, Placement, prefix_keys, rebalance
 from serve_app.replica.engine_stats import engine_demand
 from tests.cluster.requests import make_request
 from tests.engine.fakes import fake_rig, noise
@@ -88,6 +88,21 @@ def test_the_oldest_prefixes_are_forgotten(monkeypatch):
     assert router.rank(keys, loads(a=0, b=0))[0] == other
     router.remember(keys_of(range(1, 300)), other)
     assert router.rank(keys, loads(a=0, b=0))[0] == unprompted
+
+
+@pytest.mark.parametrize(
+    ("replicas", "keep"),
+    [
+        ({"a": (100, 84), "new": (0, 0)}, {"a": 50}),
+        ({"a": (100, 84), "b": (20, 4), "new": (0, 0)}, {"a": 40}),
+        ({"a": (4, 3), "new": (0, 0)}, {"a": 2}),  # short of blocks, not of slots
+        ({"a": (100, 84), "b": (16, 0)}, {}),  # no room anywhere
+        ({"a": (100, 0), "new": (0, 0)}, {}),  # they wait for their tenant's max_slots
+        ({"a": (16, 1), "b": (15, 0)}, {}),  # a move would only swap the two
+    ],
+)
+def test_a_queue_is_shared_out_when_another_replica_has_room(replicas, keep):
+    assert rebalance([Candidate(name, load, 16, queued) for name, (load, queued) in replicas.items()]) == keep
 
 
 def replicas_wanted(*demands, requests=0, target=1):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from serve_app.cluster.wire import SILENCE_S
+from serve_app.cluster.silence import SILENT_TICKS, TICK_S
 from serve_app.tenants.keys import hash_key
 from tests.cluster.levers import LINGERING_SEED, Stream, completion
 from tests.cluster.nodes import Cluster
@@ -167,7 +167,9 @@ def test_requests_that_were_sent_to_a_frozen_replica_move_to_the_other(service):
     frozen.suspend()
     try:
         streams = [Stream(service.client, prompt=prompt, max_tokens=4) for prompt in scattered_prompts()]
-        wait_until(lambda: not any(stream.is_alive() for stream in streams), "the answers", 3 * SILENCE_S)
+        wait_until(
+            lambda: not any(stream.is_alive() for stream in streams), "the answers", 3 * SILENT_TICKS * TICK_S
+        )
         assert len({stream.finished().details["replica"] for stream in streams}) == 1
         wait_until(lambda: service.metric("failovers_total") > before, "the failovers to be counted", 10)
     finally:

@@ -19,6 +19,8 @@ _IDLE_AGENT = """sh -c 'trap "" INT TERM HUP; exec cat'"""
 WAITS_FOR_NODE = "to be scheduled"
 REPLICA_FAILED = "failed to start"
 PROCESS_DIED = "died"
+# A call whose connection breaks before the replica has accepted it can raise a RuntimeError that begins so.
+CALL_BROKE = "Unexpected error ("
 
 # A single node needs few of the messages that keep a cluster in step, and the model needs the cores.
 SYSTEM_CONFIG = {
@@ -144,7 +146,7 @@ def grpc_method(handle: Any, name: str, *, stream: bool = False) -> Any:
 
 
 class RoutingHooks:
-    """Tells a `RequestRouter` when a call begins to wait for a replica, and when it is sent to one.
+    """Tells a `RequestRouter` when a call waits for a replica, when it is sent, and when a probe fails.
 
     Ray's public hook runs only once the replica has accepted the call, which a frozen replica never does.
     """
@@ -154,6 +156,16 @@ class RoutingHooks:
 
     def on_sending(self, replica: Any) -> None:
         raise NotImplementedError
+
+    def on_probe_failed(self, replica: Any) -> None:
+        raise NotImplementedError
+
+    async def _probe_queue_lens(self, *args: Any, **kwargs: Any) -> Any:
+        answers = await super()._probe_queue_lens(*args, **kwargs)  # type: ignore[misc]
+        for replica, queue_length in answers:
+            if queue_length is None:
+                self.on_probe_failed(replica)
+        return answers
 
     async def _choose_replica_for_request(self, *args: Any, **kwargs: Any) -> Any:
         self.on_waiting()
