@@ -18,7 +18,13 @@ from serve_app.config.yaml_files import VERSION, Location, read_document
 VARIABLE_PREFIX = "SLOTWISE_"
 CONFIG_VARIABLE = "SLOTWISE_CONFIG"
 # Read by other parts: the kernels' cache, the state folder, and `slotwise chat`.
-_OTHER_VARIABLES = (CONFIG_VARIABLE, "SLOTWISE_CACHE_DIR", "SLOTWISE_STATE_DIR", "SLOTWISE_URL")
+_OTHER_VARIABLES = (
+    CONFIG_VARIABLE,
+    "SLOTWISE_CACHE_DIR",
+    "SLOTWISE_CACHE_MAX_GB",
+    "SLOTWISE_STATE_DIR",
+    "SLOTWISE_URL",
+)
 
 Locate = Callable[[Location], str]
 """Says where a key path is written, such as `config.yaml:7`."""
