@@ -20,6 +20,7 @@ from serve_app.cluster.settings import DeployTarget, bind
 from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.config.server import ServerConfig
 from serve_app.http.monitor import IngressMonitor
+from serve_app.http.replica_probe import ReplicaProbe
 from serve_app.tenants.access import AccessControl
 
 _STOP_GRACE_S = 3  # for open requests, after Ctrl-C
@@ -67,6 +68,7 @@ class Ingress:
                 model.name: RemoteModel(handle, model, self._monitor)
                 for model, handle in zip(config.models, models, strict=True)
             }
+            self._monitor.probe = ReplicaProbe([service.works for service in services.values()])
             self._app = create_app(config, services, access_control, self._monitor, database)
         self._monitor.start()
 

@@ -12,6 +12,7 @@ from serve_app.accounting.circuit_breaker import LedgerDown
 from serve_app.accounting.reporter import Reporter
 from serve_app.accounting.reports import IngressState, ReplicaState, ReportReply, SlotDemand
 from serve_app.accounting.usage import UsageCounter, UsageLog
+from serve_app.http.replica_probe import ReplicaProbe
 from serve_app.observability import metrics
 from serve_app.observability.metrics import Rejection
 from serve_app.replica.service import Unavailable
@@ -47,6 +48,7 @@ class IngressMonitor:
         self._reporter = Reporter(access_control.breaker, self)
         self._usage = UsageLog(usage_log, self._reporter)
         self._replicas: tuple[ReplicaState, ...] = ()  # as last known
+        self.probe = ReplicaProbe()  # on Ray, replaced by one that knows the models
         self._ledger_id = ""
         self._reported: TenantSnapshot | None = None
         self._acknowledged: TenantSnapshot | None = None
@@ -88,13 +90,16 @@ class IngressMonitor:
             raise Unavailable(_NO_LEDGER) from None
 
     async def health(self) -> Health:
-        """While the ledger is down, or has just restarted, answer from the last known state."""
+        """While the ledger is down, or has just restarted, answer from the last known state.
+
+        A ledger that lists no replica is not believed, since their reports may only be late.
+        """
         with contextlib.suppress(LedgerDown):
             await self._refresh()
         working = [state for state in self._replicas if not state.failed]
         busy = sum(state.busy_slots for state in working)
         idle = sum(state.num_slots for state in working) - busy
-        return Health(bool(working) or self._scales_to_zero, idle, busy)
+        return Health(bool(working) or self._scales_to_zero or await self.probe.any_works(), idle, busy)
 
     async def replicas(self, caller: Caller) -> list[ReplicaState]:
         """The replicas of the caller's models. Only an admin sees what other tenants do there."""

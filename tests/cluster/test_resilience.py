@@ -135,6 +135,7 @@ def test_no_request_fails_while_the_ledger_restarts(server, levers):
 
     def ledger_is_back():
         answer(server, max_tokens=4)
+        assert server.healthy()
         return server.replicas("ledger") not in ([], [ledger]) and server.metric("replicas") == 1
 
     with limited.client, ThreadPoolExecutor() as pool:
