@@ -52,7 +52,10 @@ class GenerationRequest:
     flex: bool = False  # it runs only on capacity that no other request wants
     # The output tokens that it may draw here, over all choices, until `Engine.allow` adds more. None is any.
     allowance: int | None = None
-    key_name: str | None = None  # for the usage record
+    # These three are only for the usage record.
+    key_name: str | None = None
+    user: str | None = None
+    client_request_id: str | None = None
     adapter: str | None = None
     prompt_logprobs: bool = False
     visible_tokens: frozenset[int] = frozenset()  # control tokens to keep in the text, such as <tool_call>

@@ -69,9 +69,15 @@ def local_server(config, *, engines=None, ledger=None):
         )
         stack.callback(access_control.close)
         monitor = IngressMonitor(
-            access_control, {model.name: model.names for model in config.models}, usage_log=usage_log
+            access_control,
+            {model.name: model.names for model in config.models},
+            usage_log=usage_log,
+            database=database,
+            prices={model.name: model.price for model in config.models},
         )
-        services = {model.name: _service(model, engines, ledger, usage_log) for model in config.models}
+        services = {
+            model.name: _service(model, engines, ledger, usage_log, database) for model in config.models
+        }
         app = create_app(config, services, access_control, monitor, database)
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
@@ -92,14 +98,15 @@ def local_server(config, *, engines=None, ledger=None):
             thread.join(timeout=60)
 
 
-def _service(model, engines, ledger, usage_log):
+def _service(model, engines, ledger, usage_log, database):
+    accounting = {"usage_log": usage_log, "database": database, "price": model.price}
     if model.name not in engines:
         path = resolve(model.model, model.revision)
         if checkpoint_kind(path) == "embedding":
             from model_runtime.pooling.embedding import EmbeddingModel
 
             embedder = EmbeddingModel(path)
-            return EmbeddingReplica(embedder, model.name, "local", ledger, usage_log=usage_log)
+            return EmbeddingReplica(embedder, model.name, "local", ledger, **accounting)
         from model_runtime.startup.build import start_engine
 
         engines[model.name] = start_engine(model.runtime_options())
@@ -109,7 +116,7 @@ def _service(model, engines, ledger, usage_log):
         "local",
         ledger,
         stream_interval_ms=model.stream_interval_ms,
-        usage_log=usage_log,
+        **accounting,
     )
 
 

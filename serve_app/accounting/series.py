@@ -29,11 +29,15 @@ def start_at_zero(counts: Counts, tenants_by_model: TenantsByModel) -> None:
         *((metrics.REQUESTS, (reason,)) for reason in get_args(StopReason)),
         *((metrics.REJECTED, (reason,)) for reason in _TENANT_REJECTIONS),
         *((metrics.TOKENS, (kind,)) for kind in ("prompt", "cached", "output")),
+        (metrics.COST, ()),
+        (metrics.DEVICE_SECONDS, ()),
         (metrics.SHIFTS, ()),
         (metrics.SHIFT_LOOPS, ()),
         *((metric, ()) for metric in metrics.METRICS if metric.kind == "histogram" and few),
     ]
     counts.touch(metrics.REJECTED, ("", "", "unauthorized"))
+    for destination in get_args(metrics.Destination):
+        counts.touch(metrics.USAGE_WRITE_FAILURES, (destination,))
     for model, tenants in tenants_by_model.items():
         for metric in (metrics.PREEMPTIONS, metrics.FAILOVERS, metrics.SAMPLER_FAULTS):
             counts.touch(metric, (model,))

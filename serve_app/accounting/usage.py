@@ -1,24 +1,19 @@
-"""Count what a request used, and write its usage record."""
+"""Count what a request used, as its usage record."""
 
 import json
-import logging
-import os
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import get_args
+from decimal import Decimal
+from typing import Any, Self, get_args
 
 from model_runtime.request import Delta, Finish, GenerationRequest, StopReason
 from serve_app.accounting.budgets import KeyShare, key_id_of
-from serve_app.accounting.reporter import Reporter
-from serve_app.observability import metrics
-from serve_app.observability.logs import USAGE_LOGGER
-
-logger = logging.getLogger(__name__)
-records = logging.getLogger(USAGE_LOGGER)
 
 VERSION = 1
+MAX_LABEL_LENGTH = 256  # characters
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _BY_SEVERITY = get_args(StopReason)
 
 
@@ -29,28 +24,42 @@ class MeteredShare(KeyShare):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Usage:
+    time: datetime = field(default_factory=lambda: datetime.now(UTC))
     request_id: str
+    client_request_id: str | None = None
     tenant: str
     key_name: str | None
     key_id: str | None = None
+    user: str | None = None
     model: str
     adapter: str | None = None
     replica: str | None
     prompt_tokens: int = 0  # computed, not read from the cache
     cached_tokens: int = 0
     output_tokens: int = 0
+    cost: Decimal | None = None  # None if the model has no price
+    device_seconds: float = 0.0
     stop_reason: StopReason
     shifts: int = 0
     failovers: int = 0
+    complete: bool = True  # false if this is what a killed replica had noted so far
     duration_s: float | None = None
+
+    @property
+    def rank(self) -> tuple[int, bool]:
+        """Of the records with one request id, the one of the highest rank stands."""
+        return self.failovers, self.complete
 
     def to_json(self) -> str:
         record = {
             "version": VERSION,
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+            "time": self.time.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
             "request_id": self.request_id,
+            "client_request_id": self.client_request_id,
             "tenant": self.tenant,
             "key_name": self.key_name,
+            "key_id": self.key_id,
+            "user": self.user,
             "model": self.model,
             "adapter": self.adapter,
             "tokens": {
@@ -58,13 +67,36 @@ class Usage:
                 "cached": self.cached_tokens,
                 "output": self.output_tokens,
             },
+            "cost": None if self.cost is None else as_text(self.cost),
+            "device_seconds": round(self.device_seconds, 6),
             "stop_reason": self.stop_reason,
             "shifts": self.shifts,
             "failovers": self.failovers,
+            "complete": self.complete,
             "replica": self.replica,
             "duration_s": None if self.duration_s is None else round(self.duration_s, 3),
         }
         return json.dumps(record, separators=(",", ":"))
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """Read what `to_json` wrote, in any release. Raises KeyError, TypeError or ValueError."""
+        values = {each.name: record[each.name] for each in fields(cls) if each.name in record}
+        values |= {f"{kind}_tokens": record["tokens"][kind] for kind in ("prompt", "cached", "output")}
+        values["time"] = datetime.fromisoformat(record["time"])
+        values["cost"] = None if record.get("cost") is None else Decimal(record["cost"])
+        return cls(**values)
+
+
+def as_text(cost: Decimal) -> str:
+    """Every digit, with no exponent and no zeros at the end. As a JSON number it would be read as a float."""
+    text = f"{cost:f}"
+    return text.rstrip("0").removesuffix(".") if "." in text else text
+
+
+def as_label(sent: str | None) -> str | None:
+    """A name that the caller chose, cut to size, and without the characters that a database refuses."""
+    return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", sent[:MAX_LABEL_LENGTH]) if sent else None
 
 
 @dataclass(slots=True)
@@ -110,50 +142,20 @@ class UsageCounter:
             computed = min(computed, sum(finish.work.prompt_tokens for finish in finishes))
         return Usage(
             request_id=request.request_id,
+            client_request_id=request.client_request_id,
             tenant=request.share.tenant,
             key_name=request.key_name,
             key_id=key_id_of(request.share),
+            user=request.user,
             model=model,
             adapter=request.adapter,
             replica=replica,
             prompt_tokens=computed,
             cached_tokens=cached,
             output_tokens=self.output_tokens,
+            device_seconds=sum(finish.device_seconds for finish in finishes),
             stop_reason=cut_short or max((finish.reason for finish in finishes), key=_BY_SEVERITY.index),
             shifts=sum(finish.shifts for finish in finishes),
             failovers=self.failovers,
             duration_s=duration_s,
         )
-
-
-class UsageLog:
-    """Records go to the log and, if there is a path, to that file. Raises OSError if it cannot be written."""
-
-    def __init__(self, path: str | Path | None, reporter: Reporter) -> None:
-        self._path, self._reporter = path, reporter
-        if path:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-        self._append(b"")
-
-    def record(self, usage: Usage, charged_tokens: int = 0) -> None:
-        """Record a request that has ended, count it, and charge what was not yet charged."""
-        line = usage.to_json()
-        records.info(line)
-        try:
-            self._append(line.encode() + b"\n")
-        except OSError as error:
-            logger.error("Usage records reach only the log, not %s: %s", self._path, error.strerror)
-        labels = (usage.model, usage.tenant)
-        self._reporter.counts.add(metrics.REQUESTS, (*labels, usage.stop_reason))
-        uncharged = usage.prompt_tokens + usage.output_tokens - charged_tokens
-        self._reporter.charge(usage.tenant, usage.key_id, uncharged)
-        self._reporter.report_soon()
-
-    def _append(self, line: bytes) -> None:
-        """A single write lets processes share the file, and opening it each time lets it be rotated."""
-        if self._path:
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
-            try:
-                os.write(descriptor, line)
-            finally:
-                os.close(descriptor)

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 
 from serve_app.accounting.background import in_background
 from serve_app.accounting.ledger import Ledger
+from serve_app.accounting.retention import keep_deleting_expired
 from serve_app.accounting.store.database import DatabaseUnavailable, open_database
 from serve_app.cluster.console import Console
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
@@ -63,6 +64,8 @@ class Ingress:
                 {model.name: model.names for model in config.models},
                 scales_to_zero=any(model.replicas.min == 0 for model in config.models),
                 usage_log=config.usage_log,
+                database=database,
+                prices={model.name: model.price for model in config.models},
             )
             services = {
                 model.name: RemoteModel(handle, model, self._monitor)
@@ -71,6 +74,8 @@ class Ingress:
             self._monitor.probe = ReplicaProbe([service.works for service in services.values()])
             self._app = create_app(config, services, access_control, self._monitor, database)
         self._monitor.start()
+        if database:
+            in_background(keep_deleting_expired(database, config.usage_retention_days))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app

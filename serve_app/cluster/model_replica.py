@@ -21,6 +21,7 @@ from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.request import GenerationRequest
 from model_runtime.startup.host import allowed_cores
 from serve_app.accounting.background import in_background
+from serve_app.accounting.store.database import open_database
 from serve_app.accounting.usage import UsageCounter
 from serve_app.cluster import scaling
 from serve_app.cluster.console import READY, Console
@@ -71,6 +72,7 @@ class ModelReplica:
         threads = min(model.threads or max(1, cores // (model.replicas.max if target.embedded else 1)), cores)
         kind = checkpoint_kind(path)
         model.check_kind(kind)
+        database = open_database(config.database)
         if kind is ModelKind.EMBEDDING:
             import torch
 
@@ -82,7 +84,15 @@ class ModelReplica:
             embedder = EmbeddingModel(path, threads, "cuda" if on_gpu else "cpu")
             progress(READY, 1, 1)
             logger.info("%s: replica %s is ready, for embeddings", model.name, self._id)
-            return EmbeddingReplica(embedder, model.name, self._id, ledger, usage_log=config.usage_log)
+            return EmbeddingReplica(
+                embedder,
+                model.name,
+                self._id,
+                ledger,
+                usage_log=config.usage_log,
+                database=database,
+                price=model.price,
+            )
 
         from model_runtime.startup.build import start_engine
 
@@ -96,6 +106,8 @@ class ModelReplica:
             ledger,
             stream_interval_ms=model.stream_interval_ms,
             usage_log=config.usage_log,
+            database=database,
+            price=model.price,
         )
 
     async def generate(

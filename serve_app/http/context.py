@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 
 from serve_app.accounting.store.database import Database
+from serve_app.accounting.usage import as_label
 from serve_app.config.server import ServerConfig
 from serve_app.generation.catalog import Catalog, Target
 from serve_app.generation.service import GenerationService
@@ -40,6 +41,12 @@ class RequestContext:
     response: ResponseSender
     caller: Caller = field(init=False)  # unless the route is open to all
     target: Target = field(init=False)  # if the route asks for a `model`
+
+    @property
+    def client_request_id(self) -> str | None:
+        """The caller's own name for this request, which only its usage record holds."""
+        headers = self.request.headers
+        return as_label(headers.get("x-client-request-id") or headers.get("x-request-id"))
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         """Run blocking work in one of the threads that the caller's tenant may use."""

@@ -9,9 +9,12 @@ from pathlib import Path
 from model_runtime.request import GenerationRequest, StopReason
 from serve_app.accounting.budgets import account_of
 from serve_app.accounting.circuit_breaker import LedgerDown
+from serve_app.accounting.recorder import UsageRecorder
 from serve_app.accounting.reporter import Reporter
 from serve_app.accounting.reports import IngressState, ReplicaState, ReportReply, SlotDemand
-from serve_app.accounting.usage import UsageCounter, UsageLog
+from serve_app.accounting.store.database import Database
+from serve_app.accounting.usage import UsageCounter
+from serve_app.config.price import Price
 from serve_app.http.replica_probe import ReplicaProbe
 from serve_app.observability import metrics
 from serve_app.observability.metrics import Rejection
@@ -42,11 +45,13 @@ class IngressMonitor:
         *,
         scales_to_zero: bool = False,
         usage_log: str | Path | None = None,
+        database: Database | None = None,
+        prices: Mapping[str, Price | None] | None = None,
     ) -> None:
         self._breaker, self._registry = access_control.breaker, access_control.registry
         self._models, self._scales_to_zero = models, scales_to_zero
         self._reporter = Reporter(access_control.breaker, self)
-        self._usage = UsageLog(usage_log, self._reporter)
+        self._usage = UsageRecorder(self._reporter, usage_log, database, prices or {})
         self._replicas: tuple[ReplicaState, ...] = ()  # as last known
         self.probe = ReplicaProbe()  # on Ray, replaced by one that knows the models
         self._ledger_id = ""
@@ -56,8 +61,10 @@ class IngressMonitor:
     def start(self) -> None:
         """Begin reporting, on the running event loop."""
         self._reporter.start()
+        self._usage.start()
 
     async def close(self) -> None:
+        await self._usage.close()
         await self._reporter.close()
 
     def record_rejection(self, model: str | None, tenant: str | None, reason: Rejection) -> None:

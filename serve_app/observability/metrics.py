@@ -8,6 +8,7 @@ Rejection = Literal[
     "unauthorized", "forbidden", "invalid", "request_quota", "token_quota", "tenant_queue", "overloaded",
     "unavailable", "budget",
 ]  # fmt: skip
+Destination = Literal["log", "spool", "database"]  # of a usage record
 Labels = tuple[str, ...]  # values, in the order of a metric's `labels`
 
 
@@ -38,6 +39,16 @@ REQUESTS = Metric("requests_total", "counter", (*_TENANT, "stop_reason"), "Reque
 REJECTED = Metric("rejected_requests_total", "counter", (*_TENANT, "reason"), "Requests that were refused.")
 TOKENS = Metric(
     "tokens_total", "counter", (*_TENANT, "kind"), "Prompt tokens computed or cached, and output tokens."
+)
+COST = Metric("cost_total", "counter", _TENANT, "What ended requests cost, at the models' prices.")
+DEVICE_SECONDS = Metric(
+    "device_seconds_total", "counter", _TENANT, "The device's time that ended requests took."
+)
+USAGE_WRITE_FAILURES = Metric(
+    "usage_write_failures_total",
+    "counter",
+    ("destination",),
+    "Failed writes of usage records to the `log`, the `spool` or the `database`.",
 )
 SHIFTS = Metric("context_shifts_total", "counter", _TENANT, "Context shifts.")
 SHIFT_LOOPS = Metric("shift_loops_total", "counter", _TENANT, "Requests ended for cycling after a shift.")
@@ -70,7 +81,7 @@ SHIFTS_PER_REQUEST = Metric(
 METRICS = (
     SLOTS, KV_BLOCKS, STEP_AGE, REPLICAS, WAITING, TENANT_SLOTS, FILE_OK, REQUESTS, REJECTED, TOKENS, SHIFTS,
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
-    BUDGET_USED, BUDGET_LIMIT,
+    COST, DEVICE_SECONDS, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT,
 )  # fmt: skip
 
 

@@ -6,17 +6,29 @@ from pathlib import Path
 from model_runtime.request import Share
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
 from serve_app.accounting.ledger import LedgerClient
+from serve_app.accounting.recorder import UsageRecorder
 from serve_app.accounting.reporter import Reporter, ReportSource
-from serve_app.accounting.usage import MeteredShare, UsageLog
+from serve_app.accounting.store.database import Database
+from serve_app.accounting.usage import MeteredShare
+from serve_app.config.price import Price
 
 
 class Replica(ReportSource, ABC):
     """One copy of one model, used from one event loop."""
 
-    def __init__(self, model: str, replica: str, ledger: LedgerClient, usage_log: str | Path | None) -> None:
+    def __init__(
+        self,
+        model: str,
+        replica: str,
+        ledger: LedgerClient,
+        usage_log: str | Path | None,
+        database: Database | None,
+        price: Price | None,
+    ) -> None:
         self._model, self._replica = model, replica
+        self._database, self._price = database, price
         self._reporter = Reporter(LedgerCircuitBreaker(ledger), self)
-        self._usage = UsageLog(usage_log, self._reporter)
+        self._usage = UsageRecorder(self._reporter, usage_log, database, {model: price})
 
     @property
     @abstractmethod
@@ -34,8 +46,10 @@ class Replica(ReportSource, ABC):
     def start(self) -> None:
         """Begin reporting, on the running event loop."""
         self._reporter.start()
+        self._usage.start()
 
     async def close(self) -> None:
+        await self._usage.close()
         await self._reporter.close()
 
     async def _deliver_charges(self, share: Share) -> None:

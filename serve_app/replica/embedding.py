@@ -16,7 +16,9 @@ from serve_app.accounting.background import run_to_end
 from serve_app.accounting.budgets import key_id_of
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.reports import ReplicaState, SlotDemand
+from serve_app.accounting.store.database import Database
 from serve_app.accounting.usage import Usage
+from serve_app.config.price import Price
 from serve_app.observability import metrics
 from serve_app.replica.base import Replica, stall
 from serve_app.replica.service import EmbeddingRequest, Embeddings
@@ -43,8 +45,10 @@ class EmbeddingReplica(Replica):
         ledger: LedgerClient,
         *,
         usage_log: str | Path | None = None,
+        database: Database | None = None,
+        price: Price | None = None,
     ) -> None:
-        super().__init__(model, replica, ledger, usage_log)
+        super().__init__(model, replica, ledger, usage_log, database, price)
         self._embedder = embedder
         self._turn = asyncio.Lock()
         self._turn_began: float | None = None
@@ -77,45 +81,56 @@ class EmbeddingReplica(Replica):
 
     async def _run_and_record(self, request: EmbeddingRequest, disconnected: asyncio.Event) -> Embeddings:
         tenant, arrived = request.share.tenant, time.monotonic()
-        labels, tokens = (self._model, tenant), 0
+        labels, tokens, device_seconds = (self._model, tenant), 0, 0.0
         vectors: list[bytes] = []
         reason: StopReason | None = "error"
-        try:
-            async with self._tenant_locks[tenant]:  # one request of each tenant competes for turns
-                self._reporter.counts.observe(metrics.QUEUE, labels, time.monotonic() - arrived)
-                while len(vectors) < len(request.inputs) and not disconnected.is_set():
-                    rows, used = await self._take_turn(request, len(vectors))
-                    vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
-                    tokens += used
-            reason = "cancelled" if disconnected.is_set() else "eos"
-        except InvalidRequest:
-            reason = "error" if tokens else None  # a refusal leaves no record, unless work was done
-            raise
-        finally:
-            self._open -= Counter([tenant])
-            if reason:
-                self._reporter.counts.add(metrics.TOKENS, (*labels, "prompt"), tokens)
-                usage = Usage(
-                    request_id=request.request_id,
-                    tenant=tenant,
-                    key_name=request.key_name,
-                    key_id=key_id_of(request.share),
-                    model=self._model,
-                    replica=self._replica,
-                    prompt_tokens=tokens,
-                    stop_reason=reason,
-                    duration_s=time.monotonic() - arrived,
-                )
-                self._usage.record(usage)
+
+        def so_far() -> Usage:
+            return Usage(
+                request_id=request.request_id,
+                client_request_id=request.client_request_id,
+                tenant=tenant,
+                key_name=request.key_name,
+                key_id=key_id_of(request.share),
+                user=request.user,
+                model=self._model,
+                replica=self._replica,
+                prompt_tokens=tokens,
+                device_seconds=device_seconds,
+                stop_reason=reason or "error",
+                duration_s=time.monotonic() - arrived,
+            )
+
+        with self._usage.open_request(so_far, request.deadline):
+            try:
+                async with self._tenant_locks[tenant]:  # one request of each tenant competes for turns
+                    self._reporter.counts.observe(metrics.QUEUE, labels, time.monotonic() - arrived)
+                    while len(vectors) < len(request.inputs) and not disconnected.is_set():
+                        rows, used, seconds = await self._take_turn(request, len(vectors))
+                        vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
+                        tokens, device_seconds = tokens + used, device_seconds + seconds
+                reason = "cancelled" if disconnected.is_set() else "eos"
+            except InvalidRequest:
+                reason = "error" if tokens else None  # a refusal leaves no record, unless work was done
+                raise
+            finally:
+                self._open -= Counter([tenant])
+                if reason:
+                    self._reporter.counts.add(metrics.TOKENS, (*labels, "prompt"), tokens)
+                    self._usage.record(so_far())
         await self._deliver_charges(request.share)
         return Embeddings(vectors, tokens)
 
-    async def _take_turn(self, request: EmbeddingRequest, start: int) -> tuple[NDArray[np.float32], int]:
+    async def _take_turn(
+        self, request: EmbeddingRequest, start: int
+    ) -> tuple[NDArray[np.float32], int, float]:
+        """Returns the vectors, their inputs' tokens, and the seconds that the model took."""
         inputs = request.inputs[start : start + _INPUTS_PER_TURN]
         async with self._turn:
-            self._turn_began = time.monotonic()
+            began = self._turn_began = time.monotonic()
             try:
-                return await asyncio.to_thread(self._embedder.embed, inputs, request.dimensions)
+                rows, tokens = await asyncio.to_thread(self._embedder.embed, inputs, request.dimensions)
+                return rows, tokens, time.monotonic() - began
             except InvalidRequest as refusal:
                 where = f" (Inputs are counted from {start}.)" if start else ""
                 raise InvalidRequest(refusal.message + where, refusal.param, refusal.code) from None

@@ -16,7 +16,9 @@ from serve_app.accounting.budgets import key_id_of
 from serve_app.accounting.leases import Lease, Leases
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
+from serve_app.accounting.store.database import Database
 from serve_app.accounting.usage import UsageCounter
+from serve_app.config.price import Price
 from serve_app.replica import engine_stats
 from serve_app.replica.base import Replica, stall
 from serve_app.replica.job import FIRST_BATCH_S, Job
@@ -61,8 +63,10 @@ class GeneratingReplica(Replica):
         *,
         stream_interval_ms: float = 50,
         usage_log: str | Path | None = None,
+        database: Database | None = None,
+        price: Price | None = None,
     ) -> None:
-        super().__init__(model, replica, ledger, usage_log)
+        super().__init__(model, replica, ledger, usage_log, database, price)
         self._engine, self._interval_s = engine, stream_interval_ms / 1000
         self._leases = Leases()
         self._submitted = Submitted()
@@ -113,7 +117,7 @@ class GeneratingReplica(Replica):
         lease = None if request.flex else self._leases.request(request.share, len(choices), request.priority)
         outbox = self._flusher.open(len(choices), stream=stream)
         job = Job(request, self._replica, choices, outbox, earlier.copy() if earlier else UsageCounter())
-        last_batch = run_to_end(self._run_and_record(job, lease))
+        last_batch = run_to_end(self._run_noted(job, lease))
         last_batch.add_done_callback(lambda _: outbox.due.set())
         try:
             while True:
@@ -149,6 +153,14 @@ class GeneratingReplica(Replica):
     def _is_failure(self, finish: Finish) -> bool:
         """Whether the choice ended because of this replica, and should resume on another."""
         return finish.replica_failed or (self._closing and finish.reason in ("cancelled", "error"))
+
+    async def _run_noted(self, job: Job, lease: Lease | None) -> list[Delta]:
+        """Keep a note of what has been sent, which becomes the record if this process is killed."""
+        so_far = partial(
+            job.counter.usage, job.request, self._model, replica=self._replica, cut_short="error"
+        )
+        with self._usage.open_request(so_far, job.request.deadline):
+            return await self._run_and_record(job, lease)
 
     async def _run_and_record(self, job: Job, lease: Lease | None) -> list[Delta]:
         """Run the request, record its usage, and return its last batch. A refusal leaves no record."""

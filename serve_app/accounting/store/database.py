@@ -32,6 +32,7 @@ class Database:
     def __init__(self, url: str) -> None:
         self.name = without_password(url)
         self._engine = engines.create(url)
+        self.id = engines.identify(self._engine)
         self._readers = ThreadPoolExecutor(_THREADS, "database-read")
         self._writers = ThreadPoolExecutor(_THREADS, "database-write")
         self._migrated = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import sqlite3
 import time
@@ -41,6 +42,13 @@ def create(url: str) -> Engine:
     parsed = make_url(url)
     parsed = parsed.set(drivername="postgresql+psycopg", query={**_LIBPQ, **parsed.query})
     return create_engine(parsed, pool_pre_ping=True, **_POOL)
+
+
+def identify(engine: Engine) -> str:
+    """A name for the database that is safe in a path, and stays the same when its password changes."""
+    url = engine.url
+    place = (url.host, url.port, url.database, url.query.get("host"), url.query.get("port"))
+    return hashlib.sha256(repr(place).encode()).hexdigest()[:16]
 
 
 def _set_up_sqlite(connection: sqlite3.Connection, path: Path) -> None:
