@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from serve_app.config.fields import SettingFields
 from serve_app.dialects.fields import bounded_names
 from serve_app.dialects.report import Reported, reported
+from serve_app.dialects.scheduling import SchedulingFields
 from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.errors import GenerationFailed, NoTokenLeft
 from serve_app.generation.events import Update
@@ -28,7 +29,7 @@ from serve_app.http.errors import ApiError
 _INLINE_LOGPROBS = 64  # writing more than this many on the event loop would hold up other streams
 
 
-class GenerationBody(SettingFields, RequestBody):
+class GenerationBody(SettingFields, SchedulingFields, RequestBody):
     """A request that takes every generation setting."""
 
     @abstractmethod
@@ -82,6 +83,8 @@ async def answer(
         input=body.to_input(),
         settings=body.settings(),
         spellings=body.spellings(),
+        priority=body.priority,
+        flex=body.flex,
     )
     generation = await context.app.generation.prepare(request)
     body.check(generation.plan)

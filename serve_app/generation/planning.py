@@ -90,6 +90,8 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
                 max_tokens=max_tokens,
                 deadline=deadline,
                 share=request.caller.share,
+                priority=request.priority,
+                flex=request.flex,
                 key_name=request.caller.key_name,
                 adapter=request.target.adapter,
                 prompt_logprobs=score_prompts,

@@ -18,6 +18,8 @@ class Request:
     input: PlainPrompts | Chat
     settings: Mapping[str, Any] = field(default_factory=dict)  # as `SettingFields.settings` gives them
     spellings: Mapping[str, str] = field(default_factory=dict)
+    priority: int = 0  # as in `GenerationRequest`
+    flex: bool = False
 
     def spelling(self, setting: str) -> str:
         """The name under which the sender gave a setting, which errors and reports use."""

@@ -12,6 +12,7 @@ from model_runtime.models.kind import ModelKind
 from serve_app.config.fields import TokenId
 from serve_app.config.validation import WHOLE_FLOATS, FieldError, must_be, wrong_value
 from serve_app.dialects.fields import Unchecked, bounded_names
+from serve_app.dialects.scheduling import SchedulingFields
 from serve_app.http.body import ModelField, RequestBody
 from serve_app.http.context import RequestContext
 from serve_app.http.routing import Routes
@@ -50,7 +51,7 @@ _Dimensions = Annotated[
 ]
 
 
-class EmbeddingRequest(ModelField, RequestBody):
+class EmbeddingRequest(ModelField, SchedulingFields, RequestBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: _Dimensions | None = None
     input: Annotated[list[Any], PlainValidator(_read_inputs, str | _Tokens | _Batch)]
@@ -79,6 +80,8 @@ async def embeddings(context: RequestContext, body: EmbeddingRequest) -> None:
             request_id=context.id,
             inputs=body.input,
             share=context.caller.share,
+            priority=body.priority,
+            flex=body.flex,
             key_name=context.caller.key_name,
             dimensions=body.dimensions,
         )

@@ -4,7 +4,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, NotRequired
+from typing import Any, Literal, NotRequired
 
 from pydantic import BaseModel, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
 
@@ -46,6 +46,7 @@ class OpenAIResponse(BaseModel):
     id: str
     created: int
     model: str
+    service_tier: Literal["flex"] | None = None
     usage: TokenUsage
     timings: Timings
     slotwise: Report
@@ -55,6 +56,7 @@ class OpenAIChunk(Reported):
     id: str
     created: int
     model: str
+    service_tier: NotRequired[Literal["flex"]]
     usage: NotRequired[TokenUsage | None]
 
 
@@ -66,6 +68,8 @@ class OpenAIWriter(Writer):
         super().__init__(body, generation)
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._identity = {"id": self.id, "created": int(time.time()), "model": self.model}
+        if body.flex:
+            self._identity["service_tier"] = "flex"
         self._chunk: dict[str, Any] = self._identity | {"object": self.chunk_object}
         if self._include_usage:
             self._chunk["usage"] = None
