@@ -17,7 +17,14 @@ WRONG_USAGE, FAILED, INTERRUPTED = 2, 1, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = {"serve": _serve, "chat": _chat, "keys": _new_key, "check": run_check, "replay": _replay}
+    commands = {
+        "serve": _serve,
+        "chat": _chat,
+        "keys": _new_key,
+        "check": run_check,
+        "replay": _replay,
+        "usage": _usage,
+    }
     try:
         arguments = parse_arguments(argv)
         return commands[arguments.command](arguments)
@@ -42,6 +49,12 @@ def _chat(arguments: argparse.Namespace) -> int:
     url = arguments.url or os.environ.get("SLOTWISE_URL") or "http://127.0.0.1:8000"
     api_key = arguments.api_key or os.environ.get("SLOTWISE_API_KEY")
     return run_chat(url, arguments.model, api_key, arguments.system)
+
+
+def _usage(arguments: argparse.Namespace) -> int:
+    from serve_app.cli.usage import run_usage
+
+    return run_usage(arguments)
 
 
 def _new_key(arguments: argparse.Namespace) -> int:

@@ -80,10 +80,20 @@ def _build() -> argparse.ArgumentParser:
         group.add_argument(*flags, action=_Collect, option=option, **_argparse_details(option))
 
     chat = commands.add_parser("chat", help="chat with a running server")
-    chat.add_argument("--url", help="Default: SLOTWISE_URL, or http://127.0.0.1:8000.")
+    _add_server_flags(chat)
     chat.add_argument("--model", "-m", help="Default: the server's first.")
-    chat.add_argument("--api-key", help="Default: SLOTWISE_API_KEY.")
     chat.add_argument("--system", help="A system prompt.")
+
+    usage = commands.add_parser("usage", help="print a running server's usage and cost")
+    _add_server_flags(usage)
+    usage.add_argument("--from", metavar="WHEN", help="A month, day or time, in UTC. Default: this month.")
+    usage.add_argument("--to", metavar="WHEN", help="A month or a day, which is included; or a time.")
+    usage.add_argument(
+        "--group-by", default="tenant,model", metavar="NAMES", help="Any of tenant,model,key,user,day."
+    )
+    usage.add_argument("--tenant", help="Only this tenant.")
+    usage.add_argument("--model", "-m", help="Only this model.")
+    usage.add_argument("--format", choices=("table", "csv", "json"), default="table")
 
     keys = commands.add_parser("keys", help="make API keys").add_subparsers(dest="action", required=True)
     keys.add_parser("new", help="print a new key, and its lines for the tenants file").add_argument("tenant")
@@ -95,6 +105,11 @@ def _build() -> argparse.ArgumentParser:
     replay = commands.add_parser("replay", help="run a saved sampler fault again")
     replay.add_argument("file", type=Path)
     return parser
+
+
+def _add_server_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--url", help="Default: SLOTWISE_URL, or http://127.0.0.1:8000.")
+    command.add_argument("--api-key", help="Default: SLOTWISE_API_KEY.")
 
 
 def _argparse_details(option: Option) -> dict[str, Any]:

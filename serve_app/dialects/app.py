@@ -8,7 +8,7 @@ from starlette.applications import Starlette
 
 from serve_app.accounting.store.database import Database
 from serve_app.config.server import ServerConfig
-from serve_app.dialects import operations
+from serve_app.dialects import operations, usage
 from serve_app.dialects.llama import completion, server, tokens
 from serve_app.dialects.openai import chat, completions, embeddings, models
 from serve_app.dialects.triton import generate
@@ -24,7 +24,7 @@ from serve_app.http.routing import Routes
 from serve_app.replica.service import EmbeddingService, ModelService
 from serve_app.tenants.access import AccessControl
 
-_MODULES = (chat, completions, embeddings, models, completion, tokens, server, generate, operations)
+_MODULES = (chat, completions, embeddings, models, completion, tokens, server, generate, operations, usage)
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
 
 

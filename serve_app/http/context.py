@@ -8,11 +8,13 @@ from starlette.requests import Request
 
 from serve_app.accounting.store.database import Database
 from serve_app.accounting.usage import as_label
+from serve_app.accounting.usage_reports import UsageReports
 from serve_app.config.server import ServerConfig
 from serve_app.generation.catalog import Catalog, Target
 from serve_app.generation.service import GenerationService
 from serve_app.generation.workers import Workers
 from serve_app.http.encoding import encode_large
+from serve_app.http.errors import ApiError
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.response import ResponseSender
 from serve_app.tenants.access import AccessControl, Caller
@@ -31,6 +33,7 @@ class AppState:
     workers: Workers
     generation: GenerationService
     database: Database | None
+    usage_reports: UsageReports = field(default_factory=UsageReports, kw_only=True)
 
 
 @dataclass(slots=True)
@@ -41,6 +44,14 @@ class RequestContext:
     response: ResponseSender
     caller: Caller = field(init=False)  # unless the route is open to all
     target: Target = field(init=False)  # if the route asks for a `model`
+
+    @property
+    def database(self) -> Database:
+        """For a route that cannot do without one. Raises ApiError."""
+        if self.app.database is None:
+            message = "This route needs a database, and the server has none; see --database."
+            raise ApiError(404, message, code="no_database")
+        return self.app.database
 
     @property
     def client_request_id(self) -> str | None:

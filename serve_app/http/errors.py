@@ -1,5 +1,6 @@
 """Every failure, in the shape of OpenAI's errors."""
 
+import logging
 import math
 import time
 from collections.abc import Mapping
@@ -10,10 +11,13 @@ from starlette.responses import JSONResponse
 
 from model_runtime.errors import InvalidRequest, Overloaded
 from serve_app.accounting.budgets import BudgetExhausted, BudgetUnknown
+from serve_app.accounting.store.database import DatabaseUnavailable
 from serve_app.generation.errors import ModelNotFound
 from serve_app.observability.metrics import Rejection
 from serve_app.replica.service import Unavailable
 from serve_app.tenants.access import RequestDenied
+
+logger = logging.getLogger(__name__)
 
 STATUSES = {
     400: "The request is wrong; `param` names the field.",
@@ -96,6 +100,10 @@ def as_api_error(error: Exception) -> ApiError | None:
             return ApiError(429, str(error), code=name, kind=name, headers=headers, rejection="budget")
         case BudgetUnknown():
             return ApiError(503, str(error), code="budget_unavailable", rejection="unavailable")
+        case DatabaseUnavailable():
+            logger.warning("A request was refused, since %s", error)  # the caller is not told where it is
+            message = "The database does not answer. Try again shortly."
+            return ApiError(503, message, code="database_unavailable", rejection="unavailable")
         case Overloaded(scope="tenant"):
             message = "Too many of your requests are waiting. Try again when some have finished."
             return ApiError(429, message, code="too_many_waiting_requests", rejection="tenant_queue")

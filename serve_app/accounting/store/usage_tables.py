@@ -44,6 +44,7 @@ def _totals(name: str, *groups: str) -> Table:
         Column("day", Date, primary_key=True),
         *(Column(group, Text, primary_key=True) for group in groups),
         *(Column(amount, BigInteger, nullable=False) for amount in SUMS),
+        Index(f"ix_{name}_tenant", "tenant", "day"),
         sqlite_with_rowid=False,
     )
 
@@ -52,4 +53,3 @@ def _totals(name: str, *groups: str) -> Table:
 by_day = _totals("usage_by_day", "tenant", "model", "key")
 by_user_day = _totals("usage_by_user_day", "tenant", "end_user", "model", "key")
 by_user_month = _totals("usage_by_user_month", "tenant", "end_user", "model", "key")  # `day` is the first
-Index("ix_usage_by_day_tenant", by_day.c.tenant, by_day.c.day)

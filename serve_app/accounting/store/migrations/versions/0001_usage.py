@@ -35,4 +35,4 @@ def upgrade() -> None:
             *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("requests", *_AMOUNTS)),
             sqlite_with_rowid=False,
         )
-    op.create_index("ix_usage_by_day_tenant", "usage_by_day", ["tenant", "day"])
+        op.create_index(f"ix_{table}_tenant", table, ["tenant", "day"])
