@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import uvicorn
 import uvloop
 from starlette.applications import Starlette
 
@@ -24,6 +23,7 @@ from serve_app.accounting.store.database import Database, open_database
 from serve_app.config.server import ServerConfig
 from serve_app.dialects.app import create_app
 from serve_app.http.monitor import IngressMonitor
+from serve_app.http.server import HttpServer
 from serve_app.replica.embedding import EmbeddingReplica
 from serve_app.replica.generating import GeneratingReplica
 from serve_app.tenants.access import AccessControl
@@ -82,8 +82,7 @@ def local_server(config, *, engines=None, ledger=None):
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
-        options = uvicorn.Config(app, lifespan="off", log_config=None, timeout_graceful_shutdown=5)
-        server = uvicorn.Server(options)
+        server = HttpServer(app, config, lifespan="off", timeout_graceful_shutdown=5)
         parts = [*services.values(), monitor]
         thread = threading.Thread(target=uvloop.run, args=(_serve(server, listener, parts),), daemon=True)
         thread.start()

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+import sys
 from typing import Any
 
-import uvicorn
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
@@ -22,10 +21,11 @@ from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.config.server import ServerConfig
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.replica_probe import ReplicaProbe
+from serve_app.http.server import HttpServer, allow_open_files
 from serve_app.tenants.access import AccessControl
 
 _STOP_GRACE_S = 3  # for open requests, after Ctrl-C
-_KEEP_ALIVE_S = 90  # as Ray's proxy; longer than clients and load balancers keep an idle connection
+_GIL_TURN_S = 0.0005  # how long the event loop waits for a busy thread, after each of its system calls
 
 
 class LedgerReplica:
@@ -48,6 +48,7 @@ class Ingress:
         models: list[DeploymentHandle],
     ) -> None:
         Console(target.console, verbose=config.verbose)
+        sys.setswitchinterval(_GIL_TURN_S)
         from serve_app.dialects.app import create_app  # imported late: the driver does not need it
 
         with start_errors_as_one_line():
@@ -85,12 +86,6 @@ class Ingress:
             await self._monitor.close()
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # leave the signal handlers of Ray's worker process in place
-
-
 class ListeningIngress(Ingress):
     """The ingress of embedded mode, which runs its own HTTP server.
 
@@ -110,17 +105,8 @@ class ListeningIngress(Ingress):
             listener: socket.socket = bind(config.host, config.port)
         logging.getLogger("uvicorn.error").handlers = logging.getLogger("serve_app").handlers
         logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-        options = uvicorn.Config(
-            self._app,
-            lifespan="on",
-            ws="none",
-            access_log=False,
-            log_config=None,
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-        )
-        self._server = _Server(options)
+        allow_open_files(config.max_connections)
+        self._server = HttpServer(self._app, config, lifespan="on")
         self._serving = in_background(self._server.serve([listener]))
 
     async def check_health(self) -> None:

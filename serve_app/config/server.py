@@ -170,6 +170,21 @@ class ServerConfig:
         "A [`Host` header](api.md#browsers) that a server without keys accepts besides loopback's, or `*`.",
     )
     strict_fields: bool = option(False, "Refuse unknown request fields.")
+    max_connections: int = option(
+        4096, "Open [connections](api.md#connections), if the limit on open files allows so many.", ge=8
+    )
+    client_timeout: float = option(
+        30, "Seconds that a client may [stall](api.md#connections) while it sends or reads.", gt=0
+    )
+    body_memory_mb: int = option(
+        512, "MiB of an ingress for [requests and responses](tenants.md#shares-of-an-ingress).", ge=16
+    )
+    ingress_share: float = option(
+        0.25,
+        "Cores that [heavy inputs](tenants.md#shares-of-an-ingress) may take in an ingress "
+        "while another tenant is active.",
+        gt=0,
+    )
     usage_log: Path | None = option(None, "Append usage records to this file, as well as the log.")
     database: DatabaseUrl | None = option(
         None,

@@ -18,6 +18,7 @@ from serve_app.generation.workers import Workers
 from serve_app.http.app import build_app
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.encoding import encode_json
+from serve_app.http.memory import BodyMemory
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.openapi import build_document
 from serve_app.http.routing import Routes
@@ -47,6 +48,8 @@ def create_app(
     database: Database | None,
 ) -> Starlette:
     """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
-    catalog, workers = Catalog(config.models, services), Workers()
-    state = AppState(config, catalog, access_control, monitor, workers, GenerationService(workers), database)
+    catalog, workers = Catalog(config.models, services), Workers(config.ingress_share)
+    memory = BodyMemory(config.body_memory_mb * 2**20, config.client_timeout)
+    generation = GenerationService(workers)
+    state = AppState(config, catalog, access_control, monitor, workers, memory, generation, database)
     return build_app(state, ROUTES)

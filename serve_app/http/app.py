@@ -12,7 +12,7 @@ from starlette.routing import Route as StarletteRoute
 
 from serve_app.config.validation import show
 from serve_app.http.context import AppState
-from serve_app.http.edge import LocalGuard, RequestIdHeader
+from serve_app.http.edge import LocalGuard, PaceOtherRequests, RequestIdHeader
 from serve_app.http.endpoint import Endpoint
 from serve_app.http.errors import ApiError
 from serve_app.http.routing import Route
@@ -32,7 +32,7 @@ _EXPOSED_HEADERS = (
 def build_app(state: AppState, routes: Sequence[Route]) -> Starlette:
     config = state.config
     endpoints = [StarletteRoute(r.path, Endpoint(state, r), methods=[r.method], name=r.path) for r in routes]
-    middleware = [Middleware(RequestIdHeader)]
+    middleware = [Middleware(RequestIdHeader), Middleware(PaceOtherRequests, state.workers.host_time)]
     if LocalGuard.is_needed(config):
         middleware.append(Middleware(LocalGuard, config, state.monitor))
     if config.cors_origins:

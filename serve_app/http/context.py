@@ -1,6 +1,7 @@
 """What a route's handler is given."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,10 +12,12 @@ from serve_app.accounting.usage import as_label
 from serve_app.accounting.usage_reports import UsageReports
 from serve_app.config.server import ServerConfig
 from serve_app.generation.catalog import Catalog, Target
+from serve_app.generation.host_time import KEYLESS
 from serve_app.generation.service import GenerationService
 from serve_app.generation.workers import Workers
 from serve_app.http.encoding import encode_large
 from serve_app.http.errors import ApiError
+from serve_app.http.memory import BodyMemory
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.response import ResponseSender
 from serve_app.tenants.access import AccessControl, Caller
@@ -31,6 +34,7 @@ class AppState:
     access_control: AccessControl
     monitor: IngressMonitor
     workers: Workers
+    memory: BodyMemory
     generation: GenerationService
     database: Database | None
     usage_reports: UsageReports = field(default_factory=UsageReports, kw_only=True)
@@ -44,6 +48,7 @@ class RequestContext:
     response: ResponseSender
     caller: Caller = field(init=False)  # unless the route is open to all
     target: Target = field(init=False)  # if the route asks for a `model`
+    free_s: float = 0.0  # of each job in a thread, which is not counted against the tenant
 
     @property
     def database(self) -> Database:
@@ -59,11 +64,34 @@ class RequestContext:
         headers = self.request.headers
         return as_label(headers.get("x-client-request-id") or headers.get("x-request-id"))
 
+    @property
+    def tenant(self) -> str:
+        """Whose share of the ingress this request uses. All callers without a key have one together."""
+        return self.caller.tenant if hasattr(self, "caller") else KEYLESS
+
     async def in_thread(self, work: Callable[[], T]) -> T:
-        """Run blocking work in one of the threads that the caller's tenant may use."""
-        # All callers of the routes that need no key share one tenant's threads.
-        return await self.app.workers.run(self.caller.tenant if hasattr(self, "caller") else "", work)
+        """Run blocking work in one of the tenant's threads. Long work should call `workers.checkpoint`."""
+        return await self.app.workers.run(self.tenant, work, weight=self._weight, free_s=self.free_s)
+
+    async def pace(self, cost_s: float) -> None:
+        """Count work on the event loop against the tenant's share, and wait if it is over that."""
+        await self.app.workers.host_time.pace(self.tenant, self._weight, cost_s)
 
     async def send_large(self, build: Callable[[], Any]) -> None:
         """Build, encode and send a response that may be too large to make on the event loop."""
-        await self.response.send(await self.in_thread(lambda: encode_large(build())))
+        async with self.built(lambda: encode_large(build())) as content:
+            await self.response.send(content)
+
+    @asynccontextmanager
+    async def built(self, build: Callable[[], bytes]) -> AsyncIterator[bytes]:
+        """Build bytes to send, in a thread. They count against the tenant's memory until the block ends."""
+        with ExitStack() as stack:
+            async with self.app.memory.builds[self.tenant]:
+                memory = stack.enter_context(await self.app.memory.responses.take(self.tenant, 1))
+                content = await self.in_thread(build)
+                memory.resize(len(content))
+            yield content
+
+    @property
+    def _weight(self) -> float:
+        return self.caller.limits.weight if hasattr(self, "caller") else 1.0

@@ -1,4 +1,4 @@
-"""Middleware around every route: the request id header, and the guard of a server without keys."""
+"""Middleware around every route: the request id, pacing, and the guard of a server without keys."""
 
 import ipaddress
 import secrets
@@ -9,10 +9,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve_app.config.server import ServerConfig
 from serve_app.config.validation import show
+from serve_app.generation.host_time import KEYLESS, REQUEST_S, HostTime
 from serve_app.http.errors import ApiError
 from serve_app.http.monitor import IngressMonitor
 
-REQUEST_ID = "slotwise.request_id"  # its key in the ASGI scope
+# Our keys in the ASGI scope, which no client can set.
+REQUEST_ID = "slotwise.request_id"
+CONNECTION = "slotwise.connection"  # only with our own HTTP server
+CALLER = "slotwise.caller"  # stands in for a key, in a request that is made within this process
 
 
 def new_request_id(prefix: str) -> str:
@@ -32,6 +36,21 @@ class RequestIdHeader:
             await send(message)
 
         await self._app(scope, receive, send_with_id)
+
+
+class PaceOtherRequests:
+    """Counts what reaches no `Endpoint` as keyless work: static files, preflights and unknown routes."""
+
+    def __init__(self, app: ASGIApp, host_time: HostTime) -> None:
+        self._app, self._host_time = app, host_time
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def paced_send(message: Message) -> None:
+            if REQUEST_ID not in scope and message["type"] == "http.response.start":
+                await self._host_time.pace(KEYLESS, 1.0, REQUEST_S)
+            await send(message)
+
+        await self._app(scope, receive, paced_send)
 
 
 class LocalGuard:

@@ -7,6 +7,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_json
 
+from serve_app.generation.workers import checkpoint
+
 
 def set_fields(model: BaseModel) -> dict[str, Any]:
     """What is sent of a response: an optional field is left out unless it was given a value."""
@@ -40,6 +42,7 @@ def encode_large(payload: Any) -> bytes:
 
 def _in_pieces(value: Any, depth: int) -> str:
     """`depth` reaches from a response down to one choice's lists of log probabilities."""
+    checkpoint()
     if isinstance(value, BaseModel):
         value = set_fields(value)
     if depth and isinstance(value, dict):
@@ -48,5 +51,8 @@ def _in_pieces(value: Any, depth: int) -> str:
         return _to_json(value)
     if len(value) <= 4 * _SLICE_ITEMS:
         return "[" + ",".join(_in_pieces(item, depth - 1) for item in value) + "]"
-    slices = (value[start : start + _SLICE_ITEMS] for start in range(0, len(value), _SLICE_ITEMS))
-    return "[" + ",".join(_to_json(items)[1:-1] for items in slices) + "]"
+    slices = []
+    for start in range(0, len(value), _SLICE_ITEMS):
+        checkpoint()
+        slices.append(_to_json(value[start : start + _SLICE_ITEMS])[1:-1])
+    return "[" + ",".join(slices) + "]"

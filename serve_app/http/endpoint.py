@@ -1,7 +1,8 @@
-"""What happens around every handler: key, body, model, rate limits, validation, errors."""
+"""What happens around every handler: key, rate limits, memory, body, model, validation, errors."""
 
 import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,11 +10,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from serve_app.config.validation import validate
-from serve_app.http.body import ModelField, read_body, read_pieces
+from serve_app.generation.host_time import REQUEST_S
+from serve_app.generation.shared_pool import Holding
+from serve_app.generation.workers import FREE_S
+from serve_app.http.body import MAX_BODY_BYTES, ModelField
 from serve_app.http.context import AppState, RequestContext
-from serve_app.http.edge import REQUEST_ID, new_request_id
+from serve_app.http.edge import CALLER, CONNECTION, REQUEST_ID, new_request_id
 from serve_app.http.encoding import encode_event, encode_json
 from serve_app.http.errors import ApiError, as_api_error
+from serve_app.http.memory import parsed_bytes
+from serve_app.http.reading import SMALL_BODY_BYTES, declared_bytes, read_pieces
 from serve_app.http.response import ResponseSender
 from serve_app.http.routing import Route
 from serve_app.tenants.access import RequestDenied
@@ -23,7 +29,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # For bodies up to these sizes, the work takes about as long as a trip to a thread would.
-_INLINE_PARSE_BYTES = 64 * 1024
+_INLINE_PARSE_BYTES = 16 * 1024
 _INLINE_VALIDATE_BYTES = 2 * 1024
 
 
@@ -41,18 +47,22 @@ class Endpoint:
         try:
             if self.route.access != "open":
                 self._authorize(context)
-            if self.route.request:
-                await response.run_while_connected(self._post(context, await read_body(context.request)))
-            else:
-                await self._admit(context, context.request.query_params)
-                await self._without_json(context)
+                self._claim_connection(context)
+            # A scrape is no reason to slow a tenant that is otherwise alone.
+            counts = self.route.access not in ("open", "metrics")
+            with self.app.workers.host_time.active(context.tenant) if counts else nullcontext():
+                if not self.route.metered:
+                    await context.pace(REQUEST_S)
+                await (self._with_json(context) if self.route.request else self._without_json(context))
         except ClientDisconnect:
             pass
         except Exception as error:
             await self._fail(context, error)
 
     def _authorize(self, context: RequestContext) -> None:
-        caller = context.caller = self.app.access_control.authenticate(context.request.headers)
+        request = context.request
+        caller = request.scope.get(CALLER) or self.app.access_control.authenticate(request.headers)
+        context.caller = caller
         if not caller.reads_metrics if self.route.access == "metrics" else caller.metrics_only:
             message = f"This key may {'only' if caller.metrics_only else 'not'} read /metrics."
             raise ApiError(403, message, code="route_not_allowed", rejection="forbidden")
@@ -60,37 +70,76 @@ class Endpoint:
             message = "This route needs an admin's key."
             raise ApiError(403, message, code="route_not_allowed", rejection="forbidden")
 
+    def _claim_connection(self, context: RequestContext) -> None:
+        connection = context.request.scope.get(CONNECTION)
+        if connection and not connection.claim(context.tenant):
+            message = "Too many of your requests are open. Try again when some have finished."
+            raise ApiError(429, message, code="too_many_open_requests", rejection="tenant_queue")
+
     async def _without_json(self, context: RequestContext) -> None:
         route, request = self.route, context.request
-        if route.upload:
-            await _send(context, await route.handler(context, read_pieces(request, route.upload.max_bytes)))
-            return
+        await self._find_model(context, request.query_params)
+        await self._admit(context)
 
-        async def answer() -> None:
+        async def answer(*arguments: Any) -> None:
+            is_transfer = route.upload or route.media_types
+            with await self.app.memory.transfers.take(context.tenant, 1) if is_transfer else nullcontext():
+                await _send(context, await route.handler(context, *arguments))
+
+        if route.upload:  # which notices a disconnect by reading
+            await answer(read_pieces(context, route.upload.max_bytes))
+        else:
             query = [route.query.read(request.query_params)] if route.query else []
-            await _send(context, await route.handler(context, *query))
+            await context.response.run_while_connected(answer(*query))
 
-        await context.response.run_while_connected(answer())
+    async def _with_json(self, context: RequestContext) -> None:
+        """A large body is read only once its request is admitted, and there is memory for it."""
+        pieces, declared = read_pieces(context, MAX_BODY_BYTES), declared_bytes(context)
+        raw = bytearray()
+        if (declared or 0) <= SMALL_BODY_BYTES:
+            async for piece in pieces:
+                raw += piece
+                if len(raw) > SMALL_BODY_BYTES:
+                    break
+            else:
+                return await context.response.run_while_connected(self._post(context, raw, None))
+        await self._admit(context)
+        with await self.app.memory.raw.take(context.tenant, declared or MAX_BODY_BYTES) as raw_memory:
+            async for piece in pieces:
+                raw += piece
+            raw_memory.resize(len(raw))
+            await context.response.run_while_connected(self._post(context, raw, raw_memory))
 
-    async def _post(self, context: RequestContext, raw: bytearray) -> None:
+    async def _post(self, context: RequestContext, raw: bytearray, raw_memory: Holding | None) -> None:
+        """Only a large body has `raw_memory`, and its request is admitted already."""
         model, size, strict = self.route.request, len(raw), self.app.config.strict_fields
         assert model is not None
-        data = await _run(context, lambda: model.parse(raw), inline=size <= _INLINE_PARSE_BYTES)
-        # Validation comes last, so that a tenant over its limits is refused before it causes that work.
-        await self._admit(context, data)
-        body = await _run(context, lambda: model.read(data, strict), inline=size <= _INLINE_VALIDATE_BYTES)
-        raw.clear()  # a request may wait for minutes, and should not hold its body three times
-        data.clear()
-        await _send(context, await self.route.handler(context, body))
+        needed = await _run(context, lambda: parsed_bytes(raw), inline=not raw_memory)
+        with await self.app.memory.parsed.take(context.tenant, needed):
+            data = await _run(context, lambda: model.parse(raw), inline=size <= _INLINE_PARSE_BYTES)
+            raw.clear()  # a request may wait for minutes, and should not hold its body three times
+            if raw_memory:
+                raw_memory.release()
+            await self._find_model(context, data)
+            if not raw_memory:
+                await self._admit(context)  # now that a refusal can be counted under its model
+            body = await _run(
+                context, lambda: model.read(data, strict), inline=size <= _INLINE_VALIDATE_BYTES
+            )
+            await _run(context, data.clear, inline=not raw_memory)
+            await _send(context, await self.route.handler(context, body))
 
-    async def _admit(self, context: RequestContext, fields: Any) -> None:
+    async def _find_model(self, context: RequestContext, fields: Any) -> None:
         if self.route.model:
             name = context.request.path_params.get("name")
             if name is None:
                 name = validate(ModelField, {"model": fields.get("model")}).model
             context.target = await self.app.catalog.find(name, context.caller, self.route.model)
+
+    async def _admit(self, context: RequestContext) -> None:
         if self.route.metered:
             context.response.headers |= await self.app.access_control.admit(context.caller)
+            context.free_s = FREE_S
 
     async def _fail(self, context: RequestContext, cause: Exception) -> None:
         error, response = as_api_error(cause), context.response
@@ -111,6 +160,8 @@ class Endpoint:
                 tenant = context.caller.tenant if hasattr(context, "caller") else None
                 tenant = cause.tenant if isinstance(cause, RequestDenied) else tenant
                 self.app.monitor.record_rejection(model, tenant, error.rejection)
+                # A refused request takes no share of a replica, so nothing else would limit a flood of them.
+                await context.pace(REQUEST_S + 2 * context.free_s)
             response.headers |= error.headers
             await response.send(encode_json(error.payload), error.status)
 

@@ -24,6 +24,7 @@ STATUSES = {
     401: "The key is missing, wrong or expired.",
     403: "The key or the page's origin may not do this.",
     404: "There is no such model, or the caller may not use it.",
+    408: "The body came too slowly.",
     413: "The body is over its limit, which for JSON is 8 MiB.",
     429: "The tenant is over a quota; see Retry-After.",
     503: "The model is loading or overloaded; see Retry-After.",

@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from serve_app.dialects.openai.chat import ChatRequest
 from serve_app.generation.chat.template import ChatTemplate
-from serve_app.http.body import MAX_BODY_BYTES, MAX_CONTAINERS
+from serve_app.http.body import MAX_BODY_BYTES
 from serve_app.http.encoding import encode_json, encode_large
+from serve_app.http.parsing import MAX_CONTAINERS
 from tests.api_support import answer_of, error_of, post, user
 from tests.local_server import eventually
 
