@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from model_runtime.errors import StartError
+from serve_app.accounting.leftovers import collect_after_stop
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
 from serve_app.cluster.embedded.node import EmbeddedRay, private_folder
@@ -23,10 +24,11 @@ _SUPPORT_PROCESSES = 3  # Serve's controller, the ingress and the ledger
 
 def serve_embedded(config: ServerConfig, terminal: Terminal) -> NoReturn:
     status = 0
-    with private_folder(keep=config.verbose) as folder:
+    workers: set[int] = set()
+    with private_folder(workers, keep=config.verbose) as folder:
         try:
             _stop_on_signals()
-            with console.listen(folder / "console", terminal):
+            with console.listen(folder / "console", terminal, workers):
                 _run(config, folder, terminal)
         except (KeyboardInterrupt, SystemExit):  # Ray's SIGTERM handler raises SystemExit while Ray starts
             pass
@@ -39,7 +41,8 @@ def serve_embedded(config: ServerConfig, terminal: Terminal) -> NoReturn:
         finally:
             _ignore_signals()
             terminal.end_progress()
-            _discard_output()
+            _discard_output(terminal)
+    collect_after_stop(config.database, config.usage_log)
     os._exit(status)  # Ray's exit handlers would wait for the processes that have just been ended
 
 
@@ -75,8 +78,9 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _discard_output() -> None:
-    """Ray's native code prints errors when the other Ray processes are stopped. Users need not see them."""
+def _discard_output(terminal: Terminal) -> None:
+    """Discard all but the terminal's: Ray's native code prints errors when its other processes are ended."""
+    terminal.duplicate_descriptor()
     with open(os.devnull, "wb") as nowhere:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(nowhere.fileno(), stream.fileno())

@@ -1,5 +1,6 @@
 """What `slotwise serve` shows: log lines, and progress as bars on a terminal or as a few lines elsewhere."""
 
+import os
 import sys
 import threading
 import time
@@ -50,6 +51,11 @@ class Terminal:
     def end_progress(self) -> None:
         with self._lock:
             self._stop_bars()
+
+    def duplicate_descriptor(self) -> None:
+        """Keep writing lines to the present standard error, even if that is redirected later."""
+        with self._lock:
+            self._file = os.fdopen(os.dup(self._file.fileno()), "w", errors="backslashreplace")
 
     def _move_bar(self, model: str, activity: str, done: int, total: int) -> None:
         if self._bars and model in self._tasks:

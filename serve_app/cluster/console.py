@@ -7,6 +7,7 @@ to a Unix socket of the CLI instead. On a cluster they write to stderr, which Ra
 import contextlib
 import json
 import logging
+import os
 import socket
 import socketserver
 import sys
@@ -43,6 +44,7 @@ class Console:
         if self._socket:
             self._socket.connect(str(address))
             self._socket.setblocking(False)
+            self._send("process", os.getpid())
         # Ray Serve may have turned `sys.stderr` into a buffered log of its own.
         stream = self if address else sys.__stderr__
         configure_logging(logging.DEBUG if verbose else logging.INFO, logging.StreamHandler(stream))
@@ -71,15 +73,24 @@ class Console:
 
 
 @contextlib.contextmanager
-def listen(address: Path, display: Display) -> Iterator[None]:
-    """In the CLI: show on `display` what the deployments send to `address`."""
+def listen(address: Path, display: Display, senders: set[int]) -> Iterator[None]:
+    """In the CLI: show on `display` what the deployments send to `address`.
+
+    `senders` is kept filled with the ids of the processes that are connected.
+    """
 
     class Reader(socketserver.StreamRequestHandler):
         def handle(self) -> None:
-            for line in self.rfile:
-                if line.endswith(b"\n"):  # else its writer died
+            with contextlib.ExitStack() as connected:
+                for line in self.rfile:
+                    if not line.endswith(b"\n"):  # its writer died
+                        break
                     kind, *values = json.loads(line)
-                    (display.line if kind == "line" else display.progress)(*values)
+                    if kind == "process":
+                        senders.add(values[0])
+                        connected.callback(senders.discard, values[0])
+                    else:
+                        (display.line if kind == "line" else display.progress)(*values)
 
     with socketserver.ThreadingUnixStreamServer(str(address), Reader) as server:
         server.daemon_threads = True

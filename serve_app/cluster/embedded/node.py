@@ -57,20 +57,23 @@ class EmbeddedRay:
 
 
 @contextlib.contextmanager
-def private_folder(*, keep: bool) -> Iterator[Path]:
-    """A folder for Ray's sockets and logs. Leaving the context kills every descendant of this process."""
+def private_folder(workers: set[int], *, keep: bool) -> Iterator[Path]:
+    """A folder for Ray's sockets and logs. Leaving the context kills every descendant of this process.
+
+    It also kills the processes whose ids are in `workers` by then: a dead raylet's are no descendants.
+    """
     parent = tempfile.gettempdir()
     too_long = len(parent) + len("/slotwise-12345678") > _MAX_TEMP_PATH
     folder = Path(tempfile.mkdtemp(prefix="slotwise-", dir="/tmp" if too_long else parent))
     try:
         yield folder
     finally:
-        _end_descendants()
+        _end_processes(workers)
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _end_descendants() -> None:
+def _end_processes(workers: set[int]) -> None:
     """Kill Ray outright: it holds nothing that must be saved, and its orderly shutdown takes far longer."""
     processes: list[psutil.Process] = []
     # Suspend them all first, or a parent could start a new child while the others are being killed.
@@ -79,6 +82,9 @@ def _end_descendants() -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.suspend()
         processes += found
+    for pid in workers - {process.pid for process in processes}:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            processes.append(psutil.Process(pid))
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
