@@ -10,9 +10,10 @@ import numpy as np
 from model_runtime.context import ContextPolicy
 from model_runtime.models.loading import open_checkpoint
 from slotwise_kernels.backend import DecoderOptions
-from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE, Chunk
 
 NUM_BLOCKS = 64
+NUM_STATES = 8  # feed i of a batch takes turns with the entries 2i and 2i + 1
 NO_SHIFT = ContextPolicy(n_ctx=1 << 40, n_keep=0, n_discard=1)
 
 
@@ -22,7 +23,7 @@ def open_decoder(path, backend="reference", weights="fp32", num_blocks=NUM_BLOCK
     module = importlib.import_module(f"slotwise_kernels.{backend}.decoder")
     build = getattr(module, f"{backend.title()}Decoder")
     decoder = build(checkpoint.spec, checkpoint.weights, DecoderOptions(weights, **options))
-    decoder.allocate(num_blocks)
+    decoder.allocate(num_blocks, num_states=NUM_STATES)
     return decoder
 
 
@@ -43,10 +44,11 @@ class Feed:
     adapter: str | None = None
     skip: int = 0
     done: int = 0
+    state: int = NO_STATE
     blocks: dict[int, int] = field(default_factory=dict)  # block number -> block id
     logits: list[np.ndarray] = field(default_factory=list)
 
-    def next_chunk(self, size, free):
+    def next_chunk(self, size, free, lane=0):
         policy = self.policy
         end = min(self.done + size, len(self.tokens), policy.next_shift(self.done))
         skip = 0
@@ -61,6 +63,8 @@ class Feed:
             if number not in self.blocks:
                 self.blocks[number] = free.pop()
         tokens, self.done = self.tokens[self.done : end], end
+        # Some steps update the recurrent state in place, and others move it.
+        source, self.state = self.state, 2 * lane + end // 3 % 2
         return Chunk(
             tokens,
             start,
@@ -72,15 +76,17 @@ class Feed:
             group=policy.group,
             neighbours=policy.neighbours,
             adapter=self.adapter,
+            state_source=source,
+            state_targets=[(len(tokens) - 1, self.state)],
         )
 
 
 def run_together(decoder, feeds, chunk_sizes=(17, 1, 1, 5), num_blocks=NUM_BLOCKS, seed=0):
     """Each feed's logits [tokens, vocab]. Every step holds a chunk of each unfinished feed."""
     free = random.Random(seed).sample(range(num_blocks), num_blocks)
-    sizes = itertools.cycle(chunk_sizes)
+    sizes, lanes = itertools.cycle(chunk_sizes), {id(feed): lane for lane, feed in enumerate(feeds)}
     while running := [feed for feed in feeds if feed.done < len(feed.tokens)]:
-        chunks = [feed.next_chunk(next(sizes), free) for feed in running]
+        chunks = [feed.next_chunk(next(sizes), free, lanes[id(feed)]) for feed in running]
         step = decoder.launch(chunks, [])
         step.result()
         outputs = itertools.count()

@@ -68,6 +68,7 @@ def _streams(count: int, longest: int) -> list[Chunk]:
         start = round(longest ** chance.random())
         past = chance.choices(range(PAST_BLOCKS), k=start // BLOCK_TOKENS)
         chunks.append(Chunk([stream], start, [*past, PAST_BLOCKS + stream], num_outputs=1))
+        chunks[-1].state_source, chunks[-1].state_targets = stream, [(0, stream)]
     return chunks
 
 

@@ -19,8 +19,8 @@ from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.step import StepPacker
 from slotwise_kernels.gpu.tiles import DEFAULTS, AttentionTile, ProductTile, Tiles
-from slotwise_kernels.layers.ops import Matrix, Mixture, Rotary
-from slotwise_kernels.layers.spec import DecoderSpec
+from slotwise_kernels.layers.ops import Matrix, Mixture, Rotary, Scoring
+from slotwise_kernels.layers.spec import DecoderSpec, KeysValues
 
 Tile = tuple[int, ...]
 Launch = Callable[[], Tensor]
@@ -88,7 +88,9 @@ def _attention_tiles(dims: int, size: str) -> list[Tile]:
     }[size]
     if dims == 256 and size != "decode":  # taller tiles, or fewer warps, run out of registers
         shapes = [(64, 8)]
-    key_counts = {64: (64, 128), 128: (32, 64, 128), 256: (32, 64)}[dims]
+    if dims == 512:
+        shapes = [(16, 8), (32, 8)]
+    key_counts = {64: (64, 128), 128: (32, 64, 128), 256: (32, 64), 512: (16, 32)}[dims]
     return [
         AttentionTile(rows, keys, warps, stages, count)
         for (rows, warps), keys, stages, count in itertools.product(shapes, key_counts, (3, 5), programs)
@@ -109,7 +111,7 @@ def cases(key: str, device: torch.device, tiny: bool) -> list[Case]:
         return found
     steps = {"1 x 20": [(20, 1)]} if tiny else _CHUNKS[size]
     layer = spec.layers[0]
-    spec = replace(spec, layers=(replace(layer, cache=replace(layer.cache, head_dim=int(variety))),))
+    spec = replace(spec, layers=(replace(layer, cache=KeysValues(spec.num_kv_heads, int(variety))),))
     return [_attention_case(spec, name, spans, device) for name, spans in steps.items()]
 
 
@@ -183,10 +185,12 @@ def _attention_case(spec: DecoderSpec, name: str, spans: list[tuple[int, int]], 
 
     def prepare(tiles: Tiles) -> list[Launch]:
         layout = StepLayout(spec, queries.dtype, tiles, tokens, device)
-        packed = StepPacker([tokens], layout.one_tile).pack(chunks, {})
+        packed = StepPacker([tokens], layout.contents).pack(chunks, {})
         data = torch.tensor(packed.data, dtype=torch.int32, device=device)
-        step = layout.expand(packed.shape, data, data.new_empty(packed.table_entries))
-        return [partial(attend, queries, cache, step, rotary, spec.head_dim**-0.5) for cache in caches]
+        step = layout.expand(packed.shape, data, layout.new_tables(packed.table_entries))
+        return [
+            partial(attend, queries, cache, step, rotary, Scoring(spec.head_dim**-0.5)) for cache in caches
+        ]
 
     pairs = sum(length * (2 * start + length + 1) / 2 for start, length in spans)
     return Case(name, prepare, caches[0].nbytes, 4 * pairs * spec.num_heads * spec.head_dim)

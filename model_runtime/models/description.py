@@ -11,8 +11,8 @@ from slotwise_kernels.layers.spec import (
     Activation,
     Attention,
     AttentionKind,
-    CacheSpec,
     DecoderSpec,
+    KeysValues,
     LayerSpec,
     Mlp,
 )
@@ -95,7 +95,7 @@ def _layers(
     config: Any, family: Family, stored: Collection[str], head_dim: int, kinds: Iterable[int]
 ) -> Iterator[LayerSpec]:
     heads, experts = config.num_attention_heads, family.experts(config)
-    cache = CacheSpec(getattr(config, "num_key_value_heads", heads), head_dim)
+    cache = KeysValues(getattr(config, "num_key_value_heads", heads), head_dim)
     if cache.num_kv_heads < 1 or heads % cache.num_kv_heads:
         raise StartError(f"num_key_value_heads {cache.num_kv_heads} does not divide {heads} heads")
     if experts and not 0 < experts.active <= experts.total:

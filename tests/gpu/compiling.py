@@ -62,7 +62,7 @@ def main(capability):
     gpu.find_device = lambda fraction: HostDevice()
     # No kernel runs, so there is nothing to compare, and what they would write must pass for indices.
     torch.Tensor.new_empty = torch.Tensor.new_zeros
-    gpu.refuse_mismatch, gpu.check_graphs = lambda dtype: None, lambda runner, max_tokens: None
+    gpu.refuse_mismatch, gpu.check_graphs = lambda dtype: None, lambda *arguments: None
     rng = random.Random(0)
     for weights, head_dim, hidden_size, experts, deterministic in MODELS:
         sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}

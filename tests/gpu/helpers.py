@@ -10,7 +10,7 @@ from slotwise_kernels.gpu.layout import LIST_HEADER, MERGE_WORDS, StepLayout
 from slotwise_kernels.gpu.step import StepPacker
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.ops import Norm
-from slotwise_kernels.layers.spec import Attention, AttentionKind, CacheSpec, DecoderSpec, LayerSpec, Mlp
+from slotwise_kernels.layers.spec import Attention, AttentionKind, DecoderSpec, KeysValues, LayerSpec, Mlp
 
 # The interpreter truncates to bfloat16 where a GPU rounds, which doubles that error.
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 3e-2}
@@ -40,7 +40,7 @@ def attention_kind(pairs, **options):
 def small_spec(
     heads=4, kv_heads=2, head_dim=32, kind=None, layers=1, experts=None, intermediate_size=96, **options
 ):
-    mixer, cache = Attention(heads, head_dim**-0.5), CacheSpec(kv_heads, head_dim)
+    mixer, cache = Attention(heads, head_dim**-0.5), KeysValues(kv_heads, head_dim)
     return DecoderSpec(
         layers=(LayerSpec(mixer, cache, experts or Mlp(intermediate_size)),) * layers,
         kinds=(kind or attention_kind(head_dim // 2),),
@@ -64,8 +64,8 @@ def gpu_step(chunks, spec, dtype, device, addresses=None, buckets=None, determin
     """Without `buckets` it has no padding."""
     tokens = sum(len(chunk.token_ids) for chunk in chunks)
     layout = StepLayout(spec, dtype, Tiles(deterministic), tokens, device)
-    packed = StepPacker(buckets or (tokens,), layout.one_tile).pack(chunks, addresses or {})
-    tables = torch.empty(packed.table_entries, dtype=torch.int32, device=device)
+    packed = StepPacker(buckets or (tokens,), layout.contents).pack(chunks, addresses or {})
+    tables = layout.new_tables(packed.table_entries)
     return layout.expand(packed.shape, torch.tensor(packed.data, dtype=torch.int32, device=device), tables)
 
 
@@ -76,37 +76,14 @@ def listed(entries, words):
 
 def splits_by_token(step):
     """Of the tokens that have several."""
-    return {token: splits for token, _, splits in listed(step.merges, MERGE_WORDS)}
+    return {token: splits for token, _, splits in listed(step.work[0].merges, MERGE_WORDS)}
 
 
 class RandomWeights(dict):
-    """A Llama of the spec's shape, or a Mixtral if it has experts."""
+    """The tensors of a spec, without biases."""
 
     fingerprint = "random"
 
     def __init__(self, spec):
-        hidden, queries, keys = (
-            spec.hidden_size,
-            spec.num_heads * spec.head_dim,
-            spec.num_kv_heads * spec.head_dim,
-        )
-        shapes = {"embed": (spec.vocab_size, hidden), "final_norm": (hidden,)}
-        for number in range(spec.num_layers):
-            layer = {"attn_norm": (hidden,), "mlp_norm": (hidden,), "o": (hidden, queries)}
-            layer |= {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden)}
-            mlps, inner = [""], spec.intermediate_size
-            if spec.experts:
-                layer["router"] = (spec.experts.total, hidden)
-                mlps, inner = (
-                    [f"experts.{e}." for e in range(spec.experts.total)],
-                    spec.experts.intermediate_size,
-                )
-            for mlp in mlps:
-                layer |= {
-                    mlp + "gate": (inner, hidden),
-                    mlp + "up": (inner, hidden),
-                    mlp + "down": (hidden, inner),
-                }
-            shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
-        for name, shape in shapes.items():
-            self[name] = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) / shape[1] ** 0.5
+        for name, shape in spec.shapes().items():
+            self[name] = torch.ones(shape) if len(shape) == 1 else torch.randn(shape) / shape[-1] ** 0.5

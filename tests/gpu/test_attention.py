@@ -7,7 +7,7 @@ import torch
 
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.gpu.ops import GpuOps
-from slotwise_kernels.layers.ops import Rotary
+from slotwise_kernels.layers.ops import Heads, Rotary, Scoring
 from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.reference import ops as reference
 from tests.gpu.helpers import (
@@ -28,7 +28,7 @@ ops = GpuOps()
 
 def rotary_of(spec):
     kind = spec.kinds[0]
-    return Rotary(0, torch.tensor(kind.frequencies, dtype=torch.float64), kind.amplitude)
+    return Rotary(0, torch.tensor(kind.frequencies, dtype=torch.float64), kind.amplitude, kind.window > 0)
 
 
 def random_cache(spec, chunks):
@@ -45,16 +45,19 @@ def random_cache(spec, chunks):
 def check(device, spec, chunks, dtype=torch.float32, norms=(None, None), **packing):
     """Compare the cache and the attention's result, and return the step."""
     step, expected_step = gpu_step(chunks, spec, dtype, device, **packing), step_tensors(chunks, spec.kinds)
-    tokens, rotary = len(expected_step.slots), rotary_of(spec)
-    qkv = torch.randn(step.shape.tokens, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim).to(dtype)
+    tokens, rotary = len(expected_step.token_ids), rotary_of(spec)
+    widths = [heads * spec.head_dim for heads in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads)]
+    qkv, scoring = torch.randn(step.shape.tokens, sum(widths)).to(dtype), Scoring(spec.attention_scale)
     expected_cache = random_cache(spec, chunks).to(dtype)
     cache = expected_cache.to(device, copy=True)
 
-    queries = reference.rotate_and_store(qkv[:tokens], expected_cache, expected_step, rotary, *norms)
-    expected = reference.attend(queries, expected_cache, expected_step, rotary, spec.attention_scale)
+    queries = reference.rotate_and_store(
+        Heads(*qkv[:tokens].split(widths, 1)), expected_cache, expected_step, rotary, *norms
+    )
+    expected = reference.attend(queries, expected_cache, expected_step, rotary, scoring)
     rotary, norms = moved(rotary, device), [moved(norm, device) for norm in norms]
-    queries = ops.rotate_and_store(qkv.to(device), cache, step, rotary, *norms)
-    actual = ops.attend(queries, cache, step, rotary, spec.attention_scale)
+    queries = ops.rotate_and_store(Heads(*qkv.to(device).split(widths, 1)), cache, step, rotary, *norms)
+    actual = ops.attend(queries, cache, step, rotary, scoring)
 
     assert_close(cache.nan_to_num(99), expected_cache.nan_to_num(99), dtype)
     assert_close(actual[:tokens], expected, dtype)
@@ -68,7 +71,9 @@ def test_prompts_and_single_tokens_share_a_step(device, heads, kv_heads, head_di
     free = shuffled_blocks(BLOCKS)
     chunks = [chunk_at(free, start, length) for start, length in [(0, 1), (13, 35), (63, 1), (64, 2)]]
     step = check(device, small_spec(heads, kv_heads, head_dim), chunks, dtype)
-    assert [int(each.items[0]) > 0 for each in step.passes] == [True] * (1 + (dtype == torch.bfloat16))
+    assert [int(each.items[0]) > 0 for each in step.work[0].passes] == [True] * (
+        1 + (dtype == torch.bfloat16)
+    )
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(7, 1), (20, 1), (3, 3)])
@@ -95,7 +100,7 @@ def test_programs_take_several_items_when_there_are_more_than_the_grid(device, m
     monkeypatch.setattr("slotwise_kernels.gpu.layout._USUAL_DECODE_CHUNKS", 2)
     free = shuffled_blocks(BLOCKS)
     chunks = [chunk_at(free, start, 1) for start in range(5)]
-    [only] = check(device, small_spec(4, 2), chunks, deterministic=True).passes
+    [only] = check(device, small_spec(4, 2), chunks, deterministic=True).work[0].passes
     assert only.grid_items < only.items[0]
 
 
@@ -150,12 +155,15 @@ def test_offsets_into_a_large_pool_have_64_bits(device):
     low = chunk_at([2, 0], 0, 20)
     high = replace(low, blocks=[first + block for block in low.blocks])
     cache = torch.empty(2, first + 3, 1, BLOCK_TOKENS, 64, dtype=dtype, device=device)
-    qkv, rotary = torch.randn(20, 4, 64).to(device, dtype), moved(rotary_of(spec), device)
+    qkv, rotary = (
+        Heads(*torch.randn(20, 256).to(device, dtype).split([128, 64, 64], 1)),
+        moved(rotary_of(spec), device),
+    )
 
     def attend(chunk):
         step = gpu_step([chunk], spec, dtype, device)
         return ops.attend(
-            ops.rotate_and_store(qkv, cache, step, rotary, None, None), cache, step, rotary, 0.1
+            ops.rotate_and_store(qkv, cache, step, rotary, None, None), cache, step, rotary, Scoring(0.1)
         )
 
     assert torch.equal(attend(high), attend(low))

@@ -72,9 +72,9 @@ def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(cuda, fr
     ("change", "weights", "message"),
     [
         ({}, "int4", "no int4 weights; use --weights int8"),
-        ({"head_dim": 512}, "bf16", "head size is 512.*at most 256"),
+        ({"head_dim": 640}, "bf16", "head size is 640.*at most 512"),
         ({"hidden_size": 12_288}, "bf16", "hidden size is 12288.*at most 8192"),
-        ({"experts": Experts(512, 8, 64, True)}, "bf16", "experts is 512.*at most 256"),
+        ({"experts": Experts(640, 8, 64, True)}, "bf16", "experts is 640.*at most 512"),
     ],
 )
 def test_what_the_kernels_cannot_run_is_refused_by_name(change, weights, message):

@@ -109,7 +109,7 @@ def random_mixture(experts, weight_format, device):
 
 def reference_mix(x, mixture):
     matrices = map(values_of, (mixture.router, mixture.gate_up, mixture.down))
-    return reference.mix(x.float(), Mixture(*matrices, mixture.experts), "silu")
+    return reference.mix(x.float(), x.float(), Mixture(*matrices, mixture.experts), "silu")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_experts(device, weight_format, tokens, experts):
     dtype, mixture = activation_type(weight_format), random_mixture(experts, weight_format, device)
     x = (0.5 * torch.randn(tokens, 144)).to(dtype)
     x[tokens // 2 :][1:2] = 0  # all experts tie
-    assert_close(ops.mix(x.to(device), mixture, "silu"), reference_mix(x, mixture), dtype)
+    assert_close(ops.mix(x.to(device), x.to(device), mixture, "silu"), reference_mix(x, mixture), dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -133,7 +133,7 @@ def test_a_token_that_is_not_finite_harms_no_other_in_a_mixture(device):
     mixture = random_mixture(Experts(4, 2, 16, renormalize=True), "fp32", device)
     x = torch.randn(4, 144)
     x[0], x[2] = torch.nan, torch.inf
-    assert_close(ops.mix(x.to(device), mixture, "silu")[1::2], reference_mix(x[1::2], mixture))
+    assert_close(ops.mix(x.to(device), x.to(device), mixture, "silu")[1::2], reference_mix(x[1::2], mixture))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from model_runtime.models.loading import open_checkpoint
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.cpu import decoder as cpu
-from slotwise_kernels.layers.spec import CacheSpec, Experts, Mlp
+from slotwise_kernels.layers.spec import Experts, KeysValues, Mlp
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from tests.decoders import NUM_BLOCKS, logprob_error, random_tokens, run_sequence
 from tests.tiny_models import write_tiny_model
@@ -61,7 +61,6 @@ def test_a_mixture_may_have_dense_layers(tmp_path):
     assert [layer.feed_forward for layer in spec.layers] == [Mlp(128), Experts(4, 2, 64, renormalize=False)]
 
 
-@pytest.mark.parametrize("changes", [{"cache": CacheSpec(1, 32)}, {"feed_forward": Mlp(64)}])
-def test_layers_that_no_backend_could_run_together_are_refused(gemma, changes):
+def test_layers_of_one_kind_with_different_heads_are_refused(gemma):
     with pytest.raises(ValueError, match="one shape"):
-        with_last_layer(gemma.spec, **changes)
+        with_last_layer(gemma.spec, mixer=gemma.spec.layers[0].mixer, cache=KeysValues(1, 32))

@@ -17,6 +17,7 @@ from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.adapters import PackedAdapter
 from slotwise_kernels.cpu.attention_plan import AttentionPlanner
 from slotwise_kernels.cpu.formats import FP16, FP32, round_up
+from slotwise_kernels.cpu.limits import check_supported
 from slotwise_kernels.cpu.packing import float_format, pack_model, packed_bytes
 from slotwise_kernels.cpu.program import Program, aligned_zeros
 from slotwise_kernels.cpu.sampler.fused import CpuSampler
@@ -49,6 +50,7 @@ class CpuDecoder:
         self, spec: DecoderSpec, weights: Weights, options: DecoderOptions, progress: Progress = no_progress
     ) -> None:
         self._spec, self._options = spec, options
+        check_supported(spec)
         needed, available = packed_bytes(spec, options.weights), psutil.virtual_memory().available
         if options.host_bytes is not None:
             available = min(available, options.host_bytes)
@@ -74,6 +76,7 @@ class CpuDecoder:
         self._padded_head_dim = round_up(spec.head_dim, LANES)
         self._head_bytes = 2 * BLOCK_TOKENS * self._padded_head_dim * (4 if options.weights == "fp32" else 2)
         self.block_bytes = spec.num_layers * spec.num_kv_heads * self._head_bytes
+        self.sliding_block_bytes = self.state_bytes = 0  # all layers share one pool
         self._num_blocks = 0
         self._planners = [
             AttentionPlanner(kind, options.max_step_tokens, spec.num_kv_heads, options.threads)
@@ -138,7 +141,7 @@ class CpuDecoder:
         untouched = sum(rows.size_bytes for rows in self._program.buffers)
         return max(0, psutil.virtual_memory().available - self.weight_bytes - untouched)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int, num_sliding_blocks: int | None = None, num_states: int = 0) -> None:
         try:
             memory = mmap.mmap(-1, num_blocks * self.block_bytes, flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:

@@ -18,7 +18,7 @@ from slotwise_kernels.cpu.formats import (
 )
 from slotwise_kernels.cpu.packing import float_format, head_format
 from slotwise_kernels.cpu.weight_cache import PackedWeights
-from slotwise_kernels.layers.forward import AddBranch, Attend, FeedForward, Normalize, forward_pass
+from slotwise_kernels.layers.forward import AddBranch, Attend, FeedForward, Mix, Normalize, forward_pass
 from slotwise_kernels.layers.spec import DecoderSpec, Experts, Mlp, WeightFormat
 
 _ACTIVATIONS = {"silu": r.SILU, "gelu": r.GELU, "gelu_tanh": r.GELU_TANH}
@@ -86,16 +86,16 @@ class Program:
         operations = forward_pass(spec)
         for operation in operations:
             match operation:
-                case Normalize(norm):
+                case Normalize(norm=norm):
                     self._op(r.NORM, source=self._hidden, target=self._normed, **self._parameters(norm))
                 case AddBranch():
                     # The final norm is needed only for the tokens that get logits.
                     self._add_branch(operation, r.OUTPUTS if operation is operations[-1] else r.TOKENS)
                 case Attend():
                     self._attend(operation)
-                case FeedForward(layer, Mlp() as mlp):
+                case FeedForward(layer, mlp):
                     self._mlp(f"layers.{layer}", mlp)
-                case FeedForward(layer, Experts() as experts):
+                case Mix(layer, experts):
                     self._mixture(f"layers.{layer}", experts)
         self._product("head", self._normed, self.logits, dtype=head_format(options.weights), over=r.OUTPUTS)
         self._op(r.SAMPLE)

@@ -3,6 +3,9 @@
 A program takes a work item (`layout.py`) and one kv head. Its rows are (token, query head) pairs, so
 the heads that share a key fill a tensor-core tile together. An item may cover only one split of a
 long context; `_merge_kernel` then joins the splits.
+
+In a latent cache HEAD_DIM is only the rotated part of a key. RANK more values follow it, which are the rest
+of the key and also the value. Elsewhere RANK is 0. DIMS and RANKS are those two sizes, padded.
 """
 
 import math
@@ -38,12 +41,13 @@ from slotwise_kernels.gpu.layout import (
     GpuStep,
 )
 from slotwise_kernels.gpu.rotary import cos_sin, turns_per_position
-from slotwise_kernels.layers.ops import Rotary
+from slotwise_kernels.layers.ops import Rotary, Scoring
 
 _BLOCK_BITS = tl.constexpr(BLOCK_TOKENS.value.bit_length() - 1)
 _NO_POSITION = tl.constexpr(2**31 - 1)
 # Finite, so that a row which has seen no key yet never computes inf - inf.
 _NO_SCORE = tl.constexpr(-1e30)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGE_GRID_TOKENS = 32  # with more tokens to merge, programs take several
 
 
@@ -68,6 +72,9 @@ def _attend_region(
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
     STAGES: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     NEAR: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold one region of each row into a running softmax: (largest score, mass, weighted values).
@@ -94,6 +101,9 @@ def _attend_region(
         in_head = dims < HEAD_DIM
         await_inputs()
         q = tl.load(query[:, None] + dims, used[:, None] & in_head, 0.0)
+        if RANK:
+            ranks = tl.arange(0, RANKS)[None, :]
+            q_latent = tl.load(query[:, None] + HEAD_DIM + ranks, used[:, None] & (ranks < RANK), 0.0)
         if NEAR:
             group = tl.load(item + ITEM_GROUP)
             partners = dims + tl.where(dims < PAIRS, PAIRS, tl.where(dims < 2 * PAIRS, -PAIRS, 0))
@@ -108,7 +118,7 @@ def _attend_region(
             indices = tl.where(numbers < kept_blocks, numbers, numbers - gap_blocks)
             blocks = tl.load(table + indices)
             slots = blocks * (KV_HEADS * BLOCK_TOKENS) + (read & (BLOCK_TOKENS - 1))
-            at = (slots.to(tl.int64) * HEAD_DIM)[:, None]
+            at = (slots.to(tl.int64) * (HEAD_DIM + RANK))[:, None]
             k = tl.load(keys + at + dims, in_head, 0.0)
             if NEAR:
                 partner = tl.load(keys + at + partners, in_head, 0.0).to(tl.float32)
@@ -121,10 +131,20 @@ def _attend_region(
                 lanes = tl.arange(0, KEYS)[None, :]
                 seen = (lanes >= start[:, None] - tile * KEYS) & (lanes < end[:, None] - tile * KEYS)
                 bias = tl.where(seen, 0.0, float("-inf"))
-            scores = dot(q, tl.trans(k), bias)
+            if SOFTCAP:
+                # tanh(x) is 1 - 2 / (exp(2x) + 1). It would undo the mask, which therefore comes after it.
+                scores = dot(q, tl.trans(k), tl.full([ROWS, KEYS], 0.0, tl.float32))
+                growth = tl.exp2(tl.minimum(scores * (2 * scale / SOFTCAP), 100.0))
+                scores = (1 - 2 / (growth + 1)) * (SOFTCAP * _LOG2_E / scale) + bias
+            else:
+                scores = dot(q, tl.trans(k), bias)
+            if RANK:
+                v = tl.load(keys + at + HEAD_DIM + ranks, ranks < RANK, 0.0)
+                scores = dot(q_latent, tl.trans(v), scores)
             raised = tl.maximum(largest, tl.max(scores, 1) * scale)
             fade, weights = tl.exp2(largest - raised), tl.exp2(scores * scale - raised[:, None])
-            v = tl.load(values + at + dims, in_head, 0.0)
+            if not RANK:
+                v = tl.load(values + at + dims, in_head, 0.0)
             total = dot(weights.to(v.dtype), v, total * fade[:, None])
             mass = mass * fade + tl.sum(weights, 1)
             largest = raised
@@ -143,6 +163,7 @@ def _attention_kernel(
     regions: tl.tensor,
     tables: tl.tensor,
     frequencies: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -153,9 +174,14 @@ def _attention_kernel(
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
     STAGES: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ) -> None:
     """Items and regions are older than the rotation, so they are read before `await_inputs`."""
     sharing: tl.constexpr = HEADS // KV_HEADS
+    value_dim: tl.constexpr = RANK if RANK else HEAD_DIM
+    value_dims: tl.constexpr = RANKS if RANK else DIMS
     kv_head, index, count = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS, tl.load(items)
     keys += kv_head * (BLOCK_TOKENS * HEAD_DIM)
     values += kv_head * (BLOCK_TOKENS * HEAD_DIM)
@@ -166,7 +192,11 @@ def _attention_kernel(
         token, head = rows // sharing, kv_head * sharing + rows % sharing
 
         largest = tl.full([ROWS], _NO_SCORE, tl.float32)
-        mass, total = tl.full([ROWS], 0.0, tl.float32), tl.full([ROWS, DIMS], 0.0, tl.float32)
+        mass, total = tl.full([ROWS], 0.0, tl.float32), tl.full([ROWS, value_dims], 0.0, tl.float32)
+        if sinks is not None:  # one more score, which the first split counts
+            counted = tl.where(real, tl.load(item + ITEM_SPLIT), 1) == 0
+            largest = tl.where(counted, tl.load(sinks + head) * _LOG2_E, largest)
+            mass = tl.where(counted, 1.0, mass)
         for far in range(tl.load(item + ITEM_FIRST_REGION), MAX_REGIONS, 2):  # kept prefix, then window
             for near in tl.static_range(1 + SELF_EXTEND):
                 number = token * MAX_REGIONS + far + near
@@ -176,7 +206,7 @@ def _attention_kernel(
                     mass,
                     total,
                     regions + number * REGION_FIELDS,
-                    queries + (number * HEADS + head).to(tl.int64) * HEAD_DIM,
+                    queries + (number * HEADS + head).to(tl.int64) * (HEAD_DIM + RANK),
                     real,
                     item,
                     tables,
@@ -191,19 +221,24 @@ def _attention_kernel(
                     BLOCK_TOKENS if near else KEYS,
                     DIMS,
                     1 if near else STAGES,
+                    RANK,
+                    RANKS,
+                    SOFTCAP,
                     near,
                 )
 
         await_inputs()
         mass = tl.maximum(mass, 1e-30)  # a row without keys yields zeros
         total *= (1 / mass)[:, None]
-        dims, splits = tl.arange(0, DIMS)[None, :], tl.load(item + ITEM_SPLITS)
-        inside = real[:, None] & (dims < HEAD_DIM)
+        dims, splits = tl.arange(0, value_dims)[None, :], tl.load(item + ITEM_SPLITS)
+        inside = real[:, None] & (dims < value_dim)
         if splits == 1:
-            tl.store(result + ((token * HEADS + head).to(tl.int64) * HEAD_DIM)[:, None] + dims, total, inside)
+            tl.store(
+                result + ((token * HEADS + head).to(tl.int64) * value_dim)[:, None] + dims, total, inside
+            )
         else:
             partial = (tl.load(item + ITEM_PARTIAL) + token * splits) * HEADS + head
-            tl.store(partials + (partial * HEAD_DIM)[:, None] + dims, total, inside)
+            tl.store(partials + (partial * value_dim)[:, None] + dims, total, inside)
             tl.store(log_masses + partial, largest + tl.log2(mass), real)
         index += tl.num_programs(0) // KV_HEADS
     await_inputs()
@@ -235,25 +270,30 @@ def _merge_kernel(
     await_inputs()
 
 
-def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale: float) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scoring: Scoring) -> Tensor:
     assert queries.is_contiguous() and cache.is_contiguous()
-    tokens, _, heads, head_dim = queries.shape
-    kv_heads, dims = cache.shape[2], padded_head_dim(head_dim)
-    result = queries.new_empty(tokens, heads, head_dim)
-    partials = queries.new_empty(max(step.partials, 1), heads, head_dim, dtype=torch.float32)
+    (tokens, _, heads, width), kv_heads, work = queries.shape, cache.shape[2], step.work[rotary.kind]
+    rank = width - 2 * len(rotary.frequencies) if len(cache) == 1 else 0
+    assert not (rank and scoring.softcap)
+    head_dim, value_dim = width - rank, rank or width
+    value_dims = padded_head_dim(value_dim)
+    result = queries.new_empty(tokens, heads, value_dim)
+    partials = queries.new_empty(max(work.partials, 1), heads, value_dim, dtype=torch.float32)
     log_masses = partials.new_empty(partials.shape[:2])
-    for tile, items, grid_items in step.passes:
+    for tile, items, grid_items in work.passes:
         _attention_kernel[(grid_items * kv_heads,)](
             result,
             partials,
             log_masses,
             queries,
-            *cache,
+            cache[0],
+            cache[-1],
             items,
             step.regions[rotary.kind],
-            step.tables,
+            step.tables[int(rotary.sliding)],
             rotary.frequencies,
-            scale * math.log2(math.e),
+            scoring.sinks,
+            scoring.scale * math.log2(math.e),
             HEADS=heads,
             KV_HEADS=kv_heads,
             HEAD_DIM=head_dim,
@@ -261,13 +301,16 @@ def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scale:
             SELF_EXTEND=int(step.shape.self_extend),
             ROWS=tile.rows,
             KEYS=tile.keys,
-            DIMS=dims,
+            DIMS=padded_head_dim(head_dim),
             STAGES=tile.stages,
+            RANK=rank,
+            RANKS=value_dims if rank else 0,
+            SOFTCAP=float(scoring.softcap),
             num_warps=tile.warps,
             launch_pdl=early_launch(),
         )
-    if step.partials:
+    if work.partials:
         _merge_kernel[min(tokens, _MERGE_GRID_TOKENS), heads](
-            result, partials, log_masses, step.merges, heads, head_dim, dims, launch_pdl=early_launch()
+            result, partials, log_masses, work.merges, heads, value_dim, value_dims, launch_pdl=early_launch()
         )
     return result

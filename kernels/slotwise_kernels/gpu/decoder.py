@@ -1,11 +1,9 @@
 """The GPU backend: Triton kernels and cuBLAS, a step ahead of the engine."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -23,6 +21,7 @@ from slotwise_kernels.gpu.sampler.fused import GpuSampler, variants
 from slotwise_kernels.gpu.self_check import Rehearsal, check_graphs, refuse_mismatch
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
@@ -76,23 +75,27 @@ class GpuDecoder:
             self._sampler = GpuSampler(spec.vocab_size, options.max_step_outputs, where)
             self._step_bytes = 0 if INTERPRETED else self._rehearse(ops)
         self.weight_bytes = self._model.weight_bytes
-        self.block_bytes = math.prod(self._model.pool_shape(1)) * self._dtype.itemsize
+        self.block_bytes = pool_bytes(spec, PoolSize(blocks=1, sliding_blocks=1), self._dtype)
+        self.sliding_block_bytes = pool_bytes(spec, PoolSize(sliding_blocks=1), self._dtype)
+        self.state_bytes = pool_bytes(spec, PoolSize(states=1), self._dtype)
 
     def free_bytes(self) -> int:
         # Twice a step: the graphs keep activations of their own, and the step before keeps its logits.
         return max(0, self._device.free_bytes() - 2 * self._step_bytes - _MARGIN_BYTES)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int, num_sliding_blocks: int | None = None, num_states: int = 0) -> None:
         options, where = self._options, self._device.torch_device
+        size = PoolSize.of(num_blocks, num_sliding_blocks, num_states)
+        needed = pool_bytes(self._spec, size, self._dtype)
         with explain_exhaustion(
-            f"a KV pool of {gibibytes(num_blocks * self.block_bytes)} does not fit in the GPU memory that "
+            f"a KV pool of {gibibytes(needed)} does not fit in the GPU memory that "
             f"the model leaves, {gibibytes(self.free_bytes())}; use a smaller --kv-tokens or --ctx-size"
         ):
-            pool = torch.empty(self._model.pool_shape(num_blocks), dtype=self._dtype, device=where)
+            pool = new_pool(self._spec, size, self._dtype, where)
             self._runner = Runner(self._model, pool, self._layout, self._device, options.max_step_tokens)
             if options.cuda_graphs and not INTERPRETED:
                 self._runner.capture(self._progress)
-                check_graphs(self._runner, options.max_step_tokens)
+                check_graphs(self._runner, size, self._dtype, options.max_step_tokens)
 
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _RunningStep:
         assert self._runner is not None

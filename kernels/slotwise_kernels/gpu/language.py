@@ -19,7 +19,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-HEAD_DIMS = (64, 128, 256)  # a head is padded to the next of these
+HEAD_DIMS = (64, 128, 256, 512)  # a head is padded to the next of these
 _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
@@ -74,6 +74,11 @@ def prefetch(pointers: tl.tensor) -> None:
         if cuda_capability_geq(9, 0):
             code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
             tl.inline_asm_elementwise(code, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@kernel()
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(tl.minimum(-x, 80.0)))
 
 
 @kernel()

@@ -13,9 +13,9 @@ from torch import Tensor
 from slotwise_kernels import batch
 from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.language import ceil_div, kernel
-from slotwise_kernels.gpu.step import StepShape
+from slotwise_kernels.gpu.step import StepContents, StepShape
 from slotwise_kernels.gpu.tiles import AttentionTile, Tiles
-from slotwise_kernels.layers.spec import DecoderSpec
+from slotwise_kernels.layers.spec import DecoderSpec, RecurrentState
 
 BLOCK_TOKENS, MAX_REGIONS, REGION_FIELDS = map(tl.constexpr, (batch.BLOCK_TOKENS, batch.MAX_REGIONS, 4))
 REGION_START, REGION_END, REGION_QUERY_POSITION, REGION_NEAR = map(
@@ -68,20 +68,27 @@ class AttentionPass(NamedTuple):
     grid_items: int
 
 
+class AttentionWork(NamedTuple):
+    """A step's work for the layers whose heads have one shape."""
+
+    passes: tuple[AttentionPass, ...]
+    merges: Tensor  # a list of merges
+    partials: int  # the most results of splits, for each head
+
+
 @dataclass(frozen=True, slots=True)
 class GpuStep:
     """A step as the kernels read it, in int32. A padding token has slot -1 and empty regions."""
 
     shape: StepShape
+    packed: Tensor  # see `step.py`
     token_ids: Tensor  # [tokens], with placeholders resolved
-    slots: Tensor  # [tokens]
+    slots: Tensor  # [pools, tokens], padded as the key positions are; a second pool is the sliding layers'
     output_rows: Tensor  # the step's outputs, and then zeros
     key_positions: Tensor  # [kinds, tokens], with rows padded to 16 bytes
     regions: Tensor  # [kinds, tokens, MAX_REGIONS, 4]
-    tables: Tensor  # every sequence's block table
-    passes: tuple[AttentionPass, ...]
-    merges: Tensor  # a list of merges
-    partials: int  # the most results of splits, for each head
+    tables: Tensor  # [pools, entries]: every sequence's block tables
+    work: tuple[AttentionWork, ...]  # by kind
     adapter_tiles: Tensor  # int64 [adapter_tiles, 1 + ADAPTER_TILE_TOKENS]
 
 
@@ -111,7 +118,7 @@ def _store_regions(
     tl.store(near + REGION_NEAR, extended, mask)
 
 
-@kernel("tokens_at", "tokens", "outputs", "kinds", "positions_stride")
+@kernel("tokens_at", "tokens", "outputs", "kinds", "positions_stride", "tables_stride")
 def _tokens_kernel(
     token_ids: tl.tensor,
     slots: tl.tensor,
@@ -127,7 +134,9 @@ def _tokens_kernel(
     outputs: tl.tensor,
     kinds: tl.tensor,
     positions_stride: tl.tensor,
+    tables_stride: tl.tensor,
 ) -> None:
+    """`tables_stride` leads to the sliding layers' tables, and is None for a model without such layers."""
     num_chunks, chunks = tl.load(packed), packed + tokens_at + tokens
     if tl.program_id(0) >= num_chunks:
         return
@@ -144,6 +153,9 @@ def _tokens_kernel(
     for first in range(known, table_length, _LANES):
         at = first + lanes
         tl.store(table + at, tl.load(new_entries + at, at < table_length), at < table_length)
+        if tables_stride is not None:
+            entries = tl.load(new_entries + (table_length - known) + at, at < table_length)
+            tl.store(table + tables_stride + at, entries, at < table_length)
     tl.debug_barrier()
 
     count = tl.where(real != 0, num_outputs, outputs - first_output)
@@ -162,6 +174,10 @@ def _tokens_kernel(
         index = tl.where(number < tl.cdiv(n_keep, BLOCK_TOKENS), number, number - gap_blocks)
         block = tl.load(table + index, at < length * real, 0)
         tl.store(slots + token, (block * BLOCK_TOKENS + position % BLOCK_TOKENS + 1) * real - 1, inside)
+        if tables_stride is not None:
+            block = tl.load(table + tables_stride + index, at < length * real, 0)
+            slot = (block * BLOCK_TOKENS + position % BLOCK_TOKENS + 1) * real - 1
+            tl.store(slots + positions_stride + token, slot, inside)
         for kind in range(kinds):
             window = tl.load(windows + kind)
             extended = (group > 1) & (window == 0)
@@ -306,26 +322,82 @@ def _items_kernel(
         tl.store(merges + at * MERGE_WORDS + MERGE_SPLITS, splits, at < length)
 
 
+class _Planner:
+    """Lists attention's work for the layers whose heads have one shape."""
+
+    def __init__(self, heads: int, kv_heads: int, head_dim: int, dtype: torch.dtype, tiles: Tiles) -> None:
+        self._sharing = heads // kv_heads
+        self._tiles = [tiles.attention(dtype, head_dim, prefill) for prefill in (False, True)]
+        self._spare_items = [ceil_div(tile.programs, kv_heads) for tile in self._tiles]
+        self.one_tile = self._tiles[0] == self._tiles[1]
+
+    def plan(self, shape: StepShape, packed: Tensor) -> AttentionWork:
+        tokens = shape.tokens
+        passes = [self._new_pass(tokens, prefill, packed) for prefill in (False, True)]
+        # A tile in s > 1 splits takes s - 1 spare items, so such tiles have at most 2 * spare splits in all.
+        partials = sum(
+            2 * spare * ceil_div(tile.rows, self._sharing)
+            for tile, spare in zip(self._tiles[: 1 + shape.prefill], self._spare_items, strict=False)
+        )
+        merges = packed.new_empty(LIST_HEADER.value + tokens * MERGE_WORDS.value)
+        _items_kernel[(tokens + 1,)](
+            passes[0].items,
+            passes[1].items,
+            merges,
+            packed,
+            shape.tokens_at + tokens,
+            packing.DECODE_CHUNK_TOKENS if shape.prefill else tokens,
+            self._sharing,
+            *(tile.rows for tile in self._tiles),
+            *self._spare_items,
+        )
+        return AttentionWork(
+            tuple(passes[: 1 + shape.prefill]), merges, min(partials, tokens * MAX_SPLITS.value)
+        )
+
+    def _new_pass(self, tokens: int, prefill: bool, like: Tensor) -> AttentionPass:
+        tile = self._tiles[prefill]
+        tiles = tokens * ceil_div(self._sharing, tile.rows)
+        spare = min(self._spare_items[prefill], tiles * (MAX_SPLITS.value - 1))
+        usual = _USUAL_DECODE_CHUNKS
+        if prefill:
+            usual = tokens * self._sharing // tile.rows + _USUAL_PREFILL_CHUNKS
+        items = like.new_empty(LIST_HEADER.value + (tiles + spare) * ITEM_WORDS.value)
+        return AttentionPass(tile, items, min(tiles, usual) + spare)
+
+
 class StepLayout:
     """Expands steps for one model."""
 
     def __init__(
         self, spec: DecoderSpec, dtype: torch.dtype, tiles: Tiles, max_outputs: int, device: torch.device
     ) -> None:
-        self._sharing, self.max_outputs = spec.num_heads // spec.num_kv_heads, max_outputs
+        self.max_outputs, self.dtype, self._device = max_outputs, dtype, device
         self._windows = torch.tensor([kind.window for kind in spec.kinds], dtype=torch.int32, device=device)
-        self._tiles = [tiles.attention(dtype, spec.head_dim, prefill) for prefill in (False, True)]
-        self._spare_items = [ceil_div(tile.programs, spec.num_kv_heads) for tile in self._tiles]
-        self.one_tile = self._tiles[0] == self._tiles[1]
+        shapes = {
+            mixer.kind: (mixer.num_heads, of.num_kv_heads, of.value_dim) for mixer, of in spec.attention
+        }
+        self._head_shapes = [shapes[kind] for kind in range(len(spec.kinds))]
+        self._planners = {shape: _Planner(*shape, dtype, tiles) for shape in self._head_shapes}
+        self.contents = StepContents(
+            one_tile=all(planner.one_tile for planner in self._planners.values()),
+            sliding=any(kind.window for kind in spec.kinds),
+            recurrent=any(isinstance(layer.cache, RecurrentState) for layer in spec.layers),
+        )
         # Where the sampler leaves its tokens for the next step's placeholders.
         self.drawn = torch.zeros(max_outputs, dtype=torch.int64, device=device)
 
+    def new_tables(self, entries: int) -> Tensor:
+        """Room for `GpuStep.tables`."""
+        return torch.empty(
+            1 + self.contents.sliding, _aligned(entries), dtype=torch.int32, device=self._device
+        )
+
     def expand(self, shape: StepShape, packed: Tensor, tables: Tensor) -> GpuStep:
-        """Also brings `tables` up to date. Running it twice does no harm."""
+        """Also brings `tables` up to date."""
         tokens, kinds, new = shape.tokens, len(self._windows), packed.new_empty
-        token_ids, slots, output_rows = new(tokens), new(tokens), new(min(tokens, self.max_outputs))
-        # Triton would compile another variant for a pointer that is no multiple of 16 bytes.
-        key_positions = new(kinds, ceil_div(tokens, 4) * 4)
+        token_ids, output_rows = new(tokens), new(min(tokens, self.max_outputs))
+        slots, key_positions = new(len(tables), _aligned(tokens)), new(kinds, _aligned(tokens))
         regions = new(kinds, tokens, batch.MAX_REGIONS, 4)
         _tokens_kernel[(tokens + 1,)](
             token_ids,
@@ -342,46 +414,23 @@ class StepLayout:
             len(output_rows),
             kinds,
             key_positions.stride(0),
+            tables.stride(0) if self.contents.sliding else None,
         )
-
-        passes = [self._new_pass(tokens, prefill, packed) for prefill in (False, True)]
-        # A tile in s > 1 splits takes s - 1 spare items, so such tiles have at most 2 * spare splits in all.
-        partials = sum(
-            2 * spare * ceil_div(tile.rows, self._sharing)
-            for tile, spare in zip(self._tiles[: 1 + shape.prefill], self._spare_items, strict=False)
-        )
-        merges = new(LIST_HEADER.value + tokens * MERGE_WORDS.value)
-        _items_kernel[(tokens + 1,)](
-            passes[0].items,
-            passes[1].items,
-            merges,
-            packed,
-            shape.tokens_at + tokens,
-            packing.DECODE_CHUNK_TOKENS if shape.prefill else tokens,
-            self._sharing,
-            *(tile.rows for tile in self._tiles),
-            *self._spare_items,
-        )
+        work = {heads: planner.plan(shape, packed) for heads, planner in self._planners.items()}
         return GpuStep(
             shape,
+            packed,
             token_ids,
             slots,
             output_rows,
             key_positions,
             regions,
             tables,
-            tuple(passes[: 1 + shape.prefill]),
-            merges,
-            min(partials, tokens * MAX_SPLITS.value),
-            packed[packing.HEADER_WORDS : shape.tokens_at].view(torch.int64),
+            tuple(work[heads] for heads in self._head_shapes),
+            packed[packing.HEADER_WORDS : shape.states_at].view(torch.int64),
         )
 
-    def _new_pass(self, tokens: int, prefill: bool, like: Tensor) -> AttentionPass:
-        tile = self._tiles[prefill]
-        tiles = tokens * ceil_div(self._sharing, tile.rows)
-        spare = min(self._spare_items[prefill], tiles * (MAX_SPLITS.value - 1))
-        usual = _USUAL_DECODE_CHUNKS
-        if prefill:
-            usual = tokens * self._sharing // tile.rows + _USUAL_PREFILL_CHUNKS
-        items = like.new_empty(LIST_HEADER.value + (tiles + spare) * ITEM_WORDS.value)
-        return AttentionPass(tile, items, min(tiles, usual) + spare)
+
+def _aligned(words: int) -> int:
+    """Triton would compile another variant for a row that does not start at a multiple of 16 bytes."""
+    return ceil_div(words, 4) * 4

@@ -8,7 +8,8 @@ from slotwise_kernels.gpu.experts import MAX_EXPERTS
 from slotwise_kernels.gpu.language import HEAD_DIMS
 from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.pointwise import MAX_HIDDEN_SIZE
-from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
+from slotwise_kernels.gpu.recurrence import MAX_CONV_WIDTH, MAX_KEY_DIM
+from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat
 
 _WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP}
 
@@ -18,9 +19,14 @@ def check_supported(spec: DecoderSpec, weight_format: WeightFormat) -> None:
         raise BackendError(
             f"the gpu kernels have no {weight_format} weights; use --weights int8, bf16 or fp32"
         )
+    nets = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, DeltaNet)]
+    norms = (shape[0] for name, shape in spec.shapes().items() if name.endswith("norm"))
     for name, value, limit in (
-        ("head size", spec.head_dim, max(HEAD_DIMS)),
+        ("head size", max(cache.value_dim for _, cache in spec.attention), max(HEAD_DIMS)),
         ("hidden size", spec.hidden_size, MAX_HIDDEN_SIZE),
+        ("widest norm", max(norms), MAX_HIDDEN_SIZE),
+        ("recurrent key size", max((net.key_dim for net in nets), default=0), MAX_KEY_DIM),
+        ("convolution's width", max((net.conv_width for net in nets), default=0), MAX_CONV_WIDTH),
         ("number of experts", spec.experts.total if spec.experts else 0, MAX_EXPERTS),
     ):
         if value > limit:
@@ -42,4 +48,4 @@ def check_fits(spec: DecoderSpec, weight_format: WeightFormat, free_bytes: int) 
 
 def count_weights(spec: DecoderSpec) -> int:
     """The values in all matrices; norms and biases are negligible."""
-    return sum(math.prod(shape) for shape in spec.shapes().values() if len(shape) == 2)
+    return sum(math.prod(shape) for shape in spec.shapes().values() if len(shape) > 1)

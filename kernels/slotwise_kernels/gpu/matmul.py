@@ -258,3 +258,17 @@ def product(
         launch_pdl=early_launch(),
     )
     return result
+
+
+def product_by_head(x: Tensor, stack: Matrix, tiles: Tiles) -> Tensor:
+    """x [tokens, heads, inputs] times each head's own matrix, as a mixture in which a head is an expert."""
+    tokens, heads, _ = x.shape
+    assignment = _heads_assignment(tokens, heads, x.device)
+    return product(x.flatten(0, 1), stack, x.dtype, tiles, assignment).unflatten(0, (tokens, heads))
+
+
+@functools.cache
+def _heads_assignment(tokens: int, heads: int, device: torch.device) -> Assignment:
+    """Kept for good, since graphs hold its address. Steps come in few sizes."""
+    pairs = torch.arange(tokens * heads, dtype=torch.int32, device=device).view(tokens, heads)
+    return Assignment(pairs.T.contiguous(), pairs.new_full((heads,), tokens), tokens * heads)

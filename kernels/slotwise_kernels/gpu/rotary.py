@@ -1,10 +1,11 @@
 """The per-head norms, the rotation of queries and keys, and the cache write, in one launch."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from slotwise_kernels import batch
-from slotwise_kernels.gpu.language import await_inputs, ceil_div, early_launch, kernel, padded_head_dim
+from slotwise_kernels.gpu.language import await_inputs, ceil_div, early_launch, kernel, next_power_of_2
 from slotwise_kernels.gpu.layout import (
     BLOCK_TOKENS,
     MAX_REGIONS,
@@ -14,7 +15,7 @@ from slotwise_kernels.gpu.layout import (
     REGION_START,
     GpuStep,
 )
-from slotwise_kernels.layers.ops import Norm, Rotary
+from slotwise_kernels.layers.ops import Heads, Norm, Rotary
 
 _TILE_VALUES = 1024
 
@@ -110,8 +111,14 @@ def _rotary_kernel(
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     HALF: tl.constexpr,
+    STRIDE: tl.constexpr,
+    GROWTH: tl.constexpr,
+    PERIOD: tl.constexpr,
 ) -> None:
-    """A program takes one token, and ROWS of its query heads or of its kv heads. They share their angles."""
+    """A program takes one token, and ROWS of its query heads or of its kv heads. They share their angles.
+
+    A latent cache has no `values`, and a layer that shares another's cache has no kv heads.
+    """
     token, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS
     query_rows: tl.constexpr = (HEADS + ROWS - 1) // ROWS * ROWS
     # The dimensions that are not rotated are paired up as well, with a frequency of 0.
@@ -122,7 +129,7 @@ def _rotary_kernel(
         first, second = pair + tl.where(turned, 0, PAIRS), pair + tl.where(turned, PAIRS, HEAD_DIM // 2)
     rates = turns_per_position(tl.load(frequencies + pair, turned, 0.0))
     gain = tl.where(turned, amplitude, 1.0)
-    qkv += token * ((HEADS + 2 * KV_HEADS) * HEAD_DIM)
+    qkv += token * STRIDE
 
     await_inputs()
     if first_head < query_rows:
@@ -135,6 +142,10 @@ def _rotary_kernel(
         x, y = _load_halves(
             qkv + head * HEAD_DIM, real, first, second, in_half, q_weight, q_bias, eps, CENTERED, HEAD_DIM
         )
+        if GROWTH:
+            place = tl.load(regions + (token * MAX_REGIONS + 1) * REGION_FIELDS + REGION_QUERY_POSITION)
+            growth = 1 + GROWTH * tl.log(1 + (place // PERIOD).to(tl.float32))
+            x, y = x * growth, y * growth
         for number in range(MAX_REGIONS):
             position = tl.max(tl.where(numbers == number, positions, -1), 0)
             if position >= 0:
@@ -147,30 +158,44 @@ def _rotary_kernel(
         key = qkv + (HEADS + head) * HEAD_DIM
         x, y = _load_halves(key, real, first, second, in_half, k_weight, k_bias, eps, CENTERED, HEAD_DIM)
         dims = tl.arange(0, 2 * HALF)[None, :]
-        value = tl.load(key + KV_HEADS * HEAD_DIM + dims, real & (dims < HEAD_DIM), 0.0)
+        if values is not None:
+            value = tl.load(key + KV_HEADS * HEAD_DIM + dims, real & (dims < HEAD_DIM), 0.0)
         if slot >= 0:
             at = ((slot // BLOCK_TOKENS * KV_HEADS + head) * BLOCK_TOKENS + slot % BLOCK_TOKENS) * HEAD_DIM
             cached = keys + at
             _store_turned(cached + first, cached + second, real & in_half, x, y, key_position, rates, gain)
-            tl.store(values + at + dims, value, real & (dims < HEAD_DIM))
+            if values is not None:
+                tl.store(values + at + dims, value, real & (dims < HEAD_DIM))
+
+
+def _side_by_side(heads: Heads) -> Tensor:
+    """A tensor whose rows start with a token's queries, keys and values. Mostly a product left them so."""
+    first, *others = parts = [part for part in heads if part is not None]
+    end = first.storage_offset() + first.shape[1]
+    for part in others:
+        if part.untyped_storage() is not first.untyped_storage() or part.storage_offset() != end:
+            return torch.cat(parts, dim=1)
+        end += part.shape[1]
+    return first
 
 
 def rotate_and_store(
-    qkv: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, q_norm: Norm | None, k_norm: Norm | None
+    inputs: Heads, cache: Tensor, step: GpuStep, rotary: Rotary, q_norm: Norm | None, k_norm: Norm | None
 ) -> Tensor:
-    assert qkv.is_contiguous() and cache.is_contiguous()
-    tokens, all_heads, head_dim = qkv.shape
-    kv_heads = cache.shape[2]
-    heads = all_heads - 2 * kv_heads
+    assert cache.is_contiguous()
+    qkv, head_dim = _side_by_side(inputs), cache.shape[-1]
+    tokens, heads = len(qkv), inputs.queries.shape[1] // head_dim
+    kv_heads = 0 if inputs.keys is None else cache.shape[2]
     queries = qkv.new_empty(tokens, batch.MAX_REGIONS, heads, head_dim)
-    dims = padded_head_dim(head_dim)
+    dims = next_power_of_2(max(head_dim, 64))
     rows = _TILE_VALUES // dims
     norm = q_norm or k_norm  # a model's norms differ only in their tensors
     _rotary_kernel[tokens, ceil_div(heads, rows) + ceil_div(kv_heads, rows)](
         queries,
-        *cache,
+        cache[0],
+        cache[1] if len(cache) == 2 else None,
         qkv,
-        step.slots,
+        step.slots[int(rotary.sliding)],
         step.key_positions[rotary.kind],
         step.regions[rotary.kind],
         rotary.frequencies,
@@ -185,6 +210,9 @@ def rotate_and_store(
         PAIRS=len(rotary.frequencies),
         ROWS=rows,
         HALF=dims // 2,
+        STRIDE=qkv.stride(0),
+        GROWTH=float(rotary.query_growth),
+        PERIOD=rotary.query_period,
         num_warps=2,
         launch_pdl=early_launch(),
     )

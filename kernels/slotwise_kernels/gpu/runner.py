@@ -23,24 +23,27 @@ class Runner:
     """One KV pool, its block tables, and the graphs that have their addresses built in."""
 
     def __init__(
-        self, model: TorchModel[GpuStep], pool: Tensor, layout: StepLayout, device: Device, max_tokens: int
+        self,
+        model: TorchModel[GpuStep],
+        pool: Sequence[Tensor],
+        layout: StepLayout,
+        device: Device,
+        max_tokens: int,
     ) -> None:
-        self.model, self.pool, self._layout, self._device = model, pool, layout, device
-        self._packer = StepPacker(bucket_sizes(max_tokens), layout.one_tile)
-        self._tables = pool.new_empty(packing.TABLE_ENTRIES, dtype=torch.int32)
-        token_words = 1 + packing.CHUNK_WORDS + packing.ADAPTER_TILE_WORDS
-        words = packing.HEADER_WORDS + (max_tokens + 1) * token_words + packing.TABLE_ENTRIES
+        self.model, self._pool, self._layout, self._device = model, pool, layout, device
+        self._packer = StepPacker(bucket_sizes(max_tokens), layout.contents)
+        self._tables = layout.new_tables(packing.TABLE_ENTRIES)
+        token_words = 3 + packing.CHUNK_WORDS + packing.ADAPTER_TILE_WORDS  # its id, and two state words
+        words = packing.HEADER_WORDS + (max_tokens + 1) * token_words + self._tables.numel()
         self._input = self._tables.new_empty(words)
         # Shared, since each graph would otherwise keep a result of its own.
-        self._outputs = pool.new_empty(layout.max_outputs, model.spec.hidden_size)
+        self._outputs = self._tables.new_empty(layout.max_outputs, model.spec.hidden_size, dtype=layout.dtype)
         self._graphs: dict[StepShape, Forward] = {}
 
     def capture(self, progress: Progress) -> None:
         """Capture the graph of every shape that needs neither adapters nor Self-Extend."""
         shapes = self._packer.plain_shapes()  # largest first, so that the others fit in its memory
         for done, shape in enumerate(shapes, 1):
-            # The warm-up before each capture runs the step, so the input must hold one.
-            self._send(self._packer.pack_padding(shape))
             self._graph(shape)
             progress("capturing graphs", done, len(shapes))
 
@@ -55,13 +58,14 @@ class Runner:
         one by one, on the same padding, so the result is the same.
         """
         shape, outputs, table_entries, data = self._packer.pack(chunks, adapter_addresses)
-        if table_entries > len(self._tables):
-            packed = self._device.stage(data).to(self.pool.device, non_blocking=True)
-            hidden = self._forward(shape, packed, self._tables.new_empty(table_entries))
+        if table_entries > packing.TABLE_ENTRIES:
+            packed = self._device.stage(data).to(self._input.device, non_blocking=True)
+            hidden = self._forward(shape, packed, self._layout.new_tables(table_entries))
         else:
-            self._send(data)
             graph = graph and (shape in self._graphs or len(self._graphs) < MAX_GRAPHS)
-            hidden = self._graph(shape)() if graph else self._forward(shape, self._input, self._tables)
+            replay = self._graph(shape) if graph else None
+            self._send(data)
+            hidden = replay() if replay else self._forward(shape, self._input, self._tables)
         if not outputs:
             return hidden.new_empty(0, self.model.spec.vocab_size, dtype=torch.float32)
         # The head stays outside the graphs: it is spared the padding, and no graph holds logits.
@@ -71,7 +75,10 @@ class Runner:
         self._input[: len(data)].copy_(self._device.stage(data), non_blocking=True)
 
     def _graph(self, shape: StepShape) -> Forward:
+        """Capturing overwrites the input."""
         if shape not in self._graphs:
+            # The warm-up before a capture runs the step. A real one would advance recurrent states twice.
+            self._send(self._packer.pack_padding(shape))
             forward = partial(self._forward, shape, self._input, self._tables)
             self._graphs[shape] = self._device.capture(forward)
         return self._graphs[shape]
@@ -80,4 +87,4 @@ class Runner:
         """The final states of the step's outputs."""
         step = self._layout.expand(shape, packed, tables)
         outputs = self._outputs[: len(step.output_rows)]
-        return torch.index_select(self.model.forward(step, self.pool), 0, step.output_rows, out=outputs)
+        return torch.index_select(self.model.forward(step, self._pool), 0, step.output_rows, out=outputs)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slotwise_kernels.backend import BackendError, DecoderOptions
-from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
+from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE, Chunk
 from slotwise_kernels.gpu.checked_ops import CheckedOps, Report, relative_error
 from slotwise_kernels.gpu.device import Device
 from slotwise_kernels.gpu.language import ceil_div
@@ -19,7 +19,8 @@ from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.step import DECODE_CHUNK_TOKENS
 from slotwise_kernels.layers.model import TorchModel
-from slotwise_kernels.layers.spec import Adapter, DecoderSpec
+from slotwise_kernels.layers.pool import PoolSize, cache_layout
+from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec
 
 # Of `relative_error`: several times what rounding causes, and far below what a wrong kernel does.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}
@@ -43,7 +44,7 @@ def refuse_mismatch(dtype: torch.dtype) -> Report:
 
 
 class Rehearsal:
-    """Runs made-up steps on a small pool of its own, which all layers share."""
+    """Runs made-up steps on a small pool of its own, which all layers with one shape of cache share."""
 
     def __init__(
         self, model: TorchModel[GpuStep], ops: GpuOps, options: DecoderOptions, device: Device
@@ -71,9 +72,15 @@ class Rehearsal:
     def run(self, chunks: Sequence[Chunk], report: Report | None = None) -> Tensor:
         """The step's logits. With `report`, each kernel is compared with its reference."""
         model, where = self._model, self._device.torch_device
-        layers, *shape = model.pool_shape(1 + max(max(chunk.blocks) for chunk in chunks))
-        generator = torch.Generator(where).manual_seed(0)
-        pool = torch.randn(shape, generator=generator, dtype=self._dtype, device=where).expand(layers, *shape)
+        blocks = 1 + max(max(chunk.blocks) for chunk in chunks)
+        states = 1 + max((entry for chunk in chunks for _, entry in chunk.state_targets), default=0)
+        size, generator = PoolSize(blocks, blocks, states), torch.Generator(where).manual_seed(0)
+        layouts = [cache_layout(model.spec, layer, size, self._dtype) for layer in model.spec.layers]
+        caches = {
+            (shape, dtype): torch.randn(shape, generator=generator, dtype=dtype, device=where)
+            for shape, dtype in dict.fromkeys(layouts)
+        }
+        pool = [caches[layout] for layout in layouts]
         if report is not None:
             adapters = {_ADAPTER: self._adapter}
             model = model.with_ops(CheckedOps(self._ops, model.spec, chunks, adapters, where, report))
@@ -99,22 +106,29 @@ class Rehearsal:
             outputs_left -= outputs
             group, neighbours = (4, 40) if self_extend and index % 4 == 0 else (1, 0)
             adapter = _ADAPTER if index % 2 or len(lengths) == 1 else None
-            chunks.append(
-                Chunk(token_ids, start, blocks, outputs, n_keep, dropped, gap, group, neighbours, adapter)
-            )
+            chunk = Chunk(token_ids, start, blocks, outputs, n_keep, dropped, gap, group, neighbours, adapter)
+            chunk.sliding_blocks = [PAST_BLOCKS - 1 - b if b < PAST_BLOCKS else b for b in blocks]
+            # A chunk updates its state in place, and a prompt also saves the state after its first token.
+            chunk.state_source = 2 * index if start else NO_STATE
+            chunk.state_targets = [*[(0, 2 * index + 1)] * (length > 1), (length - 1, 2 * index)]
+            chunks.append(chunk)
         return chunks
 
 
-def check_graphs(runner: Runner, max_tokens: int) -> None:
+def check_graphs(runner: Runner, size: PoolSize, dtype: torch.dtype, max_tokens: int) -> None:
     """Run a short prompt and one more token by graph replay, and again by direct launches."""
-    tokens = min(_GRAPH_PROMPT_TOKENS, max_tokens, runner.pool.shape[2] * BLOCK_TOKENS - 1)
+    num_blocks = min(count for count in (size.blocks, size.sliding_blocks) if count)
+    tokens = min(_GRAPH_PROMPT_TOKENS, max_tokens, num_blocks * BLOCK_TOKENS - 1)
     token_ids = random.Random(0).choices(range(runner.model.spec.vocab_size), k=tokens + 1)
     blocks = range(ceil_div(tokens + 1, BLOCK_TOKENS))
-    steps = [Chunk(token_ids[:-1], 0, blocks, 1), Chunk(token_ids[-1:], tokens, blocks, 1)]
+    steps = [
+        Chunk(token_ids[:-1], 0, blocks, 1, state_targets=[(tokens - 1, 0)]),
+        Chunk(token_ids[-1:], tokens, blocks, 1, state_source=0, state_targets=[(0, 0)]),
+    ]
     replayed, direct = (
         torch.cat([runner.logits([chunk], {}, graph) for chunk in steps]) for graph in (True, False)
     )
-    if (error := relative_error(replayed, direct)) > TOLERANCE[runner.pool.dtype]:
+    if (error := relative_error(replayed, direct)) > TOLERANCE[dtype]:
         raise BackendError(
             f"the self-check failed: on this GPU the logits of a CUDA graph differ by {error:.2g} from those "
             "of direct launches; try other releases of PyTorch and Triton, or use --no-cuda-graphs"
@@ -122,18 +136,18 @@ def check_graphs(runner: Runner, max_tokens: int) -> None:
 
 
 def _random_adapter(spec: DecoderSpec, dtype: torch.dtype) -> Adapter:
-    """For the first layer's attention. Its rank takes two tiles, and its term is as large as its input."""
+    """For each sort of matrix, in the first layer that has it.
+
+    Its rank takes two tiles, and its term is as large as its input.
+    """
     generator, rank = torch.Generator().manual_seed(0), 24
 
-    def factors(outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
-        a = torch.randn(rank, inputs, generator=generator) / inputs**0.5
-        return a.to(dtype), (torch.randn(outputs, rank, generator=generator) / rank**0.5).to(dtype)
+    def factors(*shape: int) -> tuple[Tensor, Tensor]:
+        *heads, outputs, inputs = shape
+        a = torch.randn(*heads, rank, inputs, generator=generator) / inputs**0.5
+        return a.to(dtype), (torch.randn(*heads, outputs, rank, generator=generator) / rank**0.5).to(dtype)
 
-    queries, values = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    return Adapter(
-        {
-            "layers.0.q": factors(queries, spec.hidden_size),
-            "layers.0.v": factors(values, spec.hidden_size),
-            "layers.0.o": factors(spec.hidden_size, queries),
-        }
-    )
+    shapes = spec.shapes()
+    names = ([f"layers.{layer}.{name}" for layer in range(spec.num_layers)] for name in ADAPTABLE)
+    first = (next(filter(shapes.__contains__, each), None) for each in names)
+    return Adapter({name: factors(*shapes[name]) for name in first if name})

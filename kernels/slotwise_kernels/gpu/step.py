@@ -10,10 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slotwise_kernels.batch import Chunk
-from slotwise_kernels.gpu.language import next_power_of_2
+from slotwise_kernels.batch import NO_STATE, Chunk, state_slots
+from slotwise_kernels.gpu.language import ceil_div, next_power_of_2
 
-# The array is int32: a header, the adapter tiles, the tokens, the chunks, and the tables' new entries.
+# The array is int32: a header, the adapter tiles, the tokens, the chunks, and the tables' new entries. With
+# recurrent layers, each token's state slot and then each chunk's state source come before the tokens.
 HEADER_WORDS = 4  # the number of chunks, and padding to 16 bytes
 # An adapter tile is int64: the address of the adapter's directory (`lora.py`), then its tokens, or -1.
 ADAPTER_TILE_TOKENS = 16
@@ -33,7 +34,7 @@ ADAPTER_TILE_WORDS = 2 * (1 + ADAPTER_TILE_TOKENS)
     TABLE,  # where its block table starts among the device's tables
     TABLE_KNOWN,  # how many entries the device has already
     TABLE_LENGTH,
-    FIRST_NEW,  # where the others start among the step's new entries
+    FIRST_NEW,  # where the others start among the step's new entries; those of a sliding table follow
     CHUNK_WORDS,
 ) = range(15)
 
@@ -50,11 +51,29 @@ class StepShape(NamedTuple):
     prefill: bool = False  # whether attention also launches its prefill tile
     self_extend: bool = False
     adapter_tiles: int = 0
+    recurrent: bool = False
+
+    @property
+    def states_at(self) -> int:
+        """Where the state slots start in the packed array."""
+        return HEADER_WORDS + self.adapter_tiles * ADAPTER_TILE_WORDS
+
+    @property
+    def state_words(self) -> int:
+        """The room for the state slots, and again for the sources, in multiples of 16 bytes."""
+        return ceil_div(self.tokens + 1, 4) * 4 if self.recurrent else 0
 
     @property
     def tokens_at(self) -> int:
-        """Where the tokens start in the packed array."""
-        return HEADER_WORDS + self.adapter_tiles * ADAPTER_TILE_WORDS
+        return self.states_at + 2 * self.state_words
+
+
+class StepContents(NamedTuple):
+    """What a model's steps hold, beyond what all need."""
+
+    one_tile: bool = False  # attention has no separate tile for prefill
+    sliding: bool = False  # a second block table for each chunk, at the same place of a second array
+    recurrent: bool = False
 
 
 class PackedStep(NamedTuple):
@@ -84,9 +103,9 @@ def bucket_sizes(most_tokens: int) -> tuple[int, ...]:
 class StepPacker:
     """Keeps track of the block tables on the device, so every packed step must be launched, in order."""
 
-    def __init__(self, buckets: Sequence[int], one_tile: bool = False) -> None:
-        """`one_tile`: attention has no separate tile for prefill."""
-        self._buckets, self._one_tile = buckets, one_tile
+    def __init__(self, buckets: Sequence[int], contents: StepContents) -> None:
+        self._buckets = buckets
+        self._one_tile, self._sliding, self._recurrent = contents
         self._tables: dict[int, _Table] = {}
         self._tables_end = 0
 
@@ -106,8 +125,9 @@ class StepPacker:
         return packed
 
     def pack_padding(self, shape: StepShape) -> "array[int]":
-        """A step without adapters that is all padding, and so writes no key."""
-        return array("i", [1, 0, 0, 0, *[0] * shape.tokens, *_padding_chunk(0, shape.tokens, 0)])
+        """A step that is all padding, and so writes no key and no state."""
+        data = array("i", [1, *[0] * (shape.states_at - 1), *[NO_STATE] * (2 * shape.state_words)])
+        return data + array("i", [*[0] * shape.tokens, *_padding_chunk(0, shape.tokens, 0)])
 
     def _pack(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int]) -> PackedStep:
         tokens: list[int] = []
@@ -118,6 +138,8 @@ class StepPacker:
         for chunk in chunks:
             first, length, blocks = len(tokens), len(chunk.token_ids), chunk.blocks
             table, table_length = find_table(chunk.table_id), len(blocks)
+            if self._sliding:  # both tables reach to the chunk's last token
+                table_length = min(table_length, len(chunk.table(sliding=True)))
             if table is None or table_length > table.room:
                 table = self._place_table(chunk.table_id, table_length)
             words += (
@@ -139,7 +161,9 @@ class StepPacker:
             tokens += chunk.token_ids
             outputs += chunk.num_outputs
             if table_length > table.known:
-                new_entries += blocks[table.known :]
+                new_entries += blocks[table.known : table_length]
+                if self._sliding:
+                    new_entries += chunk.table(sliding=True)[table.known : table_length]
                 table.known = table_length
             if length > longest:
                 longest = length
@@ -154,6 +178,9 @@ class StepPacker:
         data = array("i", (len(chunks) + 1, 0, 0, 0))
         if adapter_tokens:
             data.frombytes(_adapter_tiles(adapter_tokens, adapter_addresses, shape.adapter_tiles))
+        if self._recurrent:
+            for entries in state_slots(chunks), [chunk.state_source for chunk in chunks]:
+                data.fromlist(entries + [NO_STATE] * (shape.state_words - len(entries)))
         for section in tokens, [0] * padding, words, new_entries:
             data.fromlist(section)
         return PackedStep(shape, outputs, self._tables_end, data)
@@ -164,7 +191,7 @@ class StepPacker:
         tiles = 0
         if adapters:  # each may end with a tile that holds a single token
             tiles = tokens // ADAPTER_TILE_TOKENS + next_power_of_2(max(adapters, _FEWEST_ADAPTERS))
-        return StepShape(tokens, prefill, self_extend, min(tiles, tokens))
+        return StepShape(tokens, prefill, self_extend, min(tiles, tokens), self._recurrent)
 
     def _place_table(self, table_id: int, length: int) -> _Table:
         table = _Table(self._tables_end, length + length // 4 + 64 if table_id else length)

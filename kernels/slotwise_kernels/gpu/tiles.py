@@ -65,6 +65,9 @@ DEFAULTS: dict[str, tuple[int, ...]] = {
     "attention 256 decode": AttentionTile(16, 32, 4, 5, 512),
     "attention 256 prefill": AttentionTile(32, 32, 8, 3, 256),
     "attention 256 fixed": AttentionTile(32, 32, 8, 3, 0),
+    "attention 512 decode": AttentionTile(16, 16, 8, 3, 512),
+    "attention 512 prefill": AttentionTile(16, 16, 8, 3, 256),
+    "attention 512 fixed": AttentionTile(16, 16, 8, 3, 0),
 }
 # float32 is for checking, and is not tuned.
 _FLOAT32_PRODUCT = ProductTile(16, 64, 32, 4, 2)
@@ -94,7 +97,7 @@ class Tiles:
     def attention(self, dtype: torch.dtype, head_dim: int, prefill: bool) -> AttentionTile:
         dims = padded_head_dim(head_dim)
         if dtype == torch.float32:
-            keys, warps = (16, 8) if dims == 256 else (32, 4)
+            keys, warps = (16, 8) if dims >= 256 else (32, 4)
             return AttentionTile(16, keys, warps, 1, 0 if self.deterministic else 512)
         return AttentionTile(*self._find(f"attention {dims}", "prefill" if prefill else "decode"))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from slotwise_kernels.layers.spec import Activation, Experts, WeightFormat
+from slotwise_kernels.layers.spec import Activation, DeltaNet, Experts, WeightFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +34,28 @@ class Rotary:
     kind: int  # its index in the spec, and so in `StepTensors`
     frequencies: Tensor  # float64 [pairs]
     amplitude: float
+    sliding: bool = False  # whether its layers use the sliding pool and its block tables
+    query_growth: float = 0.0
+    query_period: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """How attention turns the products of queries and keys into weights; see `spec.Attention`."""
+
+    scale: float
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # float32 [heads]
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """One `DeltaNet` layer's small tensors, in float32."""
+
+    net: DeltaNet
+    conv: Tensor  # [channels, conv_width]
+    decay_rate: Tensor  # [value heads], as is the bias
+    decay_bias: Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +66,16 @@ class Mixture:
     gate_up: Matrix
     down: Matrix
     experts: Experts
+    choice_bias: Tensor | None = None  # float32 [experts], as are the scales
+    scales: Tensor | None = None
+
+
+class Heads(NamedTuple):
+    """Attention's inputs, each [tokens, heads * size]. `forward.Attend` says what the last two hold."""
+
+    queries: Tensor
+    keys: Tensor | None = None
+    values: Tensor | None = None
 
 
 class Tokens(Protocol):
@@ -67,17 +99,23 @@ class Ops(Protocol[StepT]):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
+    def linear_by_head(self, x: Tensor, stack: Matrix) -> Tensor: ...
+
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
     def normalize(self, x: Tensor, norm: Norm) -> Tensor: ...
 
-    def add_normalize(self, residual: Tensor, branch: Tensor, norm: Norm) -> tuple[Tensor, Tensor]: ...
+    def add_normalize(
+        self, residual: Tensor, branch: Tensor, norm: Norm, scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
 
+    def gate(self, gates: Tensor, values: Tensor, activation: Activation) -> Tensor: ...
+
     def rotate_and_store(
         self,
-        qkv: Tensor,
+        heads: Heads,
         cache: Tensor,
         step: StepT,
         rotary: Rotary,
@@ -85,8 +123,16 @@ class Ops(Protocol[StepT]):
         k_norm: Norm | None,
     ) -> Tensor: ...
 
-    def attend(self, queries: Tensor, cache: Tensor, step: StepT, rotary: Rotary, scale: float) -> Tensor: ...
+    def attend(
+        self, queries: Tensor, cache: Tensor, step: StepT, rotary: Rotary, scoring: Scoring
+    ) -> Tensor: ...
 
-    def mix(self, x: Tensor, mixture: Mixture, activation: Activation) -> Tensor: ...
+    def recur(
+        self, qkv: Tensor, beta: Tensor, decay: Tensor, states: Tensor, step: StepT, recurrence: Recurrence
+    ) -> Tensor: ...
+
+    def mix(self, x: Tensor, router_x: Tensor, mixture: Mixture, activation: Activation) -> Tensor: ...
 
     def add_adapters(self, y: Tensor, x: Tensor, columns: Mapping[str, slice], step: StepT) -> None: ...
+
+    def add_adapters_by_head(self, y: Tensor, x: Tensor, name: str, step: StepT) -> None: ...

@@ -11,6 +11,7 @@ from torch import Tensor
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.progress import Progress, no_progress
@@ -42,10 +43,13 @@ class ReferenceDecoder:
         torch.set_num_threads(options.threads)
         self._spec, self._options = spec, options
         self._model = TorchModel(spec, weights, ops, options.weights, torch.device("cpu"), progress)
-        self._pool = torch.empty(0, dtype=torch.float32 if options.weights == "fp32" else torch.float16)
+        self._dtype = torch.float32 if options.weights == "fp32" else torch.float16
+        self._pool: list[Tensor] = []
         self._adapters: dict[str, Adapter] = {}
         self.weight_bytes = self._model.weight_bytes
-        self.block_bytes = int(np.prod(self._model.pool_shape(1))) * self._pool.element_size()
+        self.block_bytes = pool_bytes(spec, PoolSize(blocks=1, sliding_blocks=1), self._dtype)
+        self.sliding_block_bytes = pool_bytes(spec, PoolSize(sliding_blocks=1), self._dtype)
+        self.state_bytes = pool_bytes(spec, PoolSize(states=1), self._dtype)
 
     def free_bytes(self) -> int:
         import psutil  # a bare GPU machine, which runs this backend in its tests, may lack it
@@ -56,8 +60,9 @@ class ReferenceDecoder:
         step_bytes = 4 * (scores + 2 * options.max_step_outputs * spec.vocab_size)
         return max(0, int(psutil.virtual_memory().available) - step_bytes)
 
-    def allocate(self, num_blocks: int) -> None:
-        self._pool = self._pool.new_empty(self._model.pool_shape(num_blocks))
+    def allocate(self, num_blocks: int, num_sliding_blocks: int | None = None, num_states: int = 0) -> None:
+        size = PoolSize.of(num_blocks, num_sliding_blocks, num_states)
+        self._pool = new_pool(self._spec, size, self._dtype, torch.device("cpu"))
 
     @torch.no_grad()
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
