@@ -1,4 +1,4 @@
-"""What a budget is, how it travels with a request, and the two ways in which it refuses one."""
+"""What a budget is, how a request asks for part of one, and the two ways in which it is refused."""
 
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
@@ -14,6 +14,36 @@ BUDGET_NAMES: tuple[BudgetName, ...] = get_args(BudgetName)
 def account_of(tenant: str, key_id: str | None = None) -> str:
     """The name under which a tenant's use is counted, or one key's. No tenant's name has a colon."""
     return tenant if key_id is None else f"key:{key_id}"
+
+
+@dataclass(frozen=True, slots=True)
+class Amount:
+    """Tokens as budgets count them, which is without cache hits, and their cost, which is with them."""
+
+    tokens: int
+    cost: Decimal
+
+    def __add__(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens + other.tokens, self.cost + other.cost)
+
+    def __sub__(self, other: "Amount") -> "Amount":
+        return Amount(self.tokens - other.tokens, self.cost - other.cost)
+
+    def __mul__(self, times: int) -> "Amount":
+        return Amount(self.tokens * times, self.cost * times)
+
+    def half(self) -> "Amount":
+        return Amount(self.tokens // 2, (self.cost.scaleb(12) // 2).scaleb(-12))
+
+    def min(self, other: "Amount") -> "Amount":
+        return Amount(min(self.tokens, other.tokens), min(self.cost, other.cost))
+
+    def covers(self, other: "Amount") -> bool:
+        return self.tokens >= other.tokens and self.cost >= other.cost
+
+
+NOTHING = Amount(0, Decimal(0))
+UNLIMITED = Amount(10**18, Decimal(10**15))
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +67,20 @@ class Budget:
         """The day on which the current period began."""
         return today if self.name == "tokens_per_day" else today.replace(day=1)
 
+    def began(self, today: date) -> datetime:
+        return datetime.combine(self.first_day(today), time(), UTC)
+
     def renews(self, today: date) -> datetime:
         days = 1 if self.name == "tokens_per_day" else 31
-        return datetime.combine(self.first_day(self.first_day(today) + timedelta(days)), time(), UTC)
+        return self.began(self.first_day(today) + timedelta(days))
+
+    def part_of(self, amount: Amount) -> Decimal:
+        """The tokens or the cost, whichever this budget limits."""
+        return amount.cost if self.is_money else Decimal(amount.tokens)
+
+    def cap(self, amount: Amount, most: Decimal) -> Amount:
+        """`amount`, with the part that this budget limits lowered to `most`."""
+        return amount.min(Amount(amount.tokens, most) if self.is_money else Amount(int(most), amount.cost))
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +97,33 @@ def key_id_of(share: Share) -> str | None:
 
 def budgets_of(share: Share) -> tuple[Budget, ...]:
     return share.budgets if isinstance(share, KeyShare) else ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Ask:
+    """A replica's wish to change what is set aside for one request. Each amount is a total, not a step."""
+
+    holder: str  # names one try of the request on one replica
+    number: int  # counts the holder's asks, since one that timed out may be committed after the next
+    request_id: str
+    failovers: int
+    tenant: str
+    key_id: str | None
+    budgets: tuple[Budget, ...]
+    deadline: float  # Unix time
+    keep: Amount  # granted before, and still needed whatever the answer
+    need: Amount  # the least that is of use
+    want: Amount
+    spent: Amount  # will not be given back, so no other request should wait for it
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    amount: Amount | None  # from `need` to `want`; None if there is no room for `need`
+    room: Amount  # the most that the request could hold now
+    room_later: Amount  # and if the other running requests gave back all that they have not spent
+    tightest: Budget  # the one to name in a refusal
+    renews: datetime
 
 
 class BudgetRefusal(Exception):
