@@ -52,6 +52,8 @@ class GenerationRequest:
     flex: bool = False  # it runs only on capacity that no other request wants
     # The output tokens that it may draw here, over all choices, until `Engine.allow` adds more. None is any.
     allowance: int | None = None
+    # The prompt tokens that it may be charged for. Unless the rest are in the cache, it ends with "budget".
+    prompt_allowance: int | None = None
     # These three are only for the usage record.
     key_name: str | None = None
     user: str | None = None

@@ -1,4 +1,4 @@
-"""Keeps a step's draws within the output tokens that each request is still allowed."""
+"""Keeps each request within the prompt and output tokens that it is allowed."""
 
 from model_runtime.engine.sequence import Job, Sequence
 
@@ -20,3 +20,19 @@ class Allowances:
         taken = min(wanted, left)
         self._left[job] = left - taken
         return taken
+
+
+def limit_prompt_charge(sequence: Sequence) -> bool:
+    """Whether a job's first sequence has enough of its prompt in the cache for its `prompt_allowance`.
+
+    That part then counts as cached, even if it is evicted before the sequence gets a slot.
+    """
+    job, allowance = sequence.job, sequence.job.request.prompt_allowance
+    if allowance is None:
+        return True
+    cached = min(sequence.table.match(sequence.reusable_tokens()).position, sequence.output.prompt_tokens)
+    if sequence.output.prompt_tokens - cached > allowance:
+        return False
+    job.cached_tokens = sequence.charged_until = cached
+    sequence.tenant.cached_tokens += cached
+    return True

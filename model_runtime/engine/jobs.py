@@ -5,6 +5,7 @@ import itertools
 import logging
 
 from model_runtime.engine.adapters import AdapterStore
+from model_runtime.engine.allowance import limit_prompt_charge
 from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.kv.cache import KvCache
 from model_runtime.engine.kv.keys import cache_root
@@ -91,6 +92,8 @@ class Jobs:
             job.sequences[sequence] = None
             if output.ended:  # it was complete when its replica died
                 self._end(sequence, Ending(output.ended))
+            elif sequence.is_first and not limit_prompt_charge(sequence):
+                self.end_job(job, Ending("budget"))
             else:
                 job.newest = sequence
                 self._queue.enqueue(sequence, front=after is not None)

@@ -85,6 +85,10 @@ class EmbeddingModel:
                 vectors = _normalize(vectors)
         return vectors.contiguous().numpy(), sum(map(len, sequences))
 
+    def count(self, inputs: Sequence[str | Sequence[int]]) -> int:
+        """The tokens that `embed` would read."""
+        return sum(len(self._tokenize(entry)) for entry in inputs)
+
     def _tokenize(self, entry: str | Sequence[int]) -> Sequence[int]:
         if isinstance(entry, str):
             text = self._prompt + entry

@@ -32,8 +32,8 @@ class Amount:
     def __mul__(self, times: int) -> "Amount":
         return Amount(self.tokens * times, self.cost * times)
 
-    def half(self) -> "Amount":
-        return Amount(self.tokens // 2, (self.cost.scaleb(12) // 2).scaleb(-12))
+    def __floordiv__(self, parts: int) -> "Amount":
+        return Amount(self.tokens // parts, (self.cost.scaleb(12) // parts).scaleb(-12))
 
     def min(self, other: "Amount") -> "Amount":
         return Amount(min(self.tokens, other.tokens), min(self.cost, other.cost))
@@ -44,6 +44,8 @@ class Amount:
 
 NOTHING = Amount(0, Decimal(0))
 UNLIMITED = Amount(10**18, Decimal(10**15))
+# One grant takes at most one of this many parts of what is left, so slices shrink as a budget runs out.
+PARTS = 16
 
 
 @dataclass(frozen=True, slots=True)

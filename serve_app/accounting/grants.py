@@ -8,10 +8,11 @@ from collections import Counter
 from model_runtime.errors import Overloaded
 from model_runtime.request import MAX_WAITING_PER_TENANT, StopReason
 from serve_app.accounting.background import in_background
-from serve_app.accounting.budgets import NOTHING, Amount, Ask, BudgetExhausted, BudgetUnknown, Grant
+from serve_app.accounting.budgets import Ask, BudgetExhausted, BudgetUnknown, Grant
 from serve_app.accounting.meter import Meter
 from serve_app.accounting.store import holds
 from serve_app.accounting.store.database import Database, DatabaseUnavailable
+from serve_app.accounting.usage import Usage
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +59,10 @@ class Grants:
             raise BudgetUnknown
         return grant
 
-    def finish(self, meter: Meter, billed: Amount) -> None:
-        """Give back all but `billed`, now if that matters. The request's record would also do it."""
-        if meter.asks and (billed == NOTHING or meter.scarce):
-            self._send(meter.last_ask(billed), None)
+    def finish(self, meter: Meter, usage: Usage | None) -> None:
+        """Give back what a request did not use. Storing its record does that too, but a little later."""
+        if meter.asks and (usage is None or meter.scarce):
+            self._send(meter.last_ask(usage), None)
 
     async def close(self) -> None:
         if self._sender:
@@ -98,7 +99,9 @@ class Grants:
     async def _commit(self, asks: list[Ask]) -> list[Grant] | None:
         assert self._database is not None
         try:
-            grants = await self._database.write(lambda connection: holds.reserve(connection, asks, time.time()))
+            grants = await self._database.write(
+                lambda connection: holds.reserve(connection, asks, time.time())
+            )
         except Exception as error:
             if self._failed_at is None:
                 expected = isinstance(error, DatabaseUnavailable)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from model_runtime.request import Share
-from serve_app.accounting.budgets import NOTHING, Amount, Ask, Grant, budgets_of, key_id_of
+from serve_app.accounting.budgets import NOTHING, PARTS, Amount, Ask, Grant, budgets_of, key_id_of
+from serve_app.accounting.usage import Usage
 from serve_app.config.price import Price
 
 SLICE_TOKENS = 256  # the least output that is asked for at a time
 _SLICE_S = 4.0  # a fast request asks for this much of its output at a time
-_SCARCE = 16  # a budget is running out if it has room for fewer than this many such asks
 
 
 class Meter:
@@ -36,8 +36,10 @@ class Meter:
         self.tenant, self.deadline = share.tenant, deadline
         self.cached_tokens = cached_tokens  # None until the engine has looked
         self.prompt_allowance = prompt_tokens  # the most that may be computed
+        self.prompt_refusal: Grant | None = None  # the answer that lowered it
         self.allowed = self.drawn = self.asks = 0
-        self.scarce = False
+        self.scarce = False  # a budget is running out, so that grants are smaller than what is asked
+        self.ask_again_at = 0  # the value of `drawn` at which half of the last grant is used
         self._request_id, self._share, self._price = request_id, share, price or Price()
         self._prompt_tokens, self._most_output = prompt_tokens, most_output
         self._earlier_output, self._failovers = earlier_output, failovers
@@ -61,22 +63,33 @@ class Meter:
         self._measured = (now, self.drawn)
         rate = (self.drawn - drawn_then) / max(now - then, _SLICE_S / 4)
         ahead = max(SLICE_TOKENS, int(rate * _SLICE_S))
+        if self.scarce and self.drawn < self.ask_again_at:
+            ahead = 0  # it only renews its hold, and leaves the rest to requests that need it sooner
         self._wanted = max(self.allowed, min(self.drawn + ahead, self._most_output))
         keep = self._bill(self.allowed) if self._granted else NOTHING
         spent = NOTHING if self.cached_tokens is None else self._bill(self.drawn)
-        return self._ask(keep, self._bill(min(self.allowed + 1, self._wanted)), self._bill(self._wanted), spent)
+        return self._ask(
+            keep, self._bill(min(self.allowed + 1, self._wanted)), self._bill(self._wanted), spent
+        )
 
-    def last_ask(self, billed: Amount) -> Ask:
-        """Shrink the hold to what the request has cost."""
+    def last_ask(self, usage: Usage | None) -> Ask:
+        """Shrink the hold to the request's record, or without one to what the ingress may have received."""
+        if usage:
+            cost = self._price.cost(usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
+            billed = Amount(usage.prompt_tokens + usage.output_tokens, cost)
+        else:
+            billed = self._bill(self.drawn) if self.drawn else NOTHING
         return self._ask(billed, billed, billed, billed)
 
     def accept(self, grant: Grant) -> bool:
         """Raise `allowed` by the answer to the last ask. False if that was refused."""
-        self.scarce = not grant.room.covers(self._bill(self._wanted) * _SCARCE)
+        self.scarce |= not grant.room.covers(self._bill(self._wanted) * PARTS)
         if (amount := grant.amount) is None:
             return False
         self._granted = True
-        self.allowed = _largest(self.allowed, self._wanted, lambda tokens: amount.covers(self._bill(tokens)))
+        allowed = _largest(self.allowed, self._wanted, lambda tokens: amount.covers(self._bill(tokens)))
+        if allowed > self.allowed:
+            self.allowed, self.ask_again_at = allowed, (self.drawn + allowed + 1) // 2
         return True
 
     def may_get_more(self, refusal: Grant) -> bool:
@@ -85,7 +98,7 @@ class Meter:
 
     def after_refusal(self, refusal: Grant, *, patient: bool) -> Literal["wait", "ask again", "give up"]:
         """What to do when the first grant is refused. Cache hits are free, so less than the prompt may do."""
-        self.prompt_allowance = self._prompt_tokens
+        self.prompt_allowance, self.prompt_refusal = self._prompt_tokens, None
         if self.may_get_more(refusal):
             return "wait"
         first = min(1, self._most_output)
@@ -97,6 +110,7 @@ class Meter:
         self.prompt_allowance = _largest(
             1, self._prompt_tokens, lambda computed: refusal.room.covers(self._bill(first, computed))
         )
+        self.prompt_refusal = refusal
         return "ask again"
 
     def _bill(self, output: int, computed: int | None = None) -> Amount:

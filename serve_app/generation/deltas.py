@@ -6,7 +6,8 @@ from contextlib import aclosing
 from dataclasses import replace
 from itertools import chain
 
-from model_runtime.request import Delta, GenerationRequest, TokenLogprobs
+from model_runtime.request import Delta, Finish, GenerationRequest, TokenLogprobs
+from serve_app.accounting.budgets import BudgetExhausted
 from serve_app.replica.service import ModelService
 
 Batches = AsyncGenerator[list[Delta], None]
@@ -40,7 +41,11 @@ async def _sharing_prompt_logprobs(stream: Batches) -> Batches:
 
 
 async def merged(streams: list[Batches], n: int) -> Batches:
-    """Yields nothing until every prompt has been accepted, so that a refusal still gets its status."""
+    """Yields nothing until every prompt has been accepted, so that a refusal still gets its status.
+
+    If a budget has room for only some of the prompts, the others end with "budget", and those are answered.
+    """
+    unaffordable: set[int] = set()
     arrivals: asyncio.Queue[tuple[int, list[Delta] | Exception | None]] = asyncio.Queue(len(streams))
 
     async def forward(index: int) -> None:
@@ -59,6 +64,10 @@ async def merged(streams: list[Batches], n: int) -> Batches:
     try:
         while running:
             index, item = await arrivals.get()
+            if isinstance(item, BudgetExhausted) and len(unaffordable) < len(streams) - 1:
+                unaffordable.add(index)
+                deltas += [Delta(index * n + choice, finish=Finish(reason="budget")) for choice in range(n)]
+                item = None
             if isinstance(item, Exception):
                 if deltas and not unaccepted:
                     yield deltas

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from model_runtime.request import Share
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker
+from serve_app.accounting.grants import Grants
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.recorder import UsageRecorder
 from serve_app.accounting.reporter import Reporter, ReportSource
@@ -27,6 +28,7 @@ class Replica(ReportSource, ABC):
     ) -> None:
         self._model, self._replica = model, replica
         self._database, self._price = database, price
+        self._grants = Grants(database)
         self._reporter = Reporter(LedgerCircuitBreaker(ledger), self)
         self._usage = UsageRecorder(self._reporter, usage_log, database, {model: price})
 
@@ -49,6 +51,7 @@ class Replica(ReportSource, ABC):
         self._usage.start()
 
     async def close(self) -> None:
+        await self._grants.close()
         await self._usage.close()
         await self._reporter.close()
 

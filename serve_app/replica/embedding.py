@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, StopReason
 from serve_app.accounting.background import run_to_end
-from serve_app.accounting.budgets import key_id_of
+from serve_app.accounting.budgets import BudgetRefusal, budgets_of, key_id_of
 from serve_app.accounting.ledger import LedgerClient
+from serve_app.accounting.meter import Meter
 from serve_app.accounting.reports import ReplicaState, SlotDemand
 from serve_app.accounting.store.database import Database
 from serve_app.accounting.usage import Usage
@@ -24,9 +25,12 @@ from serve_app.replica.base import Replica, stall
 from serve_app.replica.service import EmbeddingRequest, Embeddings
 
 _INPUTS_PER_TURN = 32
+_WAIT_FOR_BUDGET_S = 30.0  # while the tenant's other requests hold what this one needs
 
 
 class Embedder(Protocol):
+    def count(self, inputs: Sequence[str] | Sequence[Sequence[int]]) -> int: ...
+
     def embed(
         self, inputs: Sequence[str] | Sequence[Sequence[int]], dimensions: int | None
     ) -> tuple[NDArray[np.float32], int]: ...
@@ -84,6 +88,7 @@ class EmbeddingReplica(Replica):
         labels, tokens, device_seconds = (self._model, tenant), 0, 0.0
         vectors: list[bytes] = []
         reason: StopReason | None = "error"
+        meter: Meter | None = None
 
         def so_far() -> Usage:
             return Usage(
@@ -105,12 +110,16 @@ class EmbeddingReplica(Replica):
             try:
                 async with self._tenant_locks[tenant]:  # one request of each tenant competes for turns
                     self._reporter.counts.observe(metrics.QUEUE, labels, time.monotonic() - arrived)
+                    if budgets_of(request.share) and not disconnected.is_set():
+                        meter = await self._meter(request)
+                        if await self._grants.reserve(meter, asyncio.Future()):
+                            raise Overloaded("tenant")
                     while len(vectors) < len(request.inputs) and not disconnected.is_set():
                         rows, used, seconds = await self._take_turn(request, len(vectors))
                         vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
                         tokens, device_seconds = tokens + used, device_seconds + seconds
                 reason = "cancelled" if disconnected.is_set() else "eos"
-            except InvalidRequest:
+            except (InvalidRequest, BudgetRefusal, Overloaded):
                 reason = "error" if tokens else None  # a refusal leaves no record, unless work was done
                 raise
             finally:
@@ -118,8 +127,18 @@ class EmbeddingReplica(Replica):
                 if reason:
                     self._reporter.counts.add(metrics.TOKENS, (*labels, "prompt"), tokens)
                     self._usage.record(so_far())
+                if meter:
+                    self._grants.finish(meter, so_far() if reason else None)
         await self._deliver_charges(request.share)
         return Embeddings(vectors, tokens)
+
+    async def _meter(self, request: EmbeddingRequest) -> Meter:
+        """All inputs are counted first, since a part of the vectors would be of no use."""
+        tokens = await asyncio.to_thread(self._embedder.count, request.inputs)
+        deadline = time.time() + _WAIT_FOR_BUDGET_S
+        return Meter(
+            request.request_id, request.share, self._price, deadline, prompt_tokens=tokens, cached_tokens=0
+        )
 
     async def _take_turn(
         self, request: EmbeddingRequest, start: int

@@ -1,6 +1,7 @@
 """One engine as a `ModelService`: it takes each request from arrival to its usage record."""
 
 import asyncio
+import contextlib
 import math
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -12,7 +13,7 @@ from model_runtime.errors import EngineStopped, Overloaded
 from model_runtime.request import Delta, Finish, GenerationRequest, StopReason
 from model_runtime.status import EngineStatus
 from serve_app.accounting.background import run_to_end
-from serve_app.accounting.budgets import key_id_of
+from serve_app.accounting.budgets import budgets_of, key_id_of
 from serve_app.accounting.leases import Lease, Leases
 from serve_app.accounting.ledger import LedgerClient
 from serve_app.accounting.reports import ReplicaState, ReportReply, SlotDemand
@@ -21,6 +22,7 @@ from serve_app.accounting.usage import UsageCounter
 from serve_app.config.price import Price
 from serve_app.replica import engine_stats
 from serve_app.replica.base import Replica, stall
+from serve_app.replica.budget import BudgetGuard
 from serve_app.replica.job import FIRST_BATCH_S, Job
 from serve_app.replica.service import HandedBack, Unavailable
 from serve_app.replica.streams import Flusher
@@ -42,6 +44,8 @@ class RunningEngine(Protocol):
     def submit(self, request: GenerationRequest, sink: Callable[[Delta], None]) -> None: ...
 
     def cancel(self, request_id: str) -> None: ...
+
+    def allow(self, request_id: str, more_tokens: int, *, close: bool = False) -> None: ...
 
     def status(self) -> EngineStatus: ...
 
@@ -159,18 +163,20 @@ class GeneratingReplica(Replica):
         so_far = partial(
             job.counter.usage, job.request, self._model, replica=self._replica, cut_short="error"
         )
-        with self._usage.open_request(so_far, job.request.deadline):
-            return await self._run_and_record(job, lease)
+        budget = BudgetGuard(job, self._grants, self._price) if budgets_of(job.request.share) else None
+        with self._usage.open_request(so_far, job.request.deadline), budget or contextlib.nullcontext():
+            return await self._run_and_record(job, lease, budget)
 
-    async def _run_and_record(self, job: Job, lease: Lease | None) -> list[Delta]:
+    async def _run_and_record(self, job: Job, lease: Lease | None, budget: BudgetGuard | None) -> list[Delta]:
         """Run the request, record its usage, and return its last batch. A refusal leaves no record."""
         try:
-            if lease and (reason := await self._wait_for_lease(job, lease)):
+            reason = await budget.reserve() if budget else None
+            if reason or (lease and (reason := await self._wait_for_lease(job, lease))):
                 job.end_unstarted(reason)
             else:
                 async with self._submitted.holding(job) as may_run:
                     if may_run:
-                        await self._run(job)
+                        await self._run(job, budget)
                     else:
                         job.end_unstarted("cancelled")
         finally:
@@ -183,19 +189,23 @@ class GeneratingReplica(Replica):
             raise HandedBack
         if not job.disconnected.done() and any(self._is_failure(d.finish) for d in deltas if d.finish):
             raise Unavailable(_STOPPED)  # whoever takes the request over writes its record
+        if budget:
+            budget.refuse_if_prompt_did_not_fit(deltas)
         charged_tokens = job.counter.output_tokens
         batch = job.to_batch(deltas)
         duration_s = time.monotonic() - job.arrived
         usage = job.counter.usage(job.request, self._model, replica=self._replica, duration_s=duration_s)
         self._usage.record(usage, charged_tokens)
+        if budget:
+            budget.usage = usage
         job.record_metrics(self._reporter.counts, usage)
         await self._deliver_charges(job.request.share)
         return batch
 
-    async def _run(self, job: Job) -> None:
+    async def _run(self, job: Job, budget: BudgetGuard | None) -> None:
         """Submit the request, and wait until the engine has finished each of its choices."""
         try:
-            if reason := await self._submit(job):
+            if reason := await self._submit(job, budget):
                 return job.end_unstarted(reason)
         except EngineStopped:
             raise Unavailable(_STOPPED) from None
@@ -206,16 +216,18 @@ class GeneratingReplica(Replica):
         if job.outbox.stream:
             asyncio.get_running_loop().call_later(FIRST_BATCH_S, job.begin_stream)
         ends = [job.outbox.ended, job.disconnected, job.hand_back]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        with budget.supplying(self._engine.allow) if budget else contextlib.nullcontext():
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if not job.outbox.ended.done():
             self._engine.cancel(job.request.request_id)
             await job.outbox.ended
 
-    async def _submit(self, job: Job) -> StopReason | None:
+    async def _submit(self, job: Job, budget: BudgetGuard | None) -> StopReason | None:
         """A stream that has begun waits for room in a full engine. Return the reason if it ends meanwhile."""
+        request, sink = (budget.limited_request(), budget.put) if budget else (job.request, job.outbox.put)
         while True:
             try:
-                await _call_engine(partial(self._engine.submit, sink=job.outbox.put), job.request)
+                await _call_engine(partial(self._engine.submit, sink=sink), request)
                 return None
             except Overloaded:
                 if not job.answered:

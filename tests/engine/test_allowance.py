@@ -59,6 +59,18 @@ def test_an_answer_that_just_fits_its_allowance_keeps_its_own_reason():
     assert answer.finish.reason == "max_tokens"
 
 
+def test_a_prompt_is_never_charged_beyond_its_allowance():
+    rig, prompt = fake_rig(), noise(70)
+    cold = rig.submit(prompt, max_tokens=2, prompt_allowance=69)
+    assert (cold.finish.reason, cold.finish.work.prompt_tokens) == ("budget", 0)
+    rig.submit(prompt, max_tokens=2)
+    rig.drain()
+    warm = rig.submit(prompt, max_tokens=2, prompt_allowance=69)
+    rig.drain()
+    assert warm.finish.reason == "max_tokens"
+    assert 0 < warm.finish.work.prompt_tokens == 70 - warm.finish.cached_tokens < 70
+
+
 @each_mode
 def test_device_seconds_add_up_to_the_time_of_all_steps_and_follow_the_work(mode):
     rig = fake_rig(model=stammer, **mode)

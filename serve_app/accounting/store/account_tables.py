@@ -22,7 +22,6 @@ holds = Table(
     # Unix times
     Column("renewed", Double, nullable=False),
     Column("deadline", Double, nullable=False),
-    Column("lapses", Double),
 )
 Index("ix_usage_by_day_key", usage_tables.by_day.c.key, usage_tables.by_day.c.day)
 

@@ -10,22 +10,24 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, insert, or_, select, update
 
-from serve_app.accounting.budgets import NOTHING, UNLIMITED, Amount, Ask, Budget, Grant, account_of
+from serve_app.accounting.budgets import NOTHING, PARTS, UNLIMITED, Amount, Ask, Budget, Grant, account_of
 from serve_app.accounting.store.account_tables import holds
 from serve_app.accounting.store.budget_use import RecordedUse
 from serve_app.accounting.store.locks import lock
 from serve_app.accounting.store.usage_tables import join_cost, records
+from serve_app.accounting.usage import Usage
 
 RENEW_S = 3.0  # how often a running request renews its hold
 _SILENT_S = 3 * RENEW_S  # after which nobody waits for a hold to come back; it still counts
-LAPSE_S = 60.0  # for a better record to follow an incomplete one, once the request's deadline has passed
 _LATE_S = 3600.0  # a record is dated at most this long after its request's deadline
 
-_RECORD = [records.c[name] for name in ("time", "prompt_tokens", "output_tokens", "cost_micros", "cost_picos")]
+_RECORD = [
+    records.c[name] for name in ("time", "prompt_tokens", "output_tokens", "cost_micros", "cost_picos")
+]
 _HOLDS = (
     select(holds, *_RECORD)
     .outerjoin(records, records.c.request_id == holds.c.request_id)
@@ -41,14 +43,6 @@ _RECORD_OF = select(*_RECORD).where(records.c.request_id == bindparam("id"))
 _INSERT = insert(holds)
 _UPDATE = update(holds).where(holds.c.holder == bindparam("id"))
 _DELETE = delete(holds).where(holds.c.holder == bindparam("id"))
-
-
-class Outcome(NamedTuple):
-    """What `settle` needs of a usage record."""
-
-    request_id: str
-    failovers: int
-    complete: bool
 
 
 @dataclass(slots=True)
@@ -70,7 +64,10 @@ class _Request:
     def read_record(self, row: Row[Any] | None) -> None:
         if row is not None and row.time is not None:
             cost = join_cost(row.cost_micros, row.cost_picos)
-            self.recorded, self.recorded_on = Amount(row.prompt_tokens + row.output_tokens, cost), row.time.date()
+            self.recorded, self.recorded_on = (
+                Amount(row.prompt_tokens + row.output_tokens, cost),
+                row.time.date(),
+            )
 
     def counted(self, budget: Budget, today: date) -> Decimal:
         """How much of this request is in the budget's recorded use."""
@@ -83,7 +80,9 @@ class _Request:
         for hold in self.holds.values():
             if hold.until >= began:
                 held = max(held, budget.part_of(hold.amount))
-                spent = max(spent, budget.part_of(hold.spent if hold.renewed > now - _SILENT_S else hold.amount))
+                spent = max(
+                    spent, budget.part_of(hold.spent if hold.renewed > now - _SILENT_S else hold.amount)
+                )
         return held - counted, max(held - spent, Decimal(0))
 
 
@@ -102,12 +101,15 @@ class _Books:
         month_began = datetime(self._today.year, self._today.month, 1, tzinfo=UTC).timestamp()
         for row in connection.execute(_HOLDS, owners):
             until = max(row.deadline, row.renewed) + _LATE_S
-            if until < month_began or (row.lapses is not None and row.lapses <= now):
+            if until < month_began:
                 self.obsolete.append(row.holder)
                 continue
             request = self.requests.setdefault(row.request_id, _Request(_accounts(row.tenant, row.key)))
             request.read_record(row)
-            amount, spent = Amount(row.tokens, Decimal(row.cost)), Amount(row.spent_tokens, Decimal(row.spent_cost))
+            amount, spent = (
+                Amount(row.tokens, Decimal(row.cost)),
+                Amount(row.spent_tokens, Decimal(row.spent_cost)),
+            )
             request.holds[row.holder] = _Hold(amount, spent, row.number, row.renewed, until)
         self._budgets: defaultdict[str, list[Budget]] = defaultdict(list)  # by account
         for budget in budgets:
@@ -136,12 +138,14 @@ class _Books:
             own = request.claim(budget, self._today, self._now)[0]
             later = counted + max(own, free + self._returning[budget])
             room, room_later = budget.cap(room, counted + max(own, free)), budget.cap(room_later, later)
-            limits.append((not budget.cap(UNLIMITED, later).covers(ask.need), budget.renews(self._today), budget))
+            limits.append(
+                (not budget.cap(UNLIMITED, later).covers(ask.need), budget.renews(self._today), budget)
+            )
         # Of the budgets that fall short, name the one that renews last.
         _, renews, tightest = max(limits, key=lambda limit: limit[:2])
         amount = None
-        if room.covers(ask.need):  # half of the rest is left to others, so slices shrink as a budget runs out
-            amount = ask.want.min(ask.need + (room - ask.need).half())
+        if room.covers(ask.need):
+            amount = ask.want.min(ask.need + (room - ask.need) // PARTS)
         return Grant(amount, room, room_later, tightest, renews)
 
 
@@ -158,12 +162,14 @@ def reserve(connection: Connection, asks: Sequence[Ask], now: float) -> list[Gra
                 request.read_record(connection.execute(_RECORD_OF, {"id": ask.request_id}).first())
         books.count(request, -1)
         grant, hold = books.grant(ask, request), request.holds.get(ask.holder)
-        amount = ask.keep if grant.amount is None else grant.amount
+        amount = grant.amount or (ask.keep.min(hold.amount) if hold else NOTHING)
         if (ask.number <= hold.number) if hold else (ask.keep != NOTHING):
             # The ask was overtaken by a later one, or the request has been settled.
             grant = Grant(None, NOTHING, NOTHING, grant.tightest, grant.renews)
         elif amount != NOTHING:
-            request.holds[ask.holder] = _Hold(amount, ask.spent, ask.number, now, max(ask.deadline, now) + _LATE_S)
+            request.holds[ask.holder] = _Hold(
+                amount, ask.spent, ask.number, now, max(ask.deadline, now) + _LATE_S
+            )
             values = _changing_columns(ask, amount, now)
             if hold:
                 updates.append(values | {"id": ask.holder})
@@ -174,35 +180,28 @@ def reserve(connection: Connection, asks: Sequence[Ask], now: float) -> list[Gra
             deletes.append(ask.holder)
         books.count(request, +1)
         grants.append(grant)
-    for statement, rows in ((_INSERT, inserts), (_UPDATE, updates), (_DELETE, [{"id": id} for id in deletes])):
+    for statement, rows in (
+        (_INSERT, inserts),
+        (_UPDATE, updates),
+        (_DELETE, [{"id": id} for id in deletes]),
+    ):
         if rows:
             connection.execute(statement, rows)
     return grants
 
 
-def settle(connection: Connection, outcomes: Iterable[Outcome], now: float) -> None:
-    """End the holds that these records make needless. Call it last in the transaction that stores them.
+def settle(connection: Connection, usages: Iterable[Usage]) -> None:
+    """End the holds that these records, one for each request, make needless. Call it last when storing them.
 
-    An incomplete record is what a killed replica had noted. Its client may have received more, which another
-    replica or the ingress will then record, so those holds last for as long as that can happen.
+    An incomplete record ends none. It is what a killed replica had noted, and the client may have received
+    more. If no complete one ever comes, the hold counts as spent for the rest of its day and month.
     """
-    by_request: defaultdict[str, list[Outcome]] = defaultdict(list)
-    for outcome in outcomes:
-        by_request[outcome.request_id].append(outcome)
-    rows = connection.execute(_HOLDS_OF, {"ids": list(by_request)}).all()
-    if not rows:
-        return
-    lock(connection, (account for row in rows for account in _accounts(row.tenant, row.key)))
-    deletes, updates = [], []
-    for row in rows:
-        found = [outcome for outcome in by_request[row.request_id] if outcome.failovers >= row.failovers]
-        if any(outcome.complete for outcome in found):
-            deletes.append({"id": row.holder})
-        elif found:
-            updates.append({"id": row.holder, "renewed": 0.0, "lapses": max(row.deadline, now) + LAPSE_S})
-    for statement, changes in ((_UPDATE, updates), (_DELETE, deletes)):
-        if changes:
-            connection.execute(statement, changes)
+    last_try = {usage.request_id: usage.failovers if usage.complete else -1 for usage in usages}
+    if rows := connection.execute(_HOLDS_OF, {"ids": list(last_try)}).all():
+        # `reserve` reads the totals and the holds in turn, and must not see this commit between the two.
+        lock(connection, (account for row in rows for account in _accounts(row.tenant, row.key)))
+        if ended := [{"id": row.holder} for row in rows if row.failovers <= last_try[row.request_id]]:
+            connection.execute(_DELETE, ended)
 
 
 def _accounts(tenant: str, key_id: str | None) -> set[str]:
@@ -222,5 +221,4 @@ def _changing_columns(ask: Ask, amount: Amount, now: float) -> dict[str, object]
         "spent_tokens": ask.spent.tokens,
         "spent_cost": str(ask.spent.cost),
         "renewed": now,
-        "lapses": None,
     }

@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, delete, select, update
 
+from serve_app.accounting.store import holds
 from serve_app.accounting.store import usage_tables as tables
 from serve_app.accounting.store.database import insert
 from serve_app.accounting.store.usage_tables import AMOUNTS, SUMS, records
@@ -56,6 +57,7 @@ def store_records(connection: Connection, usages: Iterable[Usage]) -> list[Chang
     if signed_rows:
         for table in (tables.by_day, tables.by_user_day, tables.by_user_month):
             _add_to_totals(connection, table, signed_rows)
+    holds.settle(connection, best.values())
     return changes
 
 

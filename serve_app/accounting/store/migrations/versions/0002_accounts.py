@@ -16,7 +16,6 @@ def upgrade() -> None:
         *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("tokens", "spent_tokens")),
         *(sa.Column(name, sa.Text, nullable=False) for name in ("cost", "spent_cost")),
         *(sa.Column(name, sa.Double, nullable=False) for name in ("renewed", "deadline")),
-        sa.Column("lapses", sa.Double),
     )
     op.create_index("ix_usage_by_day_key", "usage_by_day", ["key", "day"])
     op.create_table(
@@ -26,7 +25,9 @@ def upgrade() -> None:
         *(sa.Column(name, sa.Double, nullable=False) for name in ("spent_requests", "spent_tokens", "saved")),
     )
     op.create_table(
-        "tenants", sa.Column("name", sa.Text, primary_key=True), sa.Column("settings", sa.JSON, nullable=False)
+        "tenants",
+        sa.Column("name", sa.Text, primary_key=True),
+        sa.Column("settings", sa.JSON, nullable=False),
     )
     op.create_table(
         "api_keys",
