@@ -19,9 +19,9 @@ from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing
+from model_runtime.startup.pools import CacheShape, choose_pools
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions
-from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, WeightFormat, Weights
 from slotwise_kernels.progress import Progress, no_progress
 
@@ -76,8 +76,10 @@ def assemble_core(
                 else min(decoder.free_bytes(), host.available_bytes())
             )
             free = max(free - (adapter_bytes if options.adapters else 0), 0)
-            window, blocks = sizing.choose_pool(options, window, slots, decoder.block_bytes, free, on_gpu)
-            decoder.allocate(blocks)
+            widest = max(kind.window for kind in spec.kinds)
+            shape = CacheShape(decoder.block_bytes, decoder.sliding_block_bytes, widest, decoder.state_bytes)
+            pools = choose_pools(options, shape, window, slots, limits.tokens, free, on_gpu)
+            decoder.allocate(pools.blocks, pools.sliding_blocks or None, pools.states)
         except BackendError as error:
             raise StartError(str(error)) from error
         except MemoryError as error:
@@ -94,17 +96,20 @@ def assemble_core(
 
     threads = "" if kernels == "gpu" else f" on {decoder_options.threads} threads"
     config = EngineConfig(
-        window=window,
+        window=pools.window,
         trained_tokens=spec.trained_tokens,
-        num_slots=slots,
-        num_blocks=blocks,
+        num_slots=pools.slots,
+        num_blocks=pools.blocks,
+        sliding_blocks=pools.sliding_blocks,
+        sliding_window=shape.sliding_window,
+        num_states=pools.states,
         limits=limits,
         doubling_context=sizing.doubling_context(spec),
         speculation=options.speculation,
         description=(
             f"{kernels} kernels{threads}, {decoder_options.weights} weights "
-            f"({decoder.weight_bytes / 2**20:,.0f} MB), {slots} slots, a window of {window:,} tokens, "
-            f"a KV pool of {blocks * BLOCK_TOKENS:,} tokens ({blocks * decoder.block_bytes / 2**20:,.0f} MB)"
+            f"({decoder.weight_bytes / 2**20:,.0f} MB), {pools.slots} slots, "
+            f"a window of {pools.window:,} tokens, {pools.describe(shape)}"
         ),
     )
     adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)

@@ -1,24 +1,15 @@
-"""Chooses a replica's window, pool and step from its options, its model and its memory."""
-
-import logging
+"""Chooses a replica's window and step from its options and its model."""
 
 from model_runtime.context import MIN_WINDOW, reach
-from model_runtime.engine.kv.block_table import blocks_for, window_blocks
 from model_runtime.engine.scheduler import StepLimits
 from model_runtime.errors import StartError
 from model_runtime.options import RuntimeOptions
 from slotwise_kernels.batch import BLOCK_TOKENS
 from slotwise_kernels.layers.spec import DecoderSpec
 
-logger = logging.getLogger(__name__)
-
 CPU_SLOTS, GPU_SLOTS = 16, 256
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
 SPARE_OUTPUTS = 64  # rows of logits for drafts and for scoring prompts
-# The KV pool's share of the free memory. On a CPU the rest is for other processes and the mapped weights.
-CPU_POOL_SHARE, GPU_POOL_SHARE = 0.5, 0.95
-FEWEST_WINDOWS = 4  # so that a server with one slot still has a cache
-SMALLEST_LOWERED_WINDOW = 256
 
 
 def choose_slots(options: RuntimeOptions, on_gpu: bool) -> tuple[int, StepLimits]:
@@ -45,29 +36,6 @@ def wanted_window(options: RuntimeOptions, trained_tokens: int) -> int:
             f"raise it to {needed}, or lower --ctx-size"
         )
     return window
-
-
-def choose_pool(
-    options: RuntimeOptions, window: int, slots: int, block_bytes: int, free_bytes: int, on_gpu: bool
-) -> tuple[int, int]:
-    """The window and the number of blocks. Without --ctx-size, the window is lowered to fit the memory."""
-    most = free_bytes // block_bytes
-    if options.kv_tokens is not None:
-        blocks, flag = blocks_for(options.kv_tokens), "--kv-tokens"
-    else:
-        blocks, flag = int(most * (GPU_POOL_SHARE if on_gpu else CPU_POOL_SHARE)), "--ctx-size"
-        if not on_gpu:  # main memory is shared with other processes, so take no more than the slots need
-            blocks = min(blocks, max(slots, FEWEST_WINDOWS) * window_blocks(window))
-        if not options.ctx_size and window_blocks(window) > blocks:
-            window = min(window, max((blocks - 2) * BLOCK_TOKENS, SMALLEST_LOWERED_WINDOW))
-            logger.warning("The window is lowered to %d tokens, to fit the free memory", window)
-        blocks = max(blocks, window_blocks(window))
-    if blocks > most:
-        raise StartError(
-            f"Too little memory: a KV pool of {blocks * BLOCK_TOKENS} tokens needs "
-            f"{blocks * block_bytes / 2**20:,.0f} MB, but {free_bytes / 2**20:,.0f} MB are free; lower {flag}"
-        )
-    return window, blocks
 
 
 def doubling_context(spec: DecoderSpec) -> float:

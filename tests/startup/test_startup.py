@@ -9,7 +9,6 @@ from model_runtime.errors import StartError
 from model_runtime.options import RuntimeOptions
 from model_runtime.startup import host
 from model_runtime.startup.build import start_engine
-from model_runtime.startup.sizing import choose_pool
 from tests.tiny_models import write_tiny_model
 
 MB = 2**20
@@ -55,26 +54,6 @@ def test_weights_that_exceed_the_containers_memory_are_refused(model, monkeypatc
     monkeypatch.setattr(host, "available_bytes", lambda: 1000)
     with pytest.raises(StartError, match="too little memory: the int8 weights"):
         start_engine(RuntimeOptions(model=model, kernels="cpu", threads=1))
-
-
-@pytest.mark.parametrize(
-    ("ctx_size", "free_mb", "on_gpu", "window", "blocks"),
-    [
-        (None, 99_000, False, 8192, 16 * 514),
-        (None, 99_000, True, 8192, 94_050),
-        (None, 2000, False, 8192, 1000),
-        (None, 500, False, 3968, 250),
-        (8192, 600, False, 8192, 514),
-    ],
-)
-def test_the_pool_follows_free_memory(ctx_size, free_mb, on_gpu, window, blocks):
-    options = RuntimeOptions(model="", ctx_size=ctx_size)
-    assert choose_pool(options, 8192, 16, MB, free_mb * MB, on_gpu) == (window, blocks)
-
-
-def test_a_window_that_was_asked_for_is_never_lowered():
-    with pytest.raises(StartError, match=r"needs 514 MB, but 500 MB are free; lower --ctx-size"):
-        choose_pool(RuntimeOptions(model="", ctx_size=8192), 8192, 16, MB, 500 * MB, False)
 
 
 @pytest.mark.parametrize(
