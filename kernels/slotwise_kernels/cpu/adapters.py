@@ -25,9 +25,12 @@ class PackedAdapter:
         self.address = address_of(self._records)
         self.size_bytes = sum(array.nbytes for array in self._arrays)
         self.widest_rank = PANEL * int(self._records["down_panels"].max())
+        self.most_heads = 1 + max(target.head or 0 for target in targets)
 
     def _pack(self, adapter: Adapter, target: LoraTarget, dtype: WeightFormat) -> tuple[int, ...]:
         pairs = [adapter.matrices.get(name) for name in target.parts]
+        if target.head is not None:
+            pairs = [pair and (pair[0][target.head], pair[1][target.head]) for pair in pairs]
         down = padded(torch.cat([padded(pair[0].float(), PANEL, 1) for pair in pairs if pair]), 1, GROUP)
         blocks = [
             padded(pair[1].float(), 1, PANEL) if pair else torch.zeros(outputs, 0)

@@ -4,52 +4,67 @@ Keys are divided into segments by region and absolute position. A query's segmen
 separately and then merged in order, however they are split among tasks, and masked keys add exact zeros.
 So a result does not depend on chunking, on the rest of the batch or on the number of threads.
 
-A partial result is [padded_head_dim] weighted values, then the largest score and the sum of weights.
+A partial result is [padded_value_dim] weighted values, then the largest score and the sum of weights.
 """
 
 import math
 from typing import Any
 
-from slotwise_kernels.batch import BLOCK_TOKENS, MAX_REGIONS, REGION_END, REGION_NEAR, REGION_START
+from slotwise_kernels.batch import (
+    BLOCK_TOKENS,
+    MAX_REGIONS,
+    REGION_END,
+    REGION_NEAR,
+    REGION_QUERY_POSITION,
+    REGION_START,
+)
 from slotwise_kernels.cpu import simd
 from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
 from slotwise_kernels.cpu.formats import FP16, FP32
 from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.nonlinear import bounded_exp, soft_cap
 from slotwise_kernels.cpu.records import (
     FLOAT_TILE_ROWS,
-    KIND_BYTES,
     QUERY_ROWS,
     SEGMENT_TOKENS,
     TILE_BYTES,
-    kind_at,
     rows_at,
     tile_at,
 )
-from slotwise_kernels.cpu.rotary import head_offset, region_of, rotate_head, ungroup_keys
+from slotwise_kernels.cpu.rotary import (
+    head_address,
+    kind_of,
+    latent_as_values,
+    region_of,
+    rotate_head,
+    ungroup_keys,
+)
 from slotwise_kernels.cpu.rows import quantize_row, row_address
 from slotwise_kernels.cpu.simd import LANES
 
 PARTIAL_EXTRA = LANES  # floats after a partial result's values
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 _SCORES_STRIDE = 4 * SEGMENT_TOKENS + 64  # not a power of two, which would map all rows to one cache set
-# Scratch memory: two lists of block addresses, scores, then what depends on the head's size.
+# Scratch memory: two lists of block addresses, scores, then what depends on the head's size: results,
+# a segment's ungrouped keys, its latents as values, and the queries.
 _KEYS, _VALUES, _SCORES = 0, 16 * _SEGMENT_BLOCKS, 32 * _SEGMENT_BLOCKS
 _RESULTS = _SCORES + FLOAT_TILE_ROWS * _SCORES_STRIDE
 
 
 def scratch_bytes(padded_head_dim: int, queries_per_kv_head: int) -> int:
-    vectors = FLOAT_TILE_ROWS + SEGMENT_TOKENS + QUERY_ROWS * queries_per_kv_head
+    vectors = FLOAT_TILE_ROWS + 2 * SEGMENT_TOKENS + QUERY_ROWS * queries_per_kv_head
     return _RESULTS + vectors * 4 * (padded_head_dim + PARTIAL_EXTRA)
 
 
 @inline
-def _partial_bytes(state: Any) -> int:
-    return int(4 * (state.padded_head_dim + PARTIAL_EXTRA))
+def _vector_stride(kind: Any) -> int:
+    """Between the queries or the results in scratch memory."""
+    return int(4 * (kind.padded_head_dim + PARTIAL_EXTRA))
 
 
 @inline
-def _partial(state: Any, part: int, head: int) -> int:
-    return int(state.partials + (part * state.num_heads + head) * _partial_bytes(state))
+def _partial(state: Any, kind: Any, part: int, head: int) -> int:
+    return int(state.partials + (part * kind.num_heads + head) * 4 * (kind.padded_value_dim + PARTIAL_EXTRA))
 
 
 @inline
@@ -111,8 +126,8 @@ def _softmax(scores: int, count: int, start: int, end: int, statistics: Any) -> 
 
 
 @helper
-def _merge(state: Any, into: int, partial: int) -> None:
-    size = 4 * state.padded_head_dim
+def _merge(kind: Any, into: int, partial: int) -> None:
+    size = 4 * kind.padded_value_dim
     ours, theirs = simd.float32_at(into + size), simd.float32_at(partial + size)
     if theirs[1] == 0:
         return
@@ -143,22 +158,26 @@ def _visible_range(
 
 @helper
 def _list_blocks(
-    state: Any, op: Any, tile: Any, kv_head: int, start: int, end: int, ungrouped: int, scratch: int
+    state: Any, op: Any, tile: Any, kv_head: int, start: int, end: int, near: int, scratch: int
 ) -> None:
-    """List the block addresses of positions [start, end). Near keys are first rotated into `ungrouped`."""
+    """List the block addresses of positions [start, end). Near keys and latents are first copied."""
     keys, values = simd.int64_at(scratch + _KEYS), simd.int64_at(scratch + _VALUES)
-    pairs = kind_at(state.kinds + op.kind * KIND_BYTES).pairs
+    kind = kind_of(state, op)
+    ungrouped = scratch + _RESULTS + FLOAT_TILE_ROWS * _vector_stride(kind)
+    latents = ungrouped + SEGMENT_TOKENS * _vector_stride(kind)
     for number in range(start // BLOCK_TOKENS, (end - 1) // BLOCK_TOKENS + 1):
         entry, index = (
             number if number < tile.kept_blocks else number - tile.gap_blocks,
             number % _SEGMENT_BLOCKS,
         )
-        block = state.cache + simd.int64_at(tile.blocks)[entry] * state.block_bytes
-        keys[index] = block + head_offset(state, op.layer, kv_head)
-        values[index] = keys[index] + state.head_bytes // 2
-        if ungrouped:
-            out = ungrouped + 64 * state.head_dim * index
-            ungroup_keys(state, pairs, keys[index], simd.int64_at(tile.near_tables)[entry], out)
+        keys[index] = head_address(kind, op, simd.int64_at(tile.blocks)[entry], kv_head)
+        values[index] = keys[index] + kind.head_bytes // 2
+        if kind.latent:
+            values[index] = latents + index * (kind.padded_value_dim + 2) * vector_bytes(state.cache_format)
+            latent_as_values(state, kind, keys[index], values[index])
+        if near:
+            out = ungrouped + 64 * kind.head_dim * index
+            ungroup_keys(state, kind, keys[index], simd.int64_at(tile.near_tables)[entry], out)
             keys[index] = out
         keys[index + 1] = keys[index]  # the last block prefetches itself
 
@@ -166,7 +185,7 @@ def _list_blocks(
 @helper
 def _attend_segment(
     state: Any,
-    kind: Any,
+    op: Any,
     tile: Any,
     kv_head: int,
     region: int,
@@ -175,7 +194,8 @@ def _attend_segment(
     queries: int,
     scratch: int,
 ) -> None:
-    group_size, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
+    kind = kind_of(state, op)
+    group_size, size = kind.num_heads // kind.num_kv_heads, _vector_stride(kind)
     scores, results = scratch + _SCORES, scratch + _RESULTS
     for first in range(0, tile.num_rows * group_size, FLOAT_TILE_ROWS):
         count = min(FLOAT_TILE_ROWS, tile.num_rows * group_size - first)
@@ -189,41 +209,53 @@ def _attend_segment(
         skipped = (start - low) // BLOCK_TOKENS
         blocks, origin = (end - 1 - low) // BLOCK_TOKENS + 1 - skipped, low + skipped * BLOCK_TOKENS
         keys, values = scratch + _KEYS + 8 * skipped, scratch + _VALUES + 8 * skipped
-        _score(count, key_dtype, queries + first * size, size, state.head_dim, keys, blocks, scores)
+        _score(count, key_dtype, queries + first * size, size, kind.head_dim, keys, blocks, scores)
         for index in range(count):
             bounds = region_of(kind, tile.first_row + (first + index) // group_size, region)
             seen_start = min(max(bounds[REGION_START] - origin, 0), SEGMENT_TOKENS)
             seen_end = min(max(bounds[REGION_END] - origin, 0), SEGMENT_TOKENS)
-            statistics = simd.float32_at(results + index * size + 4 * state.padded_head_dim)
-            _softmax(scores + index * _SCORES_STRIDE, blocks, seen_start, seen_end, statistics)
-        _sum_values(count, state.cache_format, scores, state.head_dim, values, blocks, results, size)
+            statistics = simd.float32_at(results + index * size + 4 * kind.padded_value_dim)
+            own = scores + index * _SCORES_STRIDE
+            if op.cap:
+                for at in range(own, own + 64 * blocks, 64):
+                    simd.store(at, soft_cap(simd.load(at), op.cap))
+            _softmax(own, blocks, seen_start, seen_end, statistics)
+        _sum_values(count, state.cache_format, scores, kind.value_dim, values, blocks, results, size)
         for index in range(count):
             row, head = (
                 tile.first_row + (first + index) // group_size,
                 kv_head * group_size + (first + index) % group_size,
             )
             _merge(
-                state,
-                _partial(state, simd.int64_at(kind.first_part)[row] + tile.part, head),
+                kind,
+                _partial(state, kind, simd.int64_at(kind.first_part)[row] + tile.part, head),
                 results + index * size,
             )
+
+
+@inline
+def _query_scale(kind: Any, op: Any, row: int) -> float:
+    """The scores' scale, times the growth that `spec.AttentionKind` describes."""
+    if not kind.query_growth:
+        return float(op.scale)
+    place = region_of(kind, row, 1)[REGION_QUERY_POSITION]  # region 1 is never grouped
+    return float(op.scale * (1 + kind.query_growth * math.log1p(place // kind.query_period)))
 
 
 @helper
 def attend(state: Any, op: Any, task: int, scratch: int) -> None:
     """One tile of queries against one KV head."""
-    kind = kind_at(state.kinds + op.kind * KIND_BYTES)
-    tile, kv_head = tile_at(kind.tiles + task // state.num_kv_heads * TILE_BYTES), task % state.num_kv_heads
-    group_size, size = state.num_heads // state.num_kv_heads, _partial_bytes(state)
+    kind = kind_of(state, op)
+    tile, kv_head = tile_at(kind.tiles + task // kind.num_kv_heads * TILE_BYTES), task % kind.num_kv_heads
+    group_size, size = kind.num_heads // kind.num_kv_heads, _vector_stride(kind)
     first_row, end_row = tile.first_row, tile.first_row + tile.num_rows
     if first_row >= state.num_tokens:  # TRIM has dropped these rows
         return
-    ungrouped = scratch + _RESULTS + FLOAT_TILE_ROWS * size
-    queries = ungrouped + SEGMENT_TOKENS * size
+    queries = scratch + _RESULTS + (FLOAT_TILE_ROWS + 2 * SEGMENT_TOKENS) * size
     for row in range(first_row, end_row):
         for head in range(kv_head * group_size, (kv_head + 1) * group_size):
-            partial = _partial(state, simd.int64_at(kind.first_part)[row] + tile.part, head)
-            simd.float32_at(partial)[state.padded_head_dim + 1] = 0.0
+            partial = _partial(state, kind, simd.int64_at(kind.first_part)[row] + tile.part, head)
+            simd.float32_at(partial)[kind.padded_value_dim + 1] = 0.0
 
     for region in range(MAX_REGIONS):
         low, high = 0, 1 << 62
@@ -236,28 +268,33 @@ def attend(state: Any, op: Any, task: int, scratch: int) -> None:
             continue
         for query in range(tile.num_rows * group_size):
             row, head = first_row + query // group_size, kv_head * group_size + query % group_size
-            rotate_head(state, op, row, head, region, state.attention_scale, queries + query * size)
+            scale = _query_scale(kind, op, row)
+            rotate_head(state, op, row, head, kind.head_dim, region, scale, queries + query * size)
         near = region_of(kind, first_row, region)[REGION_NEAR]
         for low in range(start - start % SEGMENT_TOKENS, end, SEGMENT_TOKENS):
             first, last = max(start, low), min(end, low + SEGMENT_TOKENS)
-            _list_blocks(state, op, tile, kv_head, first, last, ungrouped if near else 0, scratch)
+            _list_blocks(state, op, tile, kv_head, first, last, near, scratch)
             key_dtype = FP32 if near else state.cache_format
-            _attend_segment(state, kind, tile, kv_head, region, low, key_dtype, queries, scratch)
+            _attend_segment(state, op, tile, kv_head, region, low, key_dtype, queries, scratch)
 
 
 @helper
 def merge_heads(state: Any, op: Any, row: int) -> None:
     """Finish one token's softmax, and lay its heads side by side for the output projection."""
-    first_part = simd.int64_at(kind_at(state.kinds + op.kind * KIND_BYTES).first_part)
-    target = rows_at(op.target)
-    for head in range(state.num_heads):
-        total = _partial(state, first_part[row], head)
+    kind, target = kind_of(state, op), rows_at(op.target)
+    first_part = simd.int64_at(kind.first_part)
+    for head in range(kind.num_heads):
+        total = _partial(state, kind, first_part[row], head)
         for part in range(first_part[row] + 1, first_part[row + 1]):
-            _merge(state, total, _partial(state, part, head))
-        inverse = simd.splat(1.0) / simd.splat(simd.float32_at(total)[state.padded_head_dim + 1])
-        out = row_address(target, row) + 4 * head * state.head_dim
-        for offset in range(0, 4 * state.head_dim, 64):
+            _merge(kind, total, _partial(state, kind, part, head))
+        statistics = simd.float32_at(total + 4 * kind.padded_value_dim)
+        weight = simd.splat(statistics[1])
+        if op.scales:  # the sinks
+            weight = weight + bounded_exp(simd.splat(simd.float32_at(op.scales)[head] - statistics[0]))
+        inverse = simd.splat(1.0) / weight
+        out = row_address(target, row) + 4 * head * kind.value_dim
+        for offset in range(0, 4 * kind.value_dim, 64):
             simd.store(out + offset, simd.load(total + offset) * inverse)
-    # If head_dim is not a multiple of LANES, the last head has written into the padding, which must be zero.
+    # If value_dim is not a multiple of LANES, the last head has written into the padding, which must be zero.
     simd.store(row_address(target, row) + 4 * target.width, simd.splat(0.0))
     quantize_row(target, row)

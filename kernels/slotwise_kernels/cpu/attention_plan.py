@@ -13,9 +13,12 @@ from slotwise_kernels.batch import (
     REGION_NEAR,
     REGION_START,
     Chunk,
+    cache_slots,
     lay_out_as_lists,
 )
 from slotwise_kernels.cpu import records as r
+from slotwise_kernels.cpu.attention import PARTIAL_EXTRA
+from slotwise_kernels.cpu.pools import HeadShape, Pool
 from slotwise_kernels.cpu.rotary import ROTATIONS_PER_ROW
 from slotwise_kernels.layers.spec import AttentionKind
 
@@ -23,22 +26,29 @@ _TASKS_PER_THREAD = 4  # a tile larger than a thread's share divided by this is 
 
 
 class AttentionPlanner:
-    def __init__(self, kind: AttentionKind, max_tokens: int, num_kv_heads: int, threads: int) -> None:
-        self._kind, self._num_kv_heads, self._threads = kind, num_kv_heads, threads
+    def __init__(
+        self, kind: AttentionKind, shape: HeadShape, pool: Pool, max_tokens: int, threads: int
+    ) -> None:
+        self._kind, self._shape, self._pool, self._threads = kind, shape, pool, threads
         self._frequencies = np.array(kind.frequencies, np.float64)
         self._rotations = np.zeros((max_tokens, ROTATIONS_PER_ROW, 2, len(kind.frequencies)), np.float32)
         self._constants = (
+            *shape,
             r.address_of(self._frequencies),
             len(kind.frequencies),
             r.address_of(self._rotations),
+            kind.query_period,
         )
         self._near_table = lru_cache(maxsize=4096)(self._compute_near_table)
 
     def plan(self, chunks: Sequence[Chunk], arrays: r.StepArrays) -> tuple[tuple[float, ...], int]:
-        """The step's KIND record, which points into `arrays`, and how many partial results it needs."""
+        """The step's KIND record, which points into `arrays`, and the bytes of its partial results."""
+        window, shape = self._kind.window, self._shape
         keys = [chunk.start + len(chunk.token_ids) - chunk.dropped for chunk in chunks]
+        if window:
+            keys = [min(count, window) for count in keys]
         work = sum(count * len(chunk.token_ids) for count, chunk in zip(keys, chunks, strict=True))
-        largest_task = work * self._num_kv_heads // (_TASKS_PER_THREAD * self._threads)
+        largest_task = work * shape.num_kv_heads // (_TASKS_PER_THREAD * self._threads)
 
         key_positions: list[int] = []
         regions: list[int] = []
@@ -46,11 +56,11 @@ class AttentionPlanner:
         first_part = [0]
         for chunk, count in zip(chunks, keys, strict=True):
             first, num_rows = len(key_positions), len(chunk.token_ids)
-            positions, rows = lay_out_as_lists(chunk, self._kind.window)
+            positions, rows = lay_out_as_lists(chunk, window)
             key_positions += positions
             regions += chain.from_iterable(rows)
             near_tables = self._near_tables(chunk, rows, arrays) if chunk.group > 1 else 0
-            table = (arrays.add(chunk.blocks), near_tables, chunk.kept_blocks, chunk.gap_blocks)
+            table = (arrays.add(chunk.table(window > 0)), near_tables, chunk.kept_blocks, chunk.gap_blocks)
             segments = [(-1, 0)]
             if self._threads > 1 and num_rows <= r.QUERY_ROWS and count * num_rows > largest_task:
                 segments = [
@@ -66,14 +76,18 @@ class AttentionPlanner:
             first_part += range(first_part[-1] + step, first_part[-1] + step * num_rows + 1, step)
 
         return (
+            self._pool.address,
+            self._pool.entry_bytes,
             *self._constants,
+            arrays.add(cache_slots(chunks, window > 0)),
             arrays.add(key_positions),
             arrays.add(regions),
             arrays.add(tiles),
             8 * len(tiles) // r.TILE_BYTES,
             arrays.add(first_part),
             self._kind.amplitude,
-        ), first_part[-1]
+            self._kind.query_growth,
+        ), first_part[-1] * shape.num_heads * 4 * (shape.padded_value_dim + PARTIAL_EXTRA)
 
     def _near_tables(self, chunk: Chunk, rows: list[list[int]], arrays: r.StepArrays) -> int:
         """A list parallel to the block table: for each block with near keys, its table for `ungroup_keys`."""

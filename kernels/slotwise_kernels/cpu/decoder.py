@@ -1,6 +1,5 @@
 """The CPU backend: checks a step, describes it in records, and runs it in one native call."""
 
-import mmap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,20 +10,20 @@ import psutil
 from numpy.typing import NDArray
 
 from slotwise_kernels.backend import BackendError, DecoderOptions
-from slotwise_kernels.batch import BLOCK_TOKENS, Chunk, cache_slots, output_rows
-from slotwise_kernels.cpu import attention, products
+from slotwise_kernels.batch import NO_STATE, Chunk, output_rows, state_slots
+from slotwise_kernels.cpu import attention, delta_net, experts, products
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.adapters import PackedAdapter
 from slotwise_kernels.cpu.attention_plan import AttentionPlanner
+from slotwise_kernels.cpu.buffers import aligned_zeros
 from slotwise_kernels.cpu.formats import FP16, FP32, round_up
-from slotwise_kernels.cpu.limits import check_supported
 from slotwise_kernels.cpu.packing import float_format, pack_model, packed_bytes
-from slotwise_kernels.cpu.program import Program, aligned_zeros
+from slotwise_kernels.cpu.pools import Pools
+from slotwise_kernels.cpu.program import Program
 from slotwise_kernels.cpu.sampler.fused import CpuSampler
-from slotwise_kernels.cpu.simd import LANES
 from slotwise_kernels.cpu.step import StepThreads, compiled_step
-from slotwise_kernels.cpu.weight_cache import load_packed, prefer_huge_pages
-from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
+from slotwise_kernels.cpu.weight_cache import load_packed
+from slotwise_kernels.layers.spec import Adapter, DecoderSpec, DeltaNet, Weights
 from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
 
@@ -43,6 +42,16 @@ class _FinishedStep:
         return np.array(self.all_logits[output])
 
 
+def _chunk_runs(chunks: Sequence[Chunk]) -> list[int]:
+    """A RUN record for each chunk, flattened, whose owner is the state that it starts from."""
+    runs: list[int] = []
+    first = 0
+    for chunk in chunks:
+        runs += (first, len(chunk.token_ids), chunk.state_source)
+        first += len(chunk.token_ids)
+    return runs
+
+
 class CpuDecoder:
     overlaps = False
 
@@ -50,7 +59,6 @@ class CpuDecoder:
         self, spec: DecoderSpec, weights: Weights, options: DecoderOptions, progress: Progress = no_progress
     ) -> None:
         self._spec, self._options = spec, options
-        check_supported(spec)
         needed, available = packed_bytes(spec, options.weights), psutil.virtual_memory().available
         if options.host_bytes is not None:
             available = min(available, options.host_bytes)
@@ -61,37 +69,49 @@ class CpuDecoder:
             )
         # The spec decides which tensors are packed, so the same files under another spec are packed anew.
         cached = needed >= _SMALLEST_CACHED_BYTES
-        key = f"{weights.fingerprint} {options.weights} {spec.shapes()}" if cached else None
-        self._packed = load_packed(key, lambda: pack_model(spec, weights, options.weights, progress))
+        key = f"{weights.fingerprint} {options.weights} {spec.layers} {spec.folded} {spec.shapes()}"
+        self._packed = load_packed(
+            key if cached else None, lambda: pack_model(spec, weights, options.weights, progress)
+        )
         self.weight_bytes = self._packed.size_bytes
-        self._program = Program(spec, self._packed, options)
-        self._logits = self._program.logits.values[:, : spec.vocab_size]
+        pools = self._pools = Pools(spec, 4 if options.weights == "fp32" else 2)
+        self.block_bytes = pools.full.entry_bytes + pools.sliding.entry_bytes
+        self.sliding_block_bytes, self.state_bytes = pools.sliding.entry_bytes, pools.states.entry_bytes
+        self._record = r.make(r.STATE)
+        self._state = self._record[0]
 
         progress("compiling", 0, 2)
         compiled_step()
+        self._program = Program(spec, self._packed, options, pools, r.address_of(self._record))
         progress("compiling", 1, 2)
         self._sampler = CpuSampler(spec.vocab_size, options.threads)
         progress("compiling", 2, 2)
 
-        self._padded_head_dim = round_up(spec.head_dim, LANES)
-        self._head_bytes = 2 * BLOCK_TOKENS * self._padded_head_dim * (4 if options.weights == "fp32" else 2)
-        self.block_bytes = spec.num_layers * spec.num_kv_heads * self._head_bytes
-        self.sliding_block_bytes = self.state_bytes = 0  # all layers share one pool
-        self._num_blocks = 0
+        self._logits = self._program.logits.values[:, : spec.vocab_size]
         self._planners = [
-            AttentionPlanner(kind, options.max_step_tokens, spec.num_kv_heads, options.threads)
-            for kind in spec.kinds
+            AttentionPlanner(spec.kinds[index], shape, pool, options.max_step_tokens, options.threads)
+            for index, (shape, pool) in pools.kinds.items()
         ]
-        self._kinds = np.zeros(len(spec.kinds), r.KIND)
+        self._kinds = np.zeros(len(self._planners), r.KIND)
         self._adapters: dict[str, PackedAdapter] = {}
         self._buffers: dict[str, NDArray[np.uint8]] = {}
-        self._record = self._describe()
-        self._state = self._record[0]
+        self._record[:] = self._describe()
         self._reserve_fixed_buffers()
         self._threads = StepThreads(r.address_of(self._record), options.threads)
 
     def _describe(self) -> NDArray[np.void]:
-        spec, experts = self._spec, self._spec.experts
+        routing: dict[str, int] = {}
+        if mixture := self._spec.experts:
+            routing = {
+                "num_experts": mixture.total,
+                "active_experts": mixture.active,
+                "sigmoid_scores": mixture.scores == "sigmoid",
+                "renormalize": mixture.renormalize,
+            }
+            if groups := mixture.groups:
+                routing.update(
+                    num_groups=groups.total, active_groups=groups.active, group_ranked_by=groups.ranked_by
+                )
         return r.make(
             r.STATE,
             ops=r.address_of(self._program.ops),
@@ -99,36 +119,29 @@ class CpuDecoder:
             kinds=r.address_of(self._kinds),
             num_kinds=len(self._kinds),
             threads=self._options.threads,
-            num_heads=spec.num_heads,
-            num_kv_heads=spec.num_kv_heads,
-            head_dim=spec.head_dim,
-            padded_head_dim=self._padded_head_dim,
-            centered=spec.norm == "layer",
+            max_tokens=self._options.max_step_tokens,
+            centered=self._spec.norm == "layer",
             cache_format=FP32 if self._options.weights == "fp32" else FP16,
-            block_bytes=self.block_bytes,
-            head_bytes=self._head_bytes,
-            num_experts=experts.total if experts else 0,
-            active_experts=experts.active if experts else 0,
-            renormalize=experts.renormalize if experts else False,
+            state_bytes=self.state_bytes,
             sampler=self._sampler.address,
-            norm_eps=spec.norm_eps,
-            embedding_scale=spec.embedding_scale,
-            attention_scale=spec.attention_scale,
+            **routing,
         )
 
     def _reserve_fixed_buffers(self) -> None:
-        spec, experts = self._spec, self._spec.experts
-        for_attention = attention.scratch_bytes(self._padded_head_dim, spec.num_heads // spec.num_kv_heads)
-        scratch = round_up(
-            max(for_attention, products.SCRATCH_BYTES, 8 * experts.total if experts else 0), 4096
-        )
-        self._state["scratch_bytes"] = scratch
-        self._reserve("scratch", scratch * self._options.threads)
-        if experts:
-            assignments = self._options.max_step_tokens * experts.active
-            self._reserve("expert_runs", r.RUN_BYTES * assignments)
+        tokens, needs = self._options.max_step_tokens, [products.SCRATCH_BYTES]
+        for shape, _ in self._pools.kinds.values():
+            needs.append(
+                attention.scratch_bytes(shape.padded_head_dim, shape.num_heads // shape.num_kv_heads)
+            )
+        mixers = (layer.mixer for layer in self._spec.layers)
+        needs += [delta_net.scratch_bytes(mixer, tokens) for mixer in mixers if isinstance(mixer, DeltaNet)]
+        if mixture := self._spec.experts:
+            needs.append(experts.scratch_bytes(mixture.total))
+            self._reserve("expert_runs", r.RUN_BYTES * tokens * mixture.active)
             for field in ("assigned_rows", "assignments", "shares"):
-                self._reserve(field, 8 * assignments)
+                self._reserve(field, 8 * tokens * mixture.active)
+        self._state["scratch_bytes"] = scratch = round_up(max(needs), 4096)
+        self._reserve("scratch", scratch * self._options.threads)
 
     def _reserve(self, field: str, size_bytes: int) -> None:
         """Make the state's `field` point at a buffer of at least this size. Growing it loses its contents."""
@@ -142,21 +155,16 @@ class CpuDecoder:
         return max(0, psutil.virtual_memory().available - self.weight_bytes - untouched)
 
     def allocate(self, num_blocks: int, num_sliding_blocks: int | None = None, num_states: int = 0) -> None:
-        try:
-            memory = mmap.mmap(-1, num_blocks * self.block_bytes, flags=mmap.MAP_PRIVATE)
-        except (OSError, OverflowError) as error:
-            size = num_blocks * self.block_bytes >> 20
-            raise BackendError(f"too little memory for a KV pool of {size} MB; lower --kv-tokens") from error
-        prefer_huge_pages(memory)
-        self._buffers["cache"] = np.frombuffer(memory, np.uint8)
-        self._state["cache"] = r.address_of(self._buffers["cache"])
-        self._num_blocks = num_blocks
+        self._pools.full.allocate(num_blocks)
+        self._pools.sliding.allocate(num_blocks if num_sliding_blocks is None else num_sliding_blocks)
+        self._pools.states.allocate(num_states)
+        self._state["states"] = self._pools.states.address
 
     def add_adapter(self, name: str, adapter: Adapter) -> int:
         packed = PackedAdapter(adapter, self._program.lora_targets, float_format(self._options.weights))
         stride = max(int(self._state["lora_stride_bytes"]), 4 * packed.widest_rank)
         self._state["lora_stride_bytes"] = stride
-        self._reserve("lora_rows", stride * self._options.max_step_tokens)
+        self._reserve("lora_rows", stride * self._options.max_step_tokens * packed.most_heads)
         self._adapters[name] = packed
         return packed.size_bytes
 
@@ -167,14 +175,15 @@ class CpuDecoder:
         tokens, outputs = [token for chunk in chunks for token in chunk.token_ids], output_rows(chunks)
         self._check(tokens, chunks, len(outputs), len(draws))
         state, arrays, runs = self._state, r.StepArrays(), self._adapter_runs(chunks)
-        part_bytes = self._spec.num_heads * 4 * (self._padded_head_dim + attention.PARTIAL_EXTRA)
         for index, planner in enumerate(self._planners):
-            self._kinds[index], num_parts = planner.plan(chunks, arrays)
-            self._reserve("partials", num_parts * part_bytes)
+            self._kinds[index], partial_bytes = planner.plan(chunks, arrays)
+            self._reserve("partials", partial_bytes)
+        if self.state_bytes:
+            state["num_chunks"], state["chunks"] = len(chunks), arrays.add(_chunk_runs(chunks))
+            state["state_slots"] = arrays.add(state_slots(chunks))
 
         logits = self._logits[: len(outputs)]
         state["num_tokens"], state["token_ids"] = len(tokens), arrays.add(tokens)
-        state["slots"] = arrays.add(cache_slots(chunks))
         state["num_outputs"], state["output_rows"] = len(outputs), arrays.add(outputs)
         state["num_adapter_runs"], state["adapter_runs"] = 8 * len(runs) // r.RUN_BYTES, arrays.add(runs)
         state["num_draws"] = len(draws)
@@ -193,8 +202,15 @@ class CpuDecoder:
             raise ValueError(f"{num_draws} draws for {num_outputs} outputs")
         if min(tokens) < 0 or max(tokens) >= self._spec.vocab_size:
             raise ValueError("a token id lies outside the vocabulary")
-        if any(min(chunk.blocks) < 0 or max(chunk.blocks) >= self._num_blocks for chunk in chunks):
-            raise ValueError("a block lies outside the pool")
+        pools = self._pools
+        for sliding, pool in (False, pools.full), (True, pools.sliding):
+            if pool.entry_bytes and not all(pool.holds(chunk.table(sliding)) for chunk in chunks):
+                raise ValueError("a block lies outside the pool")
+        if self.state_bytes:
+            entries = [chunk.state_source for chunk in chunks if chunk.state_source != NO_STATE]
+            entries += [entry for chunk in chunks for _, entry in chunk.state_targets]
+            if entries and not pools.states.holds(entries):
+                raise ValueError("a state lies outside the pool")
 
     def _adapter_runs(self, chunks: Sequence[Chunk]) -> list[int]:
         """RUN records, flattened, for each stretch of rows that uses one adapter."""

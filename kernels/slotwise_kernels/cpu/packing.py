@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.cpu.formats import FLIPS, GROUP, INT4_GROUP, PANEL, round_up
-from slotwise_kernels.layers.spec import DecoderSpec, Experts, WeightFormat, Weights
+from slotwise_kernels.layers import forward as f
+from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat, Weights
 from slotwise_kernels.progress import Progress
 
 Bytes = NDArray[np.uint8]
@@ -118,57 +119,98 @@ def _fused(weights: Weights, names: Sequence[str], activated: bool) -> Tensor:
     return interleaved(parts) if activated else parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
+def _fused_bias(weights: Weights, names: Sequence[str], activated: bool) -> Bytes:
+    """One float32 for each output of the packed matrix."""
+    parts = [
+        weights[f"{name}.bias"].float() if f"{name}.bias" in weights else torch.zeros(len(weights[name]))
+        for name in names
+    ]
+    column = interleaved([part[:, None] for part in parts]) if activated else torch.cat(parts)[:, None]
+    return _bytes(padded(column, PANEL, 1)).numpy().ravel()
+
+
 def _product(
-    weights: Weights, name: str, parts: Sequence[str], dtype: WeightFormat, activated: bool = False
+    weights: Weights,
+    name: str,
+    matrices: Sequence[Sequence[str]],
+    dtype: WeightFormat,
+    activated: bool = False,
 ) -> Iterator[Section]:
-    yield name, _matrix(_fused(weights, parts, activated), dtype)
-    if any(f"{part}.bias" in weights for part in parts):
-        biases = [
-            weights[f"{part}.bias"].float() if f"{part}.bias" in weights else torch.zeros(len(weights[part]))
-            for part in parts
-        ]
-        yield (
-            f"{name}.bias",
-            _vector(interleaved([b[:, None] for b in biases]) if activated else torch.cat(biases)),
-        )
+    """`matrices` has the names of the fused parts of one matrix, or those of each expert's."""
+    yield name, (slab for parts in matrices for slab in _matrix(_fused(weights, parts, activated), dtype))
+    if any(f"{part}.bias" in weights for part in matrices[0]):
+        yield f"{name}.bias", (_fused_bias(weights, parts, activated) for parts in matrices)
 
 
-def _experts(
-    weights: Weights, layer: str, count: int, parts: Sequence[str], dtype: WeightFormat
-) -> Iterator[Bytes]:
-    for expert in range(count):
-        names = [f"{layer}.experts.{expert}.{part}" for part in parts]
-        yield from _matrix(_fused(weights, names, activated=len(parts) > 1), dtype)
+def _mlps(
+    weights: Weights, name: str, owners: Sequence[str], inputs: Sequence[str], dtype: WeightFormat
+) -> Iterator[Section]:
+    """The two products of one MLP, or of all experts."""
+    first = [[f"{owner}.{part}" for part in inputs] for owner in owners]
+    yield from _product(weights, f"{name}.up", first, dtype, activated=True)
+    yield from _product(weights, f"{name}.down", [[f"{owner}.down"] for owner in owners], dtype)
 
 
-def _norm(weights: Weights, name: str) -> Iterator[Section]:
-    yield name, _vector(weights[name])
-    if f"{name}.bias" in weights:
-        yield f"{name}.bias", _vector(weights[f"{name}.bias"])
+def _vectors(weights: Weights, *names: str | None) -> Iterator[Section]:
+    for name in filter(None, names):
+        yield name, _vector(weights[name])
+        if f"{name}.bias" in weights:
+            yield f"{name}.bias", _vector(weights[f"{name}.bias"])
+
+
+def _convolution(conv: Tensor, net: DeltaNet) -> Iterator[Bytes]:
+    """[channels, conv_width] -> [key head][conv_width][that head's channels]; see `delta_net`."""
+    keys = net.num_key_heads * net.key_dim
+    parts = zip(conv.tensor_split([keys, 2 * keys]), (net.key_dim, net.key_dim, net.value_dim), strict=True)
+    heads = [
+        torch.nn.functional.pad(part.unflatten(0, (-1, size)), (0, 0, 0, -size % PANEL))
+        .reshape(net.num_key_heads, -1, net.conv_width)
+        for part, size in parts
+    ]  # fmt: skip
+    return _vector(torch.cat(heads, dim=1).transpose(1, 2))
+
+
+def _sections(weights: Weights, operation: f.Operation, dtype: WeightFormat) -> Iterator[Section]:
+    """What one operation reads. Fused matrices go by the name of the first, and an MLP's inputs by `up`."""
+    match operation:
+        case f.Embed(table=table):
+            yield table, _table(weights[table], float_format(dtype))
+        case f.Normalize(norm=norm):
+            yield from _vectors(weights, norm)
+        case f.AddBranch(post_norm, norm, scale):
+            yield from _vectors(weights, post_norm, norm, scale)
+        case f.Project(matrices=matrices):
+            yield from _product(weights, next(iter(matrices)), [list(matrices)], dtype)
+        case f.ProjectHeads(matrix=name):
+            yield name, (slab for head in weights[name] for slab in _matrix(head, dtype))
+        case f.Attend(q_norm=q_norm, k_norm=k_norm, sinks=sinks):
+            yield from _vectors(weights, q_norm, k_norm, sinks)
+        case f.Recur(number, net):
+            yield f"layers.{number}.conv", _convolution(weights[f"layers.{number}.conv"], net)
+            yield from _vectors(weights, f"layers.{number}.decay_rate", f"layers.{number}.decay_bias")
+        case f.FeedForward(number, mlp):
+            yield from _mlps(weights, f"layers.{number}", [f"layers.{number}"], mlp.inputs, dtype)
+        case f.Mix(number, experts):
+            layer = f"layers.{number}"
+            # Rounding would change which experts are chosen.
+            yield from _product(weights, f"{layer}.router", [[f"{layer}.router"]], "fp32")
+            if experts.choice_bias:
+                yield from _vectors(weights, f"{layer}.choice_bias")
+            if experts.scaled:
+                yield from _vectors(weights, f"{layer}.expert_scales")
+            owners = [f"{layer}.experts.{expert}" for expert in range(experts.total)]
+            yield from _mlps(weights, f"{layer}.experts", owners, experts.expert.inputs, dtype)
 
 
 def pack_model(
     spec: DecoderSpec, weights: Weights, dtype: WeightFormat, progress: Progress
 ) -> Iterator[Section]:
     """All of a model's sections, in the order in which a step reads them."""
-    yield "embed", _table(weights["embed"], float_format(dtype))
-    for number, layer_spec in enumerate(spec.layers):
-        progress("packing", number, spec.num_layers + 1)
-        layer, part = f"layers.{number}", layer_spec.feed_forward
-        for norm in layer_spec.norms:
-            yield from _norm(weights, f"{layer}.{norm}")
-        yield from _product(weights, f"{layer}.qkv", [f"{layer}.{name}" for name in "qkv"], dtype)
-        yield from _product(weights, f"{layer}.o", [f"{layer}.o"], dtype)
-        if isinstance(part, Experts):
-            # Rounding would change which experts are chosen.
-            yield from _product(weights, f"{layer}.router", [f"{layer}.router"], "fp32")
-            yield f"{layer}.up", _experts(weights, layer, part.total, part.expert.inputs, dtype)
-            yield f"{layer}.down", _experts(weights, layer, part.total, ("down",), dtype)
-        else:
-            inputs = [f"{layer}.{name}" for name in part.inputs]
-            yield from _product(weights, f"{layer}.up", inputs, dtype, activated=True)
-            yield from _product(weights, f"{layer}.down", [f"{layer}.down"], dtype)
-    yield from _norm(weights, "final_norm")
+    for operation in f.forward_pass(spec):
+        if isinstance(operation, f.Attend | f.Recur):
+            progress("packing", operation.layer, spec.num_layers + 1)
+        yield from _sections(weights, operation, dtype)
+    progress("packing", spec.num_layers, spec.num_layers + 1)
     yield "head", _matrix(weights["embed" if spec.tied_head else "head"], head_format(dtype))
     if "head.bias" in weights:
         yield "head.bias", _vector(weights["head.bias"])
@@ -178,6 +220,10 @@ def pack_model(
 def packed_bytes(spec: DecoderSpec, dtype: WeightFormat) -> int:
     """About what `pack_model` will yield, padding aside."""
     per_weight = {"fp32": 4, "bf16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / INT4_GROUP}
-    layers = sum(math.prod(shape) for name, shape in spec.shapes().items() if name.startswith("layers."))
-    tables = spec.vocab_size * (per_weight[float_format(dtype)] + per_weight[head_format(dtype)])
-    return int(layers * per_weight[dtype] + spec.hidden_size * tables)
+    sizes = {name: math.prod(shape) for name, shape in spec.shapes().items() if name != "head"}
+    tables = sizes["embed"] + sizes.get("input_embed", 0)
+    return int(
+        (sum(sizes.values()) - tables) * per_weight[dtype]
+        + tables * per_weight[float_format(dtype)]
+        + sizes["embed"] * per_weight[head_format(dtype)]
+    )

@@ -10,14 +10,14 @@ from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums,
 from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, BF16, GROUP, GROUP_BYTES, INT4, INT8, PANEL
 from slotwise_kernels.cpu.integer_tile import TILE_SUMS, emit_tile
 from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.nonlinear import activate, clamped_swiglu
 from slotwise_kernels.cpu.records import (
     ASSIGNMENTS,
     BLOCK_ROWS,
+    CLAMPED_SWIGLU,
     FLOAT_TILE_ROWS,
-    GELU,
     LORA_BYTES,
     RUN_BYTES,
-    SILU,
     lora_at,
     rows_at,
     run_at,
@@ -106,13 +106,14 @@ def _multiply_panels(
 
 @helper
 def lora_down(state: Any, op: Any, task: int) -> None:
-    """The first half of LoRA, for one run of rows with the same adapter."""
-    run = run_at(state.adapter_runs + task * RUN_BYTES)
-    lora, source = lora_at(run.owner + op.lora_target * LORA_BYTES), rows_at(op.source)
-    out = state.lora_rows + run.first_row * state.lora_stride_bytes
+    """The first half of LoRA, for one head of one run of rows with the same adapter."""
+    run, head = run_at(state.adapter_runs + task // op.heads * RUN_BYTES), task % op.heads
+    lora, source = lora_at(run.owner + (op.lora_target + head) * LORA_BYTES), rows_at(op.source)
+    first_row = head * state.max_tokens + run.first_row
+    out = state.lora_rows + first_row * state.lora_stride_bytes
     for panel in range(lora.down_panels):
         _multiply_floats(
-            run.num_rows, lora.format, row_address(source, run.first_row), source.stride_bytes,
+            run.num_rows, lora.format, row_address(source, first_row), source.stride_bytes,
             lora.down + panel * source.groups * GROUP_BYTES[lora.format], source.groups * GROUP,
             out + 64 * panel, state.lora_stride_bytes,
         )  # fmt: skip
@@ -130,10 +131,12 @@ def _add_lora(
     stride: int,
     scratch: int,
 ) -> None:
+    head = first_row // state.max_tokens
     for index in range(state.num_adapter_runs):
         run = run_at(state.adapter_runs + index * RUN_BYTES)
-        lora = lora_at(run.owner + op.lora_target * LORA_BYTES)
-        start, end = max(run.first_row, first_row), min(run.first_row + run.num_rows, first_row + num_rows)
+        lora = lora_at(run.owner + (op.lora_target + head) * LORA_BYTES)
+        run_start = head * state.max_tokens + run.first_row
+        start, end = max(run_start, first_row), min(run_start + run.num_rows, first_row + num_rows)
         if start >= end or not lora.rank:
             continue
         for panel in range(first, first + count):
@@ -150,35 +153,19 @@ def _add_lora(
                 simd.store(at, simd.load(at) + simd.load(scratch + 64 * (row - start)))
 
 
-@inline
-def _activate(activation: int, x: Any) -> Any:
-    one, zero = simd.splat(1.0), simd.splat(0.0)
-    if activation == GELU:
-        # erfc by Abramowitz and Stegun's 7.1.26, within 1.5e-7.
-        z = simd.maximum(x, zero - x) * simd.splat(0.7071067811865476)
-        t = one / simd.fma(z, simd.splat(0.3275911), one)
-        series = simd.fma(
-            simd.fma(t, simd.splat(1.061405429), simd.splat(-1.453152027)), t, simd.splat(1.421413741)
-        )
-        series = simd.fma(simd.fma(series, t, simd.splat(-0.284496736)), t, simd.splat(0.254829592))
-        tail = series * t * simd.exp(zero - z * z) * simd.splat(0.5)
-        return x * simd.select(simd.greater(x, zero), one - tail, tail)
-    # GELU's tanh form is x * sigmoid(a cubic), as SiLU is x * sigmoid(x).
-    logit = (
-        x if activation == SILU else x * simd.fma(x * x, simd.splat(0.0713548163), simd.splat(1.5957691216))
-    )
-    return x / (one + simd.exp(simd.minimum(simd.splat(87.0), zero - logit)))
-
-
 @helper
 def _activate_group(op: Any, group: int, first_row: int, num_rows: int, scratch: int) -> None:
     target = rows_at(op.target)
     for row in range(num_rows):
         values, out = scratch + row * _UNIT_STRIDE, row_address(target, first_row + row) + 4 * GROUP * group
         for offset in range(0, 4 * GROUP, 64):
-            value = _activate(op.activation, simd.load(values + offset))
-            if op.gated:
-                value = value * simd.load(values + 4 * GROUP + offset)
+            value, up = simd.load(values + offset), simd.load(values + 4 * GROUP + offset)
+            if op.activation == CLAMPED_SWIGLU:
+                value = clamped_swiglu(value, up, op.alpha, op.cap)
+            else:
+                value = activate(op.activation, value)
+                if op.gated:
+                    value = value * up
             simd.store(out + offset, value)
         if target.quantized:
             quantize_group(out, quantized_address(target, first_row + row) + group * ACTIVATION_GROUP_BYTES)
@@ -194,7 +181,9 @@ def _unit_panels(op: Any) -> int:
 
 @inline
 def _row_blocks(state: Any, op: Any, num_rows: int) -> int:
-    return int(state.num_expert_runs) if op.over == ASSIGNMENTS else (num_rows + BLOCK_ROWS - 1) // BLOCK_ROWS
+    if op.over == ASSIGNMENTS:
+        return int(state.num_expert_runs)
+    return int((num_rows + BLOCK_ROWS - 1) // BLOCK_ROWS * op.heads)
 
 
 @helper
@@ -202,7 +191,8 @@ def count_product_tasks(state: Any, op: Any, num_rows: int) -> int:
     blocks = _row_blocks(state, op, num_rows)
     if not blocks:
         return 0
-    work = op.panels * PANEL * rows_at(op.source).groups * GROUP * max(num_rows // blocks, _MEMORY_ROWS)
+    block_rows = max(num_rows * op.heads // blocks, _MEMORY_ROWS)
+    work = op.panels * PANEL * rows_at(op.source).groups * GROUP * block_rows
     columns = (work // (_TASK_WORK * state.threads) + 1) * state.threads
     return int(blocks * min(columns, op.panels // _unit_panels(op)))
 
@@ -212,11 +202,13 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
     """One task of a product: a block of rows times a range of panels."""
     columns = num_tasks // _row_blocks(state, op, all_rows)
     block, column = task // columns, task % columns
-    weights, first_row = op.weights, block * BLOCK_ROWS
-    num_rows = min(BLOCK_ROWS, all_rows - first_row)
     if op.over == ASSIGNMENTS:
         run = run_at(state.expert_runs + block * RUN_BYTES)
-        weights, first_row, num_rows = weights + run.owner * op.expert_bytes, run.first_row, run.num_rows
+        matrix, first_row, num_rows = run.owner, run.first_row, run.num_rows
+    else:
+        matrix, first_token = block % op.heads, block // op.heads * BLOCK_ROWS
+        first_row, num_rows = matrix * state.max_tokens + first_token, min(BLOCK_ROWS, all_rows - first_token)
+    weights, bias = op.weights + matrix * op.matrix_bytes, op.bias + matrix * op.panels * 64
 
     target, unit_panels = rows_at(op.target), _unit_panels(op)
     panel_bytes = rows_at(op.source).groups * GROUP_BYTES[op.format]
@@ -231,7 +223,7 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
         if op.bias:
             for at in range(out, out + num_rows * stride, stride):
                 for offset in range(0, 64 * count, 64):
-                    simd.store(at + offset, simd.load(at + offset) + simd.load(op.bias + 64 * first + offset))
+                    simd.store(at + offset, simd.load(at + offset) + simd.load(bias + 64 * first + offset))
         if state.num_adapter_runs and op.lora_target >= 0:
             _add_lora(state, op, first, count, first_row, num_rows, out, stride, scratch + _LORA_SCRATCH)
         if op.activation:

@@ -1,35 +1,28 @@
 """Translates a decoder's `forward_pass` into OP records over fixed buffers, for the compiled step to run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.cpu import delta_net, row_kernels
 from slotwise_kernels.cpu import records as r
-from slotwise_kernels.cpu.formats import (
-    ACTIVATION_GROUP_BYTES,
-    FORMAT_CODES,
-    GROUP,
-    GROUP_BYTES,
-    PANEL,
-    round_up,
-)
+from slotwise_kernels.cpu.buffers import Rows
+from slotwise_kernels.cpu.formats import FORMAT_CODES, GROUP, GROUP_BYTES, PANEL, round_up
+from slotwise_kernels.cpu.jit import task_function
 from slotwise_kernels.cpu.packing import float_format, head_format
+from slotwise_kernels.cpu.pools import Pools
 from slotwise_kernels.cpu.weight_cache import PackedWeights
-from slotwise_kernels.layers.forward import AddBranch, Attend, FeedForward, Mix, Normalize, forward_pass
-from slotwise_kernels.layers.spec import DecoderSpec, Experts, Mlp, WeightFormat
+from slotwise_kernels.layers import forward as f
+from slotwise_kernels.layers.spec import ClampedSwiglu, DecoderSpec, Mlp, WeightFormat
 
-_ACTIVATIONS = {"silu": r.SILU, "gelu": r.GELU, "gelu_tanh": r.GELU_TANH}
-
-
-def aligned_zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
-    """Starts on a cache line. Memory is only taken as it is touched."""
-    size = count * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    start = -r.address_of(raw) % 64
-    return raw[start : start + size].view(dtype)
+_ACTIVATIONS = {"silu": r.SILU, "gelu": r.GELU, "gelu_tanh": r.GELU_TANH, "sigmoid": r.SIGMOID}
+_Field = float | Rows | f.Array | f.Columns
+_compiled = cache(task_function)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,147 +30,247 @@ class LoraTarget:
     """A product that adapters can add to."""
 
     parts: dict[str, int]  # the fused matrices' names, and their outputs
-    activated: bool
-
-
-class Rows:
-    """A buffer, and its ROWS record."""
-
-    def __init__(self, count: int, width: int, quantized: bool = False) -> None:
-        self.width, self.groups = width, round_up(width, GROUP) // GROUP
-        # One vector more than the groups, which lets kernels run past a row's end.
-        self.values = aligned_zeros(count * (self.groups * GROUP + PANEL), np.float32).reshape(count, -1)
-        self._quantized = aligned_zeros(count * self.groups * ACTIVATION_GROUP_BYTES * quantized, np.uint8)
-        self._record = r.make(
-            r.ROWS,
-            values=r.address_of(self.values),
-            stride_bytes=self.values.strides[0],
-            width=width,
-            groups=self.groups,
-            quantized=r.address_of(self._quantized) if quantized else 0,
-        )
-        self.address = r.address_of(self._record)
-        self.size_bytes = self.values.nbytes + self._quantized.nbytes
+    activated: bool = False
+    head: int | None = None  # where each head has its own matrix
 
 
 class Program:
-    def __init__(self, spec: DecoderSpec, packed: PackedWeights, options: DecoderOptions) -> None:
-        self._spec, self._packed, self._dtype = spec, packed, options.weights
+    def __init__(
+        self, spec: DecoderSpec, packed: PackedWeights, options: DecoderOptions, pools: Pools, state: int
+    ) -> None:
+        """`state` is the address of the STATE record. This compiles the kernels that the step lacks."""
+        self._spec, self._packed, self._pools, self._state = spec, packed, pools, state
+        self._dtype, self._tokens = options.weights, options.max_step_tokens
         self._ops: list[NDArray[np.void]] = []
-        self.buffers: list[Rows] = []
+        self._arguments: list[NDArray[np.void]] = []  # of the calls, which hold only their addresses
+        self._buffers: dict[f.Array, Rows] = {}
         self.lora_targets: list[LoraTarget] = []
 
-        tokens, quantized = options.max_step_tokens, options.weights in ("int4", "int8")
-        self._hidden = self._rows(tokens, spec.hidden_size)
-        self._normed = self._rows(tokens, spec.hidden_size, quantized)
-        self._branch = self._rows(tokens, spec.hidden_size)
-        self._projected = self._rows(tokens, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        self._attended = self._rows(tokens, spec.num_heads * spec.head_dim, quantized)
-        self._activated = self._rows(tokens, spec.intermediate_size, quantized)
-        self.logits = self._rows(options.max_step_outputs, spec.vocab_size)
-        if experts := spec.experts:
-            self._routes = self._rows(tokens, experts.total)
-            self._expert_inputs = self._rows(tokens * experts.active, spec.hidden_size, quantized)
-            self._expert_activated = self._rows(tokens * experts.active, experts.intermediate_size, quantized)
-            self._expert_results = self._rows(tokens * experts.active, spec.hidden_size)
+        operations = f.forward_pass(spec)
+        self._residual, self._x, self._branch = (
+            f.Array(n, spec.hidden_size) for n in (f.RESIDUAL, f.X, f.BRANCH)
+        )
+        products = (op for op in operations if isinstance(op, f.Project | f.FeedForward | f.Mix))
+        self._multiplied = {self._x, *(product.source for product in products)}
+        self._last_writer = [op for op in operations if _writes_cache(op)][-1]
+        self.logits = self._rows(f.Array("logits", spec.vocab_size), options.max_step_outputs)
 
-        embedding_format = FORMAT_CODES[float_format(options.weights)]
-        self._op(r.EMBED, target=self._hidden, weights=packed.address("embed"), format=embedding_format)
-        operations = forward_pass(spec)
-        for operation in operations:
-            match operation:
-                case Normalize(norm=norm):
-                    self._op(r.NORM, source=self._hidden, target=self._normed, **self._parameters(norm))
-                case AddBranch():
-                    # The final norm is needed only for the tokens that get logits.
-                    self._add_branch(operation, r.OUTPUTS if operation is operations[-1] else r.TOKENS)
-                case Attend():
-                    self._attend(operation)
-                case FeedForward(layer, mlp):
-                    self._mlp(f"layers.{layer}", mlp)
-                case Mix(layer, experts):
-                    self._mixture(f"layers.{layer}", experts)
-        self._product("head", self._normed, self.logits, dtype=head_format(options.weights), over=r.OUTPUTS)
+        self._op(r.ROTATIONS)
+        for operation in operations[:-1]:
+            self._translate(operation)
+        assert isinstance(operations[-1], f.AddBranch)
+        self._add_branch(operations[-1], r.OUTPUTS)  # the final norm is only for the tokens that get logits
+        self._product(
+            "head", self._rows(self._x), self.logits, dtype=head_format(self._dtype), over=r.OUTPUTS
+        )
+        if spec.logit_softcap:
+            self._call(row_kernels.cap, r.OUTPUTS, target=self.logits, cap=spec.logit_softcap)
         self._op(r.SAMPLE)
         self.ops = np.concatenate(self._ops)
+        self.buffers = list(self._buffers.values())
 
-    def _add_branch(self, operation: AddBranch, over: int) -> None:
-        fields = self._parameters(operation.norm) | self._parameters(operation.post_norm, "post_")
-        self._op(r.NORM, over=over, source=self._hidden, target=self._normed, branch=self._branch, **fields)
+    def _translate(self, operation: f.Operation) -> None:
+        match operation:
+            case f.Embed(target, table, scale):
+                code = FORMAT_CODES[float_format(self._dtype)]
+                self._op(
+                    r.EMBED, target=target, weights=self._packed.address(table), format=code, scale=scale
+                )
+            case f.Normalize(source, target, norm, size, eps):
+                self._op(r.NORM, source=source, target=target, size=size, eps=eps, **self._parameters(norm))
+            case f.AddBranch():
+                self._add_branch(operation, r.TOKENS)
+            case f.Project(source, target, matrices):
+                rows = self._rows(source), self._rows(target)
+                self._product(next(iter(matrices)), *rows, LoraTarget(matrices))
+            case f.ProjectHeads():
+                self._project_heads(operation)
+            case f.Attend():
+                self._attend(operation)
+            case f.Recur():
+                self._recur(operation)
+            case f.Gate(gate, values, target, activation):
+                code = _ACTIVATIONS[activation]
+                self._call(row_kernels.gate, source=gate, second=values, target=target, activation=code)
+            case f.Add(first, second, target):
+                self._call(row_kernels.add, source=first, second=second, target=target)
+            case f.FeedForward():
+                self._mlp(operation)
+            case f.Mix():
+                self._mixture(operation)
 
-    def _attend(self, operation: Attend) -> None:
-        spec, layer = self._spec, f"layers.{operation.layer}"
-        kv_width = spec.num_kv_heads * spec.head_dim
-        qkv = {f"{layer}.q": self._attended.width, f"{layer}.k": kv_width, f"{layer}.v": kv_width}
-        self._product(f"{layer}.qkv", self._normed, self._projected, parts=qkv)
-        place = {
-            "source": self._projected.address,
-            "layer": operation.layer,
-            "kind": operation.attention.kind,
+    def _add_branch(self, operation: f.AddBranch, over: int) -> None:
+        self._op(
+            r.ADD_BRANCH,
+            over=over,
+            source=self._residual,
+            second=self._branch,
+            target=self._x,
+            eps=self._spec.norm_eps,
+            scales=self._address(operation.scale),
+            **self._parameters(operation.norm),
+            **self._parameters(operation.post_norm, "post_"),
+        )
+
+    def _attend(self, operation: f.Attend) -> None:
+        attention = operation.attention
+        place: dict[str, Any] = {
+            "kind": list(self._pools.kinds).index(attention.kind),
+            "cache_offset": self._pools.offsets[operation.layer],
+            "eps": self._spec.norm_eps,
         }
-        self._op(r.WRITE_CACHE, **place, **self._parameters(operation.k_norm))
-        if operation.layer == spec.num_layers - 1:
-            self._op(r.TRIM)  # tokens after the last that gets logits were needed only for the cache
-        self._op(r.ATTEND, **place, **self._parameters(operation.q_norm))
-        self._op(r.MERGE, **place, target=self._attended)
-        self._product(f"{layer}.o", self._attended, self._branch, parts={f"{layer}.o": spec.hidden_size})
+        if operation.keys and operation.values:
+            norm = self._parameters(operation.k_norm)
+            self._op(r.WRITE_CACHE, source=operation.keys, second=operation.values, **place, **norm)
+        self._trim_after(operation)
+        scoring = {"scale": attention.scale, "cap": attention.softcap} | self._parameters(operation.q_norm)
+        self._op(r.ATTEND, source=operation.queries, **place, **scoring)
+        self._op(r.MERGE, target=operation.target, scales=self._address(operation.sinks), **place)
 
-    def _mlp(self, layer: str, mlp: Mlp) -> None:
-        parts, down = {f"{layer}.{name}": mlp.intermediate_size for name in mlp.inputs}, f"{layer}.down"
-        self._product(f"{layer}.up", self._normed, self._activated, parts=parts, input_of=mlp)
-        self._product(down, self._activated, self._branch, parts={down: self._spec.hidden_size})
+    def _recur(self, operation: f.Recur) -> None:
+        layer, net = operation.layer, operation.net
+        argument = self._record(
+            delta_net.ARGUMENT,
+            state=self._state,
+            qkv=operation.qkv,
+            beta=operation.beta,
+            decay=operation.decay,
+            target=operation.target,
+            offset=self._pools.offsets[layer],
+            **{
+                name: self._address(f"layers.{layer}.{name}") for name in ("conv", "decay_rate", "decay_bias")
+            },
+            **delta_net.sizes(net),
+        )
+        self._op(r.CALL_TASKS, heads=net.num_key_heads, **self._callee(delta_net.recur, argument))
+        self._trim_after(operation)
 
-    def _mixture(self, layer: str, experts: Experts) -> None:
-        inputs, activated = self._expert_inputs, self._expert_activated
-        self._product(f"{layer}.router", self._normed, self._routes, dtype="fp32")
-        self._op(r.ROUTE, source=self._routes)
-        self._op(r.GATHER, over=r.ASSIGNMENTS, source=self._normed, target=inputs)
-        self._product(f"{layer}.up", inputs, activated, input_of=experts.expert, over=r.ASSIGNMENTS)
-        self._product(f"{layer}.down", activated, self._expert_results, over=r.ASSIGNMENTS)
-        self._op(r.COMBINE, source=self._expert_results, target=self._branch)
+    def _trim_after(self, operation: f.Operation) -> None:
+        """Tokens after the last that gets logits are needed only until the last cache has been written."""
+        if operation is self._last_writer:
+            self._op(r.TRIM)
+
+    def _project_heads(self, operation: f.ProjectHeads) -> None:
+        source, target, matrix, heads, passed = operation
+        widths = [array.width // heads - passed for array in (source, target)]
+        inputs = self._rows(
+            f.Array(f"{source.name}_by_head", widths[0]), heads * self._tokens, multiplied=True
+        )
+        results = self._rows(f.Array(f"{target.name}_from_heads", widths[1]), heads * self._tokens)
+        shape = {"heads": heads, "passed": passed, "max_tokens": self._tokens}
+        self._call(row_kernels.split_heads, r.TOKENS, source=source, target=inputs, **shape)
+        adaptable = (LoraTarget({matrix: results.width}, head=head) for head in range(heads))
+        self._product(matrix, inputs, results, *adaptable)
+        self._call(row_kernels.join_heads, r.TOKENS, source=source, second=results, target=target, **shape)
+
+    def _mlp(self, operation: f.FeedForward) -> None:
+        layer, mlp, down = f"layers.{operation.layer}", operation.mlp, f"layers.{operation.layer}.down"
+        activated = self._rows(f.Array("activated", mlp.intermediate_size), multiplied=True)
+        inputs = LoraTarget({f"{layer}.{name}": mlp.intermediate_size for name in mlp.inputs}, activated=True)
+        self._product(f"{layer}.up", self._rows(operation.source), activated, inputs, input_of=mlp)
+        self._product(
+            down, activated, self._rows(operation.target), LoraTarget({down: operation.target.width})
+        )
+
+    def _mixture(self, operation: f.Mix) -> None:
+        layer, experts, width = f"layers.{operation.layer}", operation.experts, operation.source.width
+        count, over = self._tokens * experts.active, r.ASSIGNMENTS
+        routes = self._rows(f.Array("routes", experts.total))
+        inputs = self._rows(f.Array("expert_inputs", width), count, multiplied=True)
+        activated = self._rows(f.Array("expert_activated", experts.intermediate_size), count, multiplied=True)
+        results = self._rows(f.Array("expert_results", width), count)
+        self._product(f"{layer}.router", self._rows(operation.router_source), routes, dtype="fp32")
+        bias, scales = (self._address(f"{layer}.{name}") for name in ("choice_bias", "expert_scales"))
+        self._op(r.CHOOSE, source=routes, bias=bias, scales=scales)
+        self._op(r.ROUTE)
+        self._op(r.GATHER, over=over, source=operation.source, target=inputs)
+        self._product(
+            f"{layer}.experts.up",
+            inputs,
+            activated,
+            input_of=experts.expert,
+            swiglu=experts.swiglu,
+            over=over,
+        )
+        self._product(f"{layer}.experts.down", activated, results, over=over)
+        self._op(r.COMBINE, source=results, target=operation.target)
 
     def _product(
         self,
         name: str,
         source: Rows,
         target: Rows,
-        *,
-        parts: dict[str, int] | None = None,
+        *adaptable: LoraTarget,
         input_of: Mlp | None = None,
+        swiglu: ClampedSwiglu | None = None,
         dtype: WeightFormat | None = None,
         over: int = r.TOKENS,
     ) -> None:
-        """Adapters can add to the fused matrices in `parts`. An MLP's first product also activates."""
-        activated, gated = input_of is not None, input_of is not None and input_of.gated
-        lora_target = len(self.lora_targets) if parts else -1
-        if parts:
-            self.lora_targets.append(LoraTarget(parts, activated))
-            self._op(r.LORA_DOWN, source=source, lora_target=lora_target)
-        code = FORMAT_CODES[dtype or self._dtype]
-        outputs = target.groups * GROUP * (1 + gated) if activated else round_up(target.width, PANEL)
+        """`adaptable` has an entry for each head, if adapters apply. An MLP's first product activates."""
+        heads, lora_target = max(len(adaptable), 1), len(self.lora_targets) if adaptable else -1
+        if adaptable:
+            self.lora_targets += adaptable
+            self._op(r.LORA_DOWN, source=source, lora_target=lora_target, heads=heads)
+        code, outputs = FORMAT_CODES[dtype or self._dtype], round_up(target.width, PANEL)
+        activation: dict[str, float] = {}
+        if input_of:
+            outputs = target.groups * GROUP * len(input_of.inputs)
+            activation = {"activation": _ACTIVATIONS[self._spec.activation], "gated": input_of.gated}
+        if swiglu:
+            activation |= {"activation": r.CLAMPED_SWIGLU, "alpha": swiglu.alpha, "cap": swiglu.limit}
         self._op(
             r.PRODUCT,
             over=over,
             source=source,
             target=target,
             format=code,
+            heads=heads,
             panels=outputs // PANEL,
-            expert_bytes=outputs // PANEL * source.groups * GROUP_BYTES[code],
-            activation=_ACTIVATIONS[self._spec.activation] if activated else r.NO_ACTIVATION,
-            gated=gated,
+            matrix_bytes=outputs // PANEL * source.groups * GROUP_BYTES[code],
             lora_target=lora_target,
+            **activation,
             **self._parameters(name),
         )
 
+    def _address(self, name: str | None) -> int:
+        """Kernels skip what has the address 0."""
+        return self._packed.address(name) if name else 0
+
     def _parameters(self, name: str | None, prefix: str = "") -> dict[str, int]:
-        """The OP fields that point at a tensor and at its bias. Kernels skip what has the address 0."""
-        sections = {"weights": name, "bias": f"{name}.bias"} if name else {}
-        return {prefix + field: self._packed.address(section) for field, section in sections.items()}
+        """The OP fields that point at a tensor and at its bias."""
+        return {
+            f"{prefix}weights": self._address(name),
+            f"{prefix}bias": self._address(name and f"{name}.bias"),
+        }
 
-    def _rows(self, count: int, width: int, quantized: bool = False) -> Rows:
-        self.buffers.append(Rows(count, width, quantized))
-        return self.buffers[-1]
+    def _rows(self, array: f.Array, count: int | None = None, multiplied: bool = False) -> Rows:
+        """An array's buffer, by default with a row for each token. Integer products read a quantized copy."""
+        if array not in self._buffers:
+            quantized = (multiplied or array in self._multiplied) and self._dtype in ("int4", "int8")
+            self._buffers[array] = Rows(count or self._tokens, array.width, quantized)
+        return self._buffers[array]
 
-    def _op(self, code: int, **fields: int | Rows) -> None:
-        values = {name: value.address if isinstance(value, Rows) else value for name, value in fields.items()}
-        self._ops.append(r.make(r.OP, code=code, **values))
+    def _call(self, kernel: Callable[[int, int, int], None], over: int = r.TOKENS, **fields: _Field) -> None:
+        self._op(r.CALL_ROWS, over=over, **self._callee(kernel, self._record(row_kernels.ARGUMENT, **fields)))
+
+    def _callee(self, kernel: Callable[[int, int, int], None], argument: NDArray[np.void]) -> dict[str, int]:
+        self._arguments.append(argument)
+        return {"kernel": _compiled(kernel).address, "argument": r.address_of(argument)}
+
+    def _op(self, code: int, **fields: _Field) -> None:
+        self._ops.append(self._record(r.OP, code=code, **fields))
+
+    def _record(self, dtype: np.dtype[np.void], **fields: _Field) -> NDArray[np.void]:
+        return r.make(dtype, **{name: self._number(value) for name, value in fields.items()})
+
+    def _number(self, field: _Field) -> float:
+        """Buffers, and columns of them, are given by the address of a ROWS record."""
+        if isinstance(field, f.Columns):
+            return self._rows(field.array).columns(field.first, field.width)
+        if isinstance(field, f.Array):
+            return self._rows(field).address
+        return field.address if isinstance(field, Rows) else field
+
+
+def _writes_cache(operation: f.Operation) -> bool:
+    return isinstance(operation, f.Recur) or (isinstance(operation, f.Attend) and operation.keys is not None)

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from slotwise_kernels.cpu.simd import operation
 
-# What an operation does.
-EMBED, NORM, PRODUCT, LORA_DOWN, WRITE_CACHE, ATTEND, MERGE, ROUTE, GATHER, COMBINE, TRIM, SAMPLE = range(12)
+# What an operation does. CALL_ROWS and CALL_TASKS run a kernel that is compiled apart from the step.
+(
+    EMBED, ROTATIONS, NORM, ADD_BRANCH, PRODUCT, LORA_DOWN, WRITE_CACHE, ATTEND, MERGE,
+    CHOOSE, ROUTE, GATHER, COMBINE, TRIM, SAMPLE, CALL_ROWS, CALL_TASKS,
+) = range(17)  # fmt: skip
 # Which rows it runs over: the step's tokens, those that get logits, or (token, expert) pairs.
 TOKENS, OUTPUTS, ASSIGNMENTS = range(3)
-NO_ACTIVATION, SILU, GELU, GELU_TANH = range(4)
+NO_ACTIVATION, SILU, GELU, GELU_TANH, SIGMOID, CLAMPED_SWIGLU = range(6)
 
 BLOCK_ROWS = 64  # rows of one task in a product
 FLOAT_TILE_ROWS = 6  # 12 of AVX2's 16 registers hold sums
@@ -23,55 +26,67 @@ QUERY_ROWS = 16  # tokens of one task in attention
 SEGMENT_TOKENS = 256  # attention sums over aligned segments of keys, and merges these in order
 
 
-def _record(integers: str, reals: str = "") -> np.dtype[np.void]:
+def record(integers: str, reals: str = "") -> np.dtype[np.void]:
     fields = [(name, "i8") for name in integers.split()] + [(name, "f4") for name in reals.split()]
     return np.dtype(fields, align=True)
 
 
-def _reader(dtype: np.dtype[np.void]) -> Any:
+def reader(dtype: np.dtype[np.void]) -> Any:
     pointer = ir.ArrayType(ir.IntType(8), dtype.itemsize).as_pointer()
     return operation(from_dtype(dtype), types.int64)(lambda builder, at: builder.inttoptr(at, pointer))
 
 
 # A buffer of float32 rows, zero beyond `width`. If `quantized` is set, writers keep that copy current.
-ROWS = _record("values stride_bytes width groups quantized")
+ROWS = record("values stride_bytes width groups quantized")
 
-OP = _record(
+# A product with several `heads` has a matrix for each, as experts do. Head h has the rows from
+# h * max_tokens on, in both buffers. A call runs `heads` tasks for each chunk, or one for each row.
+OP = record(
     """
-    code over source target
-    weights bias format panels expert_bytes activation gated lora_target
-    branch post_weights post_bias
-    layer kind
-    """
+    code over source second target
+    weights bias scales post_weights post_bias size
+    format panels heads matrix_bytes activation gated lora_target
+    kind cache_offset kernel argument
+    """,
+    "eps scale cap alpha",
 )
 
 # One adapter's two factors for one product. Panel p reads `rank` of the down products, from `offsets[p]` on.
-LORA = _record("down down_panels up rank offsets format")
+LORA = record("down down_panels up rank offsets format")
 
 # Consecutive rows that share something: an expert's index, or the address of an adapter's LORA records.
-RUN = _record("first_row num_rows owner")
+RUN = record("first_row num_rows owner")
 
 # Queries of one chunk. `region` is -1 for all keys, or names the region of the one `segment` to attend to.
-QUERY_TILE = _record("first_row num_rows blocks near_tables kept_blocks gap_blocks region segment part")
+QUERY_TILE = record("first_row num_rows blocks near_tables kept_blocks gap_blocks region segment part")
 
-# For one AttentionKind. Row r's partial results are numbers first_part[r] up to first_part[r + 1].
-KIND = _record("frequencies pairs rotations key_positions regions tiles num_tiles first_part", "amplitude")
-
-STATE = _record(
+# For one AttentionKind: its pool, its shape, its rotary table, and then the step's plan.
+# Row r's partial results are numbers first_part[r] up to first_part[r + 1].
+KIND = record(
     """
-    ops num_ops kinds num_kinds threads scratch scratch_bytes
-    num_heads num_kv_heads head_dim padded_head_dim centered
-    cache cache_format block_bytes head_bytes
-    num_experts active_experts renormalize expert_runs num_expert_runs assigned_rows assignments shares
-    num_tokens token_ids slots num_outputs output_rows partials
+    cache block_bytes
+    num_heads num_kv_heads head_dim value_dim latent head_bytes padded_head_dim padded_value_dim
+    frequencies pairs rotations query_period
+    slots key_positions regions tiles num_tiles first_part
+    """,
+    "amplitude query_growth",
+)
+
+# `chunks` are RUN records, whose owner is the chunk's `state_source`. Only recurrent layers need them.
+STATE = record(
+    """
+    ops num_ops kinds num_kinds threads scratch scratch_bytes max_tokens centered cache_format
+    num_experts active_experts sigmoid_scores renormalize num_groups active_groups group_ranked_by
+    expert_runs num_expert_runs assigned_rows assignments shares
+    states state_bytes chunks num_chunks state_slots
+    num_tokens token_ids num_outputs output_rows partials
     adapter_runs num_adapter_runs lora_rows lora_stride_bytes
     num_draws sampler sampler_argument
-    """,
-    "norm_eps embedding_scale attention_scale",
+    """
 )
 
 rows_at, op_at, lora_at, run_at, tile_at, kind_at, state_at = (
-    _reader(dtype) for dtype in (ROWS, OP, LORA, RUN, QUERY_TILE, KIND, STATE)
+    reader(dtype) for dtype in (ROWS, OP, LORA, RUN, QUERY_TILE, KIND, STATE)
 )
 OP_BYTES, LORA_BYTES, RUN_BYTES, TILE_BYTES, KIND_BYTES = (
     dtype.itemsize for dtype in (OP, LORA, RUN, QUERY_TILE, KIND)

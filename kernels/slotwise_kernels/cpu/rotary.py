@@ -1,14 +1,16 @@
 """Rotating queries and keys, and writing the cache.
 
 A block is [layer][kv head][keys, values]. Keys are [dimension][16 tokens], so that a vector holds one
-score for each token; values are [dimension / 16][16 tokens][16].
+score for each token; values are [dimension / 16][16 tokens][16]. A latent cache has only the keys.
 """
 
 import math
 from typing import Any
 
+from numba import types
+
 from slotwise_kernels.batch import BLOCK_TOKENS, MAX_REGIONS, REGION_END, REGION_QUERY_POSITION, REGION_START
-from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu import llvm, simd
 from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
 from slotwise_kernels.cpu.formats import FP32
 from slotwise_kernels.cpu.jit import helper, inline
@@ -32,8 +34,13 @@ def _rotation(kind: Any, row: int, index: int) -> int:
 
 
 @inline
-def head_offset(state: Any, layer: int, kv_head: int) -> int:
-    return int((layer * state.num_kv_heads + kv_head) * state.head_bytes)
+def kind_of(state: Any, op: Any) -> Any:
+    return kind_at(state.kinds + op.kind * KIND_BYTES)
+
+
+@inline
+def head_address(kind: Any, op: Any, block: int, kv_head: int) -> int:
+    return int(kind.cache + block * kind.block_bytes + op.cache_offset + kv_head * kind.head_bytes)
 
 
 @helper
@@ -56,14 +63,16 @@ def compute_rotations(state: Any, row: int) -> None:
 
 
 @helper
-def rotate_head(state: Any, op: Any, row: int, head: int, index: int, scale: float, out: int) -> None:
-    """Copy one head of the projected row to `out`: normalized if `op` has a norm, scaled, and rotated."""
-    kind = kind_at(state.kinds + op.kind * KIND_BYTES)
-    source = row_address(rows_at(op.source), row) + 4 * head * state.head_dim
+def rotate_head(
+    state: Any, op: Any, row: int, head: int, size: int, index: int, scale: float, out: int
+) -> None:
+    """Copy one head of the source's row to `out`: normalized if `op` has a norm, scaled, and rotated."""
+    kind = kind_of(state, op)
+    source = row_address(rows_at(op.source), row) + 4 * head * size
     if op.weights:
-        normalize(state, source, out, state.head_dim, op.weights, op.bias)
+        normalize(state, source, out, size, op.weights, op.bias, op.eps)
         source = out
-    for offset in range(0, 4 * state.head_dim, 64):
+    for offset in range(0, 4 * size, 64):
         simd.store(out + offset, simd.load(source + offset) * simd.splat(scale))
     cosines, half = _rotation(kind, row, index), 4 * kind.pairs
     whole = half // 64 * 64
@@ -80,49 +89,83 @@ def rotate_head(state: Any, op: Any, row: int, head: int, index: int, scale: flo
 
 @helper
 def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
-    slot = simd.int64_at(state.slots)[row]
-    block, token = state.cache + slot // BLOCK_TOKENS * state.block_bytes, slot % BLOCK_TOKENS
+    """Store one token's keys, from `op.source`, and its values or its latent, from `op.second`."""
+    kind = kind_of(state, op)
+    block, token = divmod(simd.int64_at(kind.slots)[row], BLOCK_TOKENS)
     wide = state.cache_format == FP32
     high = simd.splat(_LARGEST_FP32 if wide else _LARGEST_FP16)
     low, size = simd.splat(0.0) - high, vector_bytes(state.cache_format)
-    halves = scratch + 4 * state.padded_head_dim
-    for kv_head in range(state.num_kv_heads):
-        keys = block + head_offset(state, op.layer, kv_head)
-        rotate_head(state, op, row, state.num_heads + kv_head, MAX_REGIONS, 1.0, scratch)
-        if wide:
-            for dimension in range(state.head_dim):
-                simd.float32_at(keys)[dimension * BLOCK_TOKENS + token] = simd.float32_at(scratch)[dimension]
-        else:
-            for lane in range(0, state.head_dim, LANES):
-                simd.store_f16(
-                    halves + 2 * lane, simd.minimum(high, simd.maximum(low, simd.load(scratch + 4 * lane)))
-                )
-            for dimension in range(state.head_dim):
-                simd.uint16_at(keys)[dimension * BLOCK_TOKENS + token] = simd.uint16_at(halves)[dimension]
-
-        head = state.num_heads + state.num_kv_heads + kv_head
-        source = row_address(rows_at(op.source), row) + 4 * head * state.head_dim
-        for lane in range(0, state.head_dim, LANES):
+    key_dim = kind.head_dim - kind.value_dim if kind.latent else kind.head_dim
+    halves = scratch + 4 * (kind.padded_head_dim + LANES)
+    for kv_head in range(kind.num_kv_heads):
+        keys = head_address(kind, op, block, kv_head)
+        rotate_head(state, op, row, kv_head, key_dim, MAX_REGIONS, 1.0, scratch)
+        source = row_address(rows_at(op.second), row) + 4 * kv_head * kind.value_dim
+        for lane in range(0, kind.value_dim, LANES):
             # Store a finite value even for NaN: the block's next owner masks stale values by a weight of 0.
             value = simd.minimum(simd.maximum(simd.load(source + 4 * lane), low), high)
-            at = keys + state.head_bytes // 2 + (lane + token) * size
-            if wide:
+            at = keys + kind.head_bytes // 2 + (lane + token) * size
+            if kind.latent:
+                simd.store(scratch + 4 * (key_dim + lane), value)
+            elif wide:
                 simd.store(at, value)
             else:
                 simd.store_f16(at, value)
 
+        if wide:
+            for dimension in range(kind.head_dim):
+                simd.float32_at(keys)[dimension * BLOCK_TOKENS + token] = simd.float32_at(scratch)[dimension]
+        else:
+            for lane in range(0, kind.head_dim, LANES):
+                simd.store_f16(
+                    halves + 2 * lane, simd.minimum(high, simd.maximum(low, simd.load(scratch + 4 * lane)))
+                )
+            for dimension in range(kind.head_dim):
+                simd.uint16_at(keys)[dimension * BLOCK_TOKENS + token] = simd.uint16_at(halves)[dimension]
+
+
+def _transposer(vector_type: Any, vector_bytes: int) -> Any:
+    """`transpose(source, target)`, for 16 vectors of this type."""
+
+    def emit(builder: Any, source: Any, target: Any) -> None:
+        vectors = [llvm.load(builder, source, vector_type, index * vector_bytes) for index in range(LANES)]
+        half = LANES // 2
+        halves = [[first + lane // 2 + lane % 2 * LANES for lane in range(LANES)] for first in (0, half)]
+        for _ in range(4):  # each round interleaves the first eight vectors with the last eight
+            pairs = list(zip(vectors[:half], vectors[half:], strict=True))
+            vectors = [llvm.shuffle(builder, one, lanes, other) for one, other in pairs for lanes in halves]
+        for index, vector in enumerate(vectors):
+            llvm.store(builder, builder.add(target, llvm.I64(index * vector_bytes)), vector)
+
+    return simd.operation(types.void, types.int64, types.int64)(emit)
+
+
+_transpose_floats, _transpose_halves = _transposer(llvm.FLOATS, 64), _transposer(llvm.SHORTS, 32)
+
 
 @helper
-def ungroup_keys(state: Any, pairs: int, keys: int, table: int, out: int) -> None:
+def latent_as_values(state: Any, kind: Any, keys: int, out: int) -> None:
+    """Copy the latent of one block's keys to `out`, in the layout of values."""
+    size = vector_bytes(state.cache_format)
+    latent = keys + (kind.head_dim - kind.value_dim) * size
+    for offset in range(0, kind.value_dim * size, LANES * size):
+        if state.cache_format == FP32:
+            _transpose_floats(latent + offset, out + offset)
+        else:
+            _transpose_halves(latent + offset, out + offset)
+
+
+@helper
+def ungroup_keys(state: Any, kind: Any, keys: int, table: int, out: int) -> None:
     """Rotate one block of Self-Extend's grouped keys to their true positions, as float32.
 
     table: [cos, sin][pairs][16 tokens]
     """
-    dtype, size = state.cache_format, vector_bytes(state.cache_format)
+    dtype, size, pairs = state.cache_format, vector_bytes(state.cache_format), kind.pairs
     for pair in range(pairs):
         cos, sin = simd.load(table + 64 * pair), simd.load(table + 64 * (pairs + pair))
         first, second = load_as(dtype, keys + size * pair), load_as(dtype, keys + size * (pairs + pair))
         simd.store(out + 64 * pair, first * cos - second * sin)
         simd.store(out + 64 * (pairs + pair), second * cos + first * sin)
-    for dimension in range(2 * pairs, state.head_dim):
+    for dimension in range(2 * pairs, kind.head_dim):
         simd.store(out + 64 * dimension, load_as(dtype, keys + size * dimension))

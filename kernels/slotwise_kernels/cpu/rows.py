@@ -37,7 +37,7 @@ def _centered_lanes(source: int, lane: int, width: int, mean: Any) -> Any:
 
 
 @helper
-def normalize(state: Any, source: int, target: int, width: int, weights: int, bias: int) -> None:
+def normalize(state: Any, source: int, target: int, width: int, weights: int, bias: int, eps: float) -> None:
     """RMSNorm or LayerNorm. Writes whole vectors, zero beyond `width`."""
     mean = simd.splat(0.0)
     if state.centered:
@@ -49,12 +49,22 @@ def normalize(state: Any, source: int, target: int, width: int, weights: int, bi
     for lane in range(0, width, LANES):
         value = _centered_lanes(source, lane, width, mean)
         squares = simd.fma(value, value, squares)
-    scale = simd.splat(1.0 / math.sqrt(simd.lane_sum(squares) / width + state.norm_eps))
+    scale = simd.splat(1.0 / math.sqrt(simd.lane_sum(squares) / width + eps))
     for lane in range(0, width, LANES):
         value = _centered_lanes(source, lane, width, mean) * scale * simd.load(weights + 4 * lane)
         if bias:
             value = value + simd.load(bias + 4 * lane)
         simd.store(target + 4 * lane, value)
+
+
+@helper
+def normalize_groups(state: Any, op: Any, row: int) -> None:
+    """target = norm(source), for each `op.size` columns by themselves."""
+    source, target = row_address(rows_at(op.source), row), rows_at(op.target)
+    for offset in range(0, 4 * target.width, 4 * op.size):
+        out = row_address(target, row) + offset
+        normalize(state, source + offset, out, op.size, op.weights, op.bias, op.eps)
+    quantize_row(target, row)
 
 
 @helper
@@ -64,22 +74,23 @@ def embed(state: Any, op: Any, row: int) -> None:
     source = op.weights + simd.int64_at(state.token_ids)[row] * vectors * vector_bytes(op.format)
     for vector in range(vectors):
         value = load_as(op.format, source + vector * vector_bytes(op.format))
-        simd.store(row_address(hidden, row) + 64 * vector, value * simd.splat(state.embedding_scale))
+        simd.store(row_address(hidden, row) + 64 * vector, value * simd.splat(op.scale))
+    quantize_row(hidden, row)
 
 
 @helper
 def add_and_normalize(state: Any, op: Any, row: int) -> None:
-    """source += post_norm(branch), then target = norm(source); each part only if the operation has it."""
+    """source = (source + post_norm(second)) * scale, then target = norm(source) if there is a norm."""
     hidden = rows_at(op.source)
     token = simd.int64_at(state.output_rows)[row] if op.over == OUTPUTS else row
-    residual = row_address(hidden, token)
-    if op.branch:
-        branch = row_address(rows_at(op.branch), token)
-        if op.post_weights:
-            normalize(state, branch, branch, hidden.width, op.post_weights, op.post_bias)
-        for offset in range(0, 4 * hidden.width, 4 * LANES):
-            simd.store(residual + offset, simd.load(residual + offset) + simd.load(branch + offset))
+    residual, branch = row_address(hidden, token), row_address(rows_at(op.second), token)
+    if op.post_weights:
+        normalize(state, branch, branch, hidden.width, op.post_weights, op.post_bias, op.eps)
+    scale = simd.splat(simd.float32_at(op.scales)[0] if op.scales else 1.0)
+    for offset in range(0, 4 * hidden.width, 4 * LANES):
+        simd.store(residual + offset, (simd.load(residual + offset) + simd.load(branch + offset)) * scale)
+    quantize_row(hidden, token)
     if op.weights:
         target = rows_at(op.target)
-        normalize(state, residual, row_address(target, row), hidden.width, op.weights, op.bias)
+        normalize(state, residual, row_address(target, row), hidden.width, op.weights, op.bias, op.eps)
         quantize_row(target, row)

@@ -37,9 +37,12 @@ def _count_tasks(state: Any, op: Any) -> int:
     if op.code == r.PRODUCT:
         return products.count_product_tasks(state, op, num_rows)
     if op.code == r.ATTEND:
-        return int(r.kind_at(state.kinds + op.kind * r.KIND_BYTES).num_tiles * state.num_kv_heads)
+        kind = rotary.kind_of(state, op)
+        return int(kind.num_tiles * kind.num_kv_heads)
     if op.code == r.LORA_DOWN:
-        return int(state.num_adapter_runs)
+        return int(state.num_adapter_runs * op.heads)
+    if op.code == r.CALL_TASKS:
+        return int(state.num_chunks * op.heads)
     if op.code == r.SAMPLE:
         return int(state.num_draws)
     if op.code in (r.ROUTE, r.TRIM) or num_rows <= _SERIAL_ROWS:
@@ -58,26 +61,35 @@ def _run_task(state: Any, op: Any, task: int, num_tasks: int, thread: int) -> No
         products.lora_down(state, op, task)
     elif op.code == r.SAMPLE:
         threads.call_task(state.sampler, state.sampler_argument, task, thread)
+    elif op.code == r.CALL_TASKS:
+        threads.call_task(op.kernel, op.argument, task, thread)
     elif op.code == r.ROUTE:
-        experts.route(state, op, scratch)
+        experts.route(state, scratch)
     elif op.code == r.TRIM:
         state.num_tokens = (
             simd.int64_at(state.output_rows)[state.num_outputs - 1] + 1 if state.num_outputs else 0
         )
     else:
         for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
-            if op.code == r.NORM:
+            if op.code == r.ADD_BRANCH:
                 rows.add_and_normalize(state, op, row)
+            elif op.code == r.NORM:
+                rows.normalize_groups(state, op, row)
+            elif op.code == r.CALL_ROWS:
+                threads.call_task(op.kernel, op.argument, row, thread)
             elif op.code == r.WRITE_CACHE:
                 rotary.write_cache(state, op, row, scratch)
             elif op.code == r.MERGE:
                 attention.merge_heads(state, op, row)
+            elif op.code == r.CHOOSE:
+                experts.choose(state, op, row, scratch)
             elif op.code == r.GATHER:
                 experts.gather(state, op, row)
             elif op.code == r.COMBINE:
                 experts.combine(state, op, row)
-            else:
+            elif op.code == r.EMBED:
                 rows.embed(state, op, row)
+            else:
                 rotary.compute_rotations(state, row)
 
 

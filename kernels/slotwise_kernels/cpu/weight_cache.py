@@ -26,7 +26,7 @@ from slotwise_kernels.cpu.records import address_of
 
 logger = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 2  # raise it with any change to `formats` or `packing`
+LAYOUT_VERSION = 3  # raise it with any change to `formats` or `packing`
 _TRAILER = struct.Struct("<QQI")  # layout version, offset of the index, CRC-32 of all before the trailer
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
