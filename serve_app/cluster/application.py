@@ -14,7 +14,7 @@ from serve_app.cluster import scaling
 from serve_app.cluster.ingress import Ingress, LedgerReplica, ListeningIngress
 from serve_app.cluster.model_replica import ModelReplica
 from serve_app.cluster.router import PrefixRouter
-from serve_app.cluster.settings import INGRESS, LEDGER, REPLICA_ENVIRONMENT, DeployTarget
+from serve_app.cluster.settings import INGRESS, LEDGER, PROXY_ENVIRONMENT, REPLICA_ENVIRONMENT, DeployTarget
 from serve_app.config.server import ModelConfig, Replicas, ServerConfig
 from serve_app.config.sources import listening_on, load_mapping
 from serve_app.tenants.keys import as_hash
@@ -78,7 +78,7 @@ def uses_gpu(model: ModelConfig, target: DeployTarget) -> bool:
 def _common(config: ServerConfig, target: DeployTarget, **resources: float) -> dict[str, Any]:
     actor: dict[str, Any] = {"num_cpus": 0, **resources}
     if not target.embedded:  # embedded Ray has them already, and starts faster without a runtime environment
-        actor["runtime_env"] = {"env_vars": REPLICA_ENVIRONMENT}
+        actor["runtime_env"] = {"env_vars": REPLICA_ENVIRONMENT | PROXY_ENVIRONMENT}
     return {
         "ray_actor_options": actor,
         "max_ongoing_requests": _NO_LIMIT,

@@ -17,7 +17,7 @@ from ray import serve
 from model_runtime.errors import StartError
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
 from serve_app.cluster.embedded import ray_internals
-from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, DeployTarget
+from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, PROXY_ENVIRONMENT, DeployTarget
 from serve_app.cluster.start_errors import start_failure
 from serve_app.config.server import ServerConfig
 from serve_app.config.sources import listening_on
@@ -63,7 +63,12 @@ def deploy_to_cluster(config: ServerConfig) -> tuple[ServerConfig, list[str]]:
         config = listening_on(config, *address)
     else:
         http_options = {"host": config.host, "port": config.port}
-        serve.start("EveryNode", http_options=http_options, logging_config=_serve_logging(config))
+        serve.start(
+            "EveryNode",
+            http_options=http_options,
+            logging_config=_serve_logging(config),
+            controller_options={"runtime_env": {"env_vars": PROXY_ENVIRONMENT}},  # which the proxies inherit
+        )
     return config, _deploy(config, DeployTarget(has_gpus=cluster_has_gpus()), check=lambda: None)
 
 

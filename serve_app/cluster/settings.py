@@ -22,6 +22,9 @@ REPLICA_ENVIRONMENT = {
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**30),
 }
 
+# For Ray's proxies on a cluster. Behind HAProxy it is an ingress's own process that reads it.
+PROXY_ENVIRONMENT = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "serve_app.cluster.proxy.middleware"}
+
 
 @dataclass(frozen=True, slots=True)
 class DeployTarget:

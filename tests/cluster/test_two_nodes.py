@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -113,6 +114,15 @@ def test_an_update_drains_without_cutting_a_stream(service, levers):
         update.result()
     assert stream.finished().details.items() >= {"replica": old, "stop_reason": "max_tokens"}.items()
     wait_until(lambda: service.size() == (2, 2), "the old processes to go")
+
+
+def test_a_response_has_one_request_id_and_it_is_the_usage_records(service):
+    headers = {"x-request-id": "the-clients-own"}
+    response = service.client.post("/v1/completions", json=completion(max_tokens=1), headers=headers)
+    (request_id,) = response.headers.get_list("x-request-id")
+    assert request_id == response.json()["id"]
+    assert any(re.search(f'"request_id": ?"{request_id}"', log) for log in service.cluster.worker_logs())
+    assert len(service.client.get("/no-such-route").headers.get_list("x-request-id")) == 1
 
 
 def test_one_quota_holds_across_both_ingresses(service):
