@@ -34,7 +34,7 @@ from serve_app.cluster.silence import SilenceWatch
 from serve_app.cluster.suspects import Suspects, Suspicion
 from serve_app.cluster.wire import ReplicaUnhealthy
 from serve_app.config.server import ModelConfig
-from serve_app.replica.service import EmbeddingRequest, Embeddings, Unavailable
+from serve_app.replica.service import EmbeddingRequest, Embeddings, ModelFailed, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -169,7 +169,7 @@ class RemoteModel:
             except ReplicaUnhealthy:
                 await asyncio.sleep(RETRY_DELAY_S)
             except DeploymentUnavailableError:
-                raise Unavailable(f"{self._model.name} could not start; the server's log says why.") from None
+                raise ModelFailed(self._model.name) from None
             finally:
                 response.cancel()
                 # Ray can cancel a call that it has just sent only through its reader, so let that run once.

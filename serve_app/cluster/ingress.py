@@ -15,6 +15,7 @@ from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.retention import keep_deleting_expired
 from serve_app.accounting.store.database import DatabaseUnavailable, open_database
 from serve_app.cluster.console import Console
+from serve_app.cluster.failed_starts import FailedStarts
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
 from serve_app.cluster.settings import DeployTarget, bind
 from serve_app.cluster.start_errors import start_errors_as_one_line
@@ -73,7 +74,10 @@ class Ingress:
                 for model, handle in zip(config.models, models, strict=True)
             }
             self._monitor.probe = ReplicaProbe([service.works for service in services.values()])
-            self._app = create_app(config, services, access_control, self._monitor, database)
+            names = {handle.deployment_name: name for name, handle in zip(services, models, strict=True)}
+            self._app = create_app(
+                config, services, access_control, self._monitor, database, FailedStarts(names)
+            )
         self._monitor.start()
         if database:
             in_background(keep_deleting_expired(database, config.usage_retention_days))

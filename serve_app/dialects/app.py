@@ -12,7 +12,7 @@ from serve_app.dialects import operations, usage
 from serve_app.dialects.llama import completion, server, tokens
 from serve_app.dialects.openai import chat, completions, embeddings, models
 from serve_app.dialects.triton import generate
-from serve_app.generation.catalog import Catalog
+from serve_app.generation.catalog import Catalog, StartFailures
 from serve_app.generation.service import GenerationService
 from serve_app.generation.workers import Workers
 from serve_app.http.app import build_app
@@ -46,9 +46,10 @@ def create_app(
     access_control: AccessControl,
     monitor: IngressMonitor,
     database: Database | None,
+    start_failures: StartFailures | None = None,
 ) -> Starlette:
     """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
-    catalog, workers = Catalog(config.models, services), Workers(config.ingress_share)
+    catalog, workers = Catalog(config.models, services, start_failures), Workers(config.ingress_share)
     memory = BodyMemory(config.body_memory_mb * 2**20, config.client_timeout)
     generation = GenerationService(workers)
     state = AppState(config, catalog, access_control, monitor, workers, memory, generation, database)

@@ -1,6 +1,6 @@
 """Routes for operators, which belong to no dialect."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from serve_app.accounting.reports import ReplicaState
 from serve_app.http.context import RequestContext
@@ -20,8 +20,14 @@ class HealthResponse(LiveResponse):
     slots_processing: int
 
 
+class FailedModel(BaseModel):
+    model: str
+    reason: str | None = Field(description="Only for an admin.")
+
+
 class StatusResponse(BaseModel):
     replicas: list[ReplicaState]
+    failed_models: list[FailedModel]
 
 
 @routes.get("/health", HealthResponse, access="open")
@@ -49,5 +55,12 @@ async def metrics(context: RequestContext) -> None:
 
 @routes.get("/status", StatusResponse)
 async def status(context: RequestContext) -> StatusResponse:
-    """Show each replica's slots, queue and KV blocks, as far as the caller may see them."""
-    return StatusResponse(replicas=await context.app.monitor.replicas(context.caller))
+    """Show each replica's slots, queue and KV blocks, and failed models, as far as the caller may see."""
+    catalog, caller = context.app.catalog, context.caller
+    visible = {target.model.config.name for target in catalog.visible(caller).values()}
+    failed = [
+        FailedModel(model=name, reason=reason if caller.admin else None)
+        for name, reason in (await catalog.failures()).items()
+        if name in visible or caller.admin
+    ]
+    return StatusResponse(replicas=await context.app.monitor.replicas(caller), failed_models=failed)

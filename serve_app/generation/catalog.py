@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +18,13 @@ from serve_app.config.validation import show
 from serve_app.generation.chat.template import ChatTemplate
 from serve_app.generation.errors import ModelNotFound
 from serve_app.generation.tokenizing import Codec
-from serve_app.replica.service import Unavailable
+from serve_app.replica.service import ModelFailed, Unavailable
 from serve_app.tenants.access import Caller
 
 logger = logging.getLogger(__name__)
+
+StartFailures = Callable[[], Awaitable[Mapping[str, str]]]
+"""Gives the reason for each model whose replicas could not start."""
 
 _RETRY_S = 10.0
 _DOES = {ModelKind.GENERATING: "generates text", ModelKind.EMBEDDING: "gives embeddings"}
@@ -56,6 +59,7 @@ class ServedModel:
 
     def __init__(self, config: ModelConfig, service: Any) -> None:
         self.config, self.service = config, service
+        self.failure: str | None = None  # why its files could not be loaded, until they can
         self._retry_at = 0.0
         self._failed_kind: ModelKind | None = None  # of a model that failed to load, if its files tell
         self._loading = self._start_loading()
@@ -99,12 +103,16 @@ class ServedModel:
 
         def load() -> None:
             try:
-                future.set_result(load_text(self.config))
+                text = load_text(self.config)
             except Exception as error:
                 logger.error("Cannot load the tokenizer of %s: %s", self.config.name, error)
                 self._retry_at = time.monotonic() + _RETRY_S
                 self._failed_kind = self.config.kind
-                future.set_exception(Unavailable(f"The model {self.config.name} could not be loaded."))
+                self.failure = str(error).partition("\n")[0] or type(error).__name__
+                future.set_exception(ModelFailed(self.config.name))
+            else:
+                self.failure = None
+                future.set_result(text)
 
         # A daemon, since a download must not hold up the exit.
         threading.Thread(target=load, name="load-tokenizer", daemon=True).start()
@@ -132,7 +140,13 @@ class Target:
 
 
 class Catalog:
-    def __init__(self, configs: list[ModelConfig], services: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        configs: list[ModelConfig],
+        services: Mapping[str, Any],
+        start_failures: StartFailures | None = None,
+    ) -> None:
+        self._start_failures = start_failures
         self.models = [ServedModel(config, services[config.name]) for config in configs]
         self.created = int(time.time())
         self._targets: dict[str, Target] = {}
@@ -142,6 +156,13 @@ class Catalog:
 
     def visible(self, caller: Caller) -> dict[str, Target]:
         return {name: target for name, target in self._targets.items() if target.open_to(caller)}
+
+    async def failures(self) -> dict[str, str]:
+        """The reason for each model that could not be loaded. It may name paths, so it is only for admins."""
+        reasons = {
+            model.config.name: model.failure for model in self.models if not model.loaded and model.failure
+        }
+        return {**reasons, **(await self._start_failures() if self._start_failures else {})}
 
     async def find(self, name: str | None, caller: Caller, kind: ModelKind) -> Target:
         """The target called `name`, or without a name the caller's first model of that kind.
@@ -154,9 +175,10 @@ class Catalog:
                     if await candidate.model.is_kind(kind):
                         return candidate
                 except Unavailable:
-                    raise Unavailable(
+                    raise ModelFailed(
+                        candidate.model.config.name,
                         f"The default model, {candidate.name}, could not be loaded. "
-                        "To use another, name it in `model`."
+                        "To use another, name it in `model`.",
                     ) from None
             raise ModelNotFound(f"There is no model that {_DOES[kind]}.")
 

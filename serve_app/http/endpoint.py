@@ -22,6 +22,7 @@ from serve_app.http.memory import parsed_bytes
 from serve_app.http.reading import SMALL_BODY_BYTES, declared_bytes, read_pieces
 from serve_app.http.response import ResponseSender
 from serve_app.http.routing import Route
+from serve_app.replica.service import ModelFailed
 from serve_app.tenants.access import RequestDenied
 
 logger = logging.getLogger(__name__)
@@ -142,6 +143,9 @@ class Endpoint:
             context.free_s = FREE_S
 
     async def _fail(self, context: RequestContext, cause: Exception) -> None:
+        if isinstance(cause, ModelFailed) and context.caller.admin:
+            reason = (await self.app.catalog.failures()).get(cause.model)
+            cause = ModelFailed(cause.model, f"{cause} The reason: {reason}") if reason else cause
         error, response = as_api_error(cause), context.response
         if error is None:
             logger.error("Request %s failed", context.id, exc_info=cause)

@@ -14,7 +14,7 @@ from serve_app.accounting.budgets import BudgetExhausted, BudgetUnknown
 from serve_app.accounting.store.database import DatabaseUnavailable
 from serve_app.generation.errors import ModelNotFound
 from serve_app.observability.metrics import Rejection
-from serve_app.replica.service import Unavailable
+from serve_app.replica.service import ModelFailed, Unavailable
 from serve_app.tenants.access import RequestDenied
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ STATUSES = {
     408: "The body came too slowly.",
     413: "The body is over its limit, which for JSON is 8 MiB.",
     429: "The tenant is over a quota; see Retry-After.",
-    503: "The model is loading or overloaded; see Retry-After.",
+    503: "The model is loading, has failed or is overloaded; see Retry-After.",
 }
 _TYPES = {403: "permission_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -110,6 +110,9 @@ def as_api_error(error: Exception) -> ApiError | None:
             return ApiError(429, message, code="too_many_waiting_requests", rejection="tenant_queue")
         case Overloaded():
             return ApiError(503, "The model is overloaded.", code="overloaded", rejection="overloaded")
+        case ModelFailed():
+            headers = {"retry-after": "60", "x-should-retry": "false"}
+            return ApiError(503, str(error), code="unavailable", headers=headers, rejection="unavailable")
         case Unavailable():
             message = str(error) or "No replica can answer now."
             return ApiError(503, message, code="unavailable", rejection="unavailable")

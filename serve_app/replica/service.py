@@ -11,6 +11,14 @@ class Unavailable(RuntimeError):
     """No replica can answer now."""
 
 
+class ModelFailed(Unavailable):
+    """The model could not be loaded, so trying again soon is of no use."""
+
+    def __init__(self, model: str, message: str | None = None) -> None:
+        super().__init__(message or f"The model {model} could not be loaded.")
+        self.model = model
+
+
 class HandedBack(RuntimeError):
     """The replica gave up a queued request, for the ingress to send to one that has room."""
 

@@ -1,6 +1,7 @@
 """Embedded Ray: what it touches, and how it ends."""
 
 import ipaddress
+import json
 import re
 import shutil
 import signal
@@ -15,7 +16,9 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.tenant_load import write_tenants
 from model_runtime.startup.host import allowed_cores
+from tests.accounting.parts import bearer
 from tests.cluster.levers import Stream
 from tests.resources import ROOT, SMOL
 from tests.servers import SLOTWISE, Server, is_alive, wait_until
@@ -154,6 +157,27 @@ def test_gpu_kernels_without_a_gpu_stop_the_start(tiny):
     assert re.fullmatch(
         r"slotwise: tiny: --kernels gpu needs an NVIDIA GPU.*", failure_of(tiny, "--kernels", "gpu")
     )
+
+
+@pytest.mark.slow
+def test_a_model_whose_weights_cannot_be_loaded_is_shown_as_failed(tiny, tmp_path):
+    broken = shutil.copytree(tiny, tmp_path / "broken")  # its tokenizer loads, so only its replica fails
+    (broken / "model.safetensors").write_bytes(b"cut short")
+    models = [{"model": str(path), "aliases": [path.name], "threads": 1} for path in (tiny, broken)]
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"models": models}))
+    tenants = write_tenants(tmp_path / "tenants.yaml", {"user": {}})
+    with Server("--config", config, "--tenants", tenants, key="key-ops") as server:
+        (failed,) = wait_until(lambda: server.client.get("/status").json()["failed_models"], "the failure")
+        assert failed["model"] == "broken" and "safetensors" in failed["reason"]
+        for tenant in ("ops", "user"):
+            server.client.headers.update(bearer(tenant))
+            listing = server.client.get("/v1/models")
+            assert [entry["status"] for entry in listing.json()["data"]] == ["available", "failed"]
+            body = {"prompt": "a", "max_tokens": 1}
+            refusal = server.client.post("/v1/completions", json=body | {"model": "broken"})
+            assert (refusal.status_code, refusal.headers["x-should-retry"]) == (503, "false")
+            assert {"safetensors" in each.text for each in (listing, refusal)} == {tenant == "ops"}
+            assert server.client.post("/v1/completions", json=body).status_code == 200
 
 
 @pytest.mark.slow

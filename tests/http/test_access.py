@@ -10,9 +10,11 @@ import struct
 import httpx
 import pytest
 
+from benchmarks.tenant_load import write_tenants
 from serve_app.config.server import ModelConfig
 from serve_app.generation import catalog
 from serve_app.tenants.keys import hash_key
+from tests.accounting.parts import bearer
 from tests.api_fixtures import model_config, serving
 from tests.api_support import ROUTES, ScriptedEngine, answer_of, ask, error_of, openai_schema, post
 from tests.local_server import eventually
@@ -274,3 +276,19 @@ def test_allowed_hosts_and_cors_origins_widen_that(tiny_folder):
         ):
             assert response.headers["access-control-allow-origin"] == "https://app.example"
         assert "x-request-id" in response.headers["access-control-expose-headers"]
+
+
+def test_a_failed_model_is_shown_as_failed_and_only_an_admin_is_told_why(tiny_folder, tmp_path):
+    tenants = write_tenants(tmp_path / "tenants.yaml", {"user": {}, "other": {"models": ["tiny"]}})
+    models = model_config(tmp_path / "gone", "broken"), model_config(tiny_folder, "tiny")
+    engines = {"broken": ScriptedEngine(), "tiny": ScriptedEngine()}
+    with serving(*models, engines=engines, tenants=tenants) as server:
+        for tenant in ("user", "ops"):
+            server.client.headers.update(bearer(tenant))
+            refusal = post(server.client, "chat", model="broken")
+            listing, status = server.client.get("/v1/models"), server.client.get("/status")
+            assert (refusal.status_code, refusal.headers["x-should-retry"]) == (503, "false")
+            assert [entry["status"] for entry in listing.json()["data"]] == ["failed", "available"]
+            assert [entry["model"] for entry in status.json()["failed_models"]] == ["broken"]
+            assert {str(tmp_path) in each.text for each in (refusal, listing, status)} == {tenant == "ops"}
+        assert server.client.get("/status", headers=bearer("other")).json()["failed_models"] == []

@@ -17,6 +17,8 @@ class ModelResponse(BaseModel):
     created: int
     owned_by: str
     parent: str | None = Field(default=None, description="An adapter's model, if the caller may use it.")
+    status: Literal["available", "failed"] = Field(description="Failed if the model could not be loaded.")
+    status_reason: str | None = Field(default=None, description="Why it failed, for an admin.")
 
 
 class ModelsResponse(BaseModel):
@@ -28,7 +30,9 @@ class ModelsResponse(BaseModel):
 async def list_models(context: RequestContext) -> ModelsResponse:
     """List the models, aliases and adapters that the caller may use."""
     visible = context.app.catalog.visible(context.caller)
-    return ModelsResponse(object="list", data=[_describe(context, *entry) for entry in visible.items()])
+    failures = await context.app.catalog.failures()
+    entries = [_describe(context, name, target, failures) for name, target in visible.items()]
+    return ModelsResponse(object="list", data=entries)
 
 
 @routes.get("/v1/models/{id:path}", ModelResponse)
@@ -38,11 +42,20 @@ async def get_model(context: RequestContext) -> ModelResponse:
     target = context.app.catalog.visible(context.caller).get(name)
     if target is None:
         raise no_such_model(name)
-    return _describe(context, name, target)
+    return _describe(context, name, target, await context.app.catalog.failures())
 
 
-def _describe(context: RequestContext, name: str, target: Target) -> ModelResponse:
-    entry = ModelResponse(id=name, object="model", created=context.app.catalog.created, owned_by="slotwise")
+def _describe(context: RequestContext, name: str, target: Target, failures: dict[str, str]) -> ModelResponse:
+    reason = failures.get(target.model.config.name)
+    entry = ModelResponse(
+        id=name,
+        object="model",
+        created=context.app.catalog.created,
+        owned_by="slotwise",
+        status="failed" if reason else "available",
+    )
+    if reason and context.caller.admin:
+        entry.status_reason = reason
     if target.adapter and Target(target.model).open_to(context.caller):
         entry.parent = target.model.config.name
     return entry
