@@ -67,6 +67,10 @@ class Buckets:
         self._drain(now)
         self._tokens.spent += tokens
 
+    def spent_tokens(self, now: float) -> float:
+        self._drain(now)
+        return self._tokens.spent
+
     def copy_from(self, decision: RateDecision, now: float) -> None:
         """Take over the levels of the buckets that made `decision`."""
         self._requests.spent, self._tokens.spent = decision.spent_requests, decision.spent_tokens

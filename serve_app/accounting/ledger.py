@@ -33,6 +33,8 @@ class LedgerClient(Protocol):
 
     async def admit(self, tenant: str, quota: Quota) -> RateDecision: ...
 
+    async def spent_tokens(self, accounts: list[str]) -> list[float]: ...
+
     async def report(self, report: Report) -> ReportReply: ...
 
     async def overview(self) -> ReplicaOverview: ...
@@ -70,6 +72,9 @@ class Ledger:
 
     async def admit_all(self, admissions: list[tuple[str, Quota]]) -> list[RateDecision]:
         return [await self.admit(tenant, quota) for tenant, quota in admissions]
+
+    async def spent_tokens(self, accounts: list[str]) -> list[float]:
+        return [self._buckets[account].spent_tokens(self._clock()) for account in accounts]
 
     async def report(self, report: Report) -> ReportReply:
         now = self._clock()

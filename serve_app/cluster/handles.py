@@ -60,6 +60,9 @@ class RemoteLedger:
     async def _admit_all(self, admissions: list[Admission]) -> list[RateDecision]:
         return cast(list[RateDecision], await _send(self._call, "admit_all", admissions))
 
+    async def spent_tokens(self, accounts: list[str]) -> list[float]:
+        return cast(list[float], await _send(self._call, "spent_tokens", accounts))
+
     async def report(self, report: Report) -> ReportReply:
         return cast(ReportReply, await _send(self._call, "report", report))
 

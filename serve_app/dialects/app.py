@@ -24,6 +24,7 @@ from serve_app.http.openapi import build_document
 from serve_app.http.routing import Routes
 from serve_app.replica.service import EmbeddingService, ModelService
 from serve_app.tenants.access import AccessControl
+from serve_app.tenants.token_gate import TokenGate
 
 _MODULES = (chat, completions, embeddings, models, completion, tokens, server, generate, operations, usage)
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
@@ -51,6 +52,6 @@ def create_app(
     """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
     catalog, workers = Catalog(config.models, services, start_failures), Workers(config.ingress_share)
     memory = BodyMemory(config.body_memory_mb * 2**20, config.client_timeout)
-    generation = GenerationService(workers)
+    generation = GenerationService(workers, TokenGate(access_control.breaker))
     state = AppState(config, catalog, access_control, monitor, workers, memory, generation, database)
     return build_app(state, ROUTES)

@@ -4,34 +4,50 @@ generation = await service.prepare(request)
 async for updates in generation.stream(): ...     # or: await generation.collect()
 """
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from typing import TypeVar
 
 from model_runtime.request import Delta, Finish
+from serve_app.generation.catalog import Target
 from serve_app.generation.chat.reply import ReplyParser, ReplyShape
 from serve_app.generation.deltas import joined, submit
 from serve_app.generation.errors import GenerationFailed, NoTokenLeft
 from serve_app.generation.events import Content, End, Reasoning, Text, ToolArguments, ToolCall, Update, Usage
+from serve_app.generation.gated import embed_gated, gated
 from serve_app.generation.planning import Plan, make_plan
 from serve_app.generation.request import Request
 from serve_app.generation.tokenizing import Codec
-from serve_app.generation.workers import Workers
-from serve_app.replica.service import Unavailable
+from serve_app.generation.workers import FREE_S, Workers
+from serve_app.replica.service import EmbeddingRequest, Embeddings, ModelService, Unavailable
+from serve_app.tenants.caller import Caller
+from serve_app.tenants.token_gate import TokenGate
+
+T = TypeVar("T")
 
 _CUT_SHORT = "The model stopped before it had answered."
 
 
 class GenerationService:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, workers: Workers, gate: TokenGate) -> None:
+        self._workers, self._gate = workers, gate
 
     async def prepare(self, request: Request) -> "Generation":
         """Check, template and tokenize a request, off the event loop. Nothing runs on the model yet."""
         model = request.target.model
         text, window = await model.text(), await model.service.window()
-        plan = await self._workers.run(request.caller.tenant, lambda: make_plan(request, text, window))
-        return Generation(request, plan, text.codec, self._workers)
+        plan = await _in_thread(self._workers, request.caller, lambda: make_plan(request, text, window))
+        return Generation(request, plan, text.codec, self._workers, await gated(self._gate, request, plan))
+
+    async def embed(self, caller: Caller, target: Target, request: EmbeddingRequest) -> Embeddings:
+        """Embed the inputs, no faster than the caller's token quota allows."""
+        model = target.model
+        return await embed_gated(self._gate, caller, model.service, request, model.config.request_timeout)
+
+
+async def _in_thread(workers: Workers, caller: Caller, work: Callable[[], T]) -> T:
+    return await workers.run(caller.tenant, work, weight=caller.limits.weight, free_s=FREE_S)
 
 
 class Generation:
@@ -40,11 +56,13 @@ class Generation:
     Both raise a replica's refusal before any update, and GenerationFailed if a choice fails later.
     """
 
-    def __init__(self, request: Request, plan: Plan, codec: Codec, workers: Workers) -> None:
+    def __init__(
+        self, request: Request, plan: Plan, codec: Codec, workers: Workers, model: ModelService
+    ) -> None:
         self.request, self.plan, self.codec = request, plan, codec
         self.ends: dict[int, End] = {}  # by choice, as they come
         self.failure: GenerationFailed | None = None
-        self._workers = workers
+        self._workers, self._model = workers, model
         choices = range(plan.num_choices)
         self._parsers = (
             [] if plan.reply_shape == ReplyShape() else [ReplyParser(plan.reply_shape) for _ in choices]
@@ -62,9 +80,7 @@ class Generation:
         Output that arrives with a failure is still yielded, with `failure` already set.
         Read to the end even once `finished`, since closing earlier counts as a cancellation.
         """
-        async with aclosing(
-            submit(self.request.target.model.service, self.plan.requests, stream=True)
-        ) as batches:
+        async with aclosing(submit(self._model, self.plan.requests, stream=True)) as batches:
             async for deltas in batches:
                 if self.finished:
                     continue
@@ -85,9 +101,7 @@ class Generation:
     async def collect(self) -> list[Update]:
         """One update for each choice, which holds all that `stream` would have given for it."""
         choices: list[list[Delta]] = [[] for _ in range(self.plan.num_choices)]
-        async with aclosing(
-            submit(self.request.target.model.service, self.plan.requests, stream=False)
-        ) as batches:
+        async with aclosing(submit(self._model, self.plan.requests, stream=False)) as batches:
             async for batch in batches:
                 for delta in batch:
                     choices[delta.choice].append(delta)
@@ -100,7 +114,7 @@ class Generation:
         def join() -> list[Update]:
             return [self._update(joined(deltas)) for deltas in choices]
 
-        return join() if len(choices) == 1 else await self._workers.run(self.request.caller.tenant, join)
+        return join() if len(choices) == 1 else await _in_thread(self._workers, self.request.caller, join)
 
     def _update(self, delta: Delta) -> Update:
         choice, text = delta.choice, delta.text

@@ -43,7 +43,7 @@ def generate(folder, given, deltas, stream):
         catalog = Catalog([model_config(folder, "m")], {"m": ScriptedModel(deltas)})
         target = await catalog.find("m", caller, ModelKind.GENERATING)
         request = Request(id="r", caller=caller, target=target, input=given)
-        generation = await GenerationService(Workers()).prepare(request)
+        generation = await GenerationService(Workers(), gate=None).prepare(request)
         if stream:
             return [update async for updates in generation.stream() for update in updates]
         return await generation.collect()

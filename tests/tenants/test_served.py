@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import httpx
 import openai
@@ -21,6 +22,7 @@ from tests.tiny_models import write_tiny_model
 TENANTS = {
     "few": {"requests_per_minute": 2},
     "thrifty": {"tokens_per_minute": 30},
+    "batcher": {"tokens_per_minute": 100},
     "capped": {"max_output_tokens": 3},
     "elsewhere": {"models": ["other"]},
     "scraper": {"metrics_only": True},
@@ -92,6 +94,21 @@ def test_the_very_next_request_finds_the_tokens_charged(client):
     assert complete(client, "thrifty", max_tokens=40).headers["x-ratelimit-remaining-tokens"] == "22"
     refused = complete(client, "thrifty")
     assert (refused.status_code, refused.json()["error"]["type"]) == (429, "tokens")
+
+
+def test_a_list_of_prompts_cannot_run_up_a_debt(server, client):
+    refused = complete(client, "batcher", prompt=[[5, 6]] * 200, max_tokens=16)
+    assert (refused.status_code, refused.headers["x-should-retry"]) == (429, "false")
+    assert not [each for each in server.usage_records() if each["tenant"] == "batcher"]
+
+    # This many could end in time. Six start, and the others wait, since this bucket never refills.
+    body = ENDLESS | {"prompt": [[5, 6]] * 20, "max_tokens": 16}
+    with client.stream("POST", "/v1/completions", json=body, headers=bearer("batcher")) as response:
+        ends = (line for line in response.iter_lines() if '"finish_reason":"length"' in line)
+        assert len(list(islice(ends, 6))) == 6
+        assert complete(client, "batcher").status_code == 429
+    records = [each for each in server.usage_records() if each["tenant"] == "batcher"]
+    assert sum(sum(each["tokens"].values()) for each in records) == 6 * 18
 
 
 def test_a_tenants_cap_and_models(client):

@@ -74,8 +74,9 @@ class EmbeddingResponse(BaseModel):
 @routes.post("/v1/embeddings", EmbeddingRequest, EmbeddingResponse, model=ModelKind.EMBEDDING, metered=True)
 async def embeddings(context: RequestContext, body: EmbeddingRequest) -> None:
     """Embed one text or list of token ids, or a batch of them."""
-    embedder: service.EmbeddingService = context.target.model.service
-    result = await embedder.embed(
+    result = await context.app.generation.embed(
+        context.caller,
+        context.target,
         service.EmbeddingRequest(
             request_id=context.id,
             inputs=body.input,
@@ -84,7 +85,7 @@ async def embeddings(context: RequestContext, body: EmbeddingRequest) -> None:
             flex=body.flex,
             key_name=context.caller.key_name,
             dimensions=body.dimensions,
-        )
+        ),
     )
     await context.send_large(lambda: _response(body, context.target.name, result))
 
