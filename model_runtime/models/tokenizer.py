@@ -17,6 +17,11 @@ _END_TOKENS = (
     "<end_of_turn>",
     "<|endoftext|>",
     "<|end_of_text|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|observation|>",
+    "<|return|>",
+    "<|call|>",
 )
 _GGUF_SAMPLING = {
     "temp": "temperature",
@@ -76,7 +81,8 @@ def _load_from_gguf(path: Path) -> ModelTokenizer:
     declared = [file.metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eot", "eom")]
     pretrained = gguf_tokenizer(file.metadata)
     # The format has no list of end tokens, so llama.cpp knows them by name, whatever the template.
-    declared += map(pretrained.get_added_vocab().get, _END_TOKENS)
+    added = pretrained.get_added_vocab()
+    declared += map(added.get, _end_tokens(added))
     defaults = {
         name: round(file.metadata[f"general.sampling.{key}"], 6)  # stored as float32
         for key, name in _GGUF_SAMPLING.items()
@@ -84,6 +90,13 @@ def _load_from_gguf(path: Path) -> ModelTokenizer:
     }
     vocab_size = file.tensors["token_embd.weight"].shape[0]
     return _complete(pretrained, declared, vocab_size, defaults)
+
+
+def _end_tokens(added: dict[str, int]) -> list[str]:
+    """In Harmony, which ends a turn with <|return|>, <|end|> only ends one of the turn's messages."""
+    return [
+        name for name in _END_TOKENS if name in added and not (name == "<|end|>" and "<|return|>" in added)
+    ]
 
 
 def _default_vocab_size(config: dict[str, Any]) -> int:
@@ -103,10 +116,7 @@ def _complete(
     for entry in declared:
         ends.update(entry if isinstance(entry, list) else [entry])
     templates = f"{pretrained.chat_template or ''}\n{chat_template or ''}"
-    ends.update(
-        token
-        for token, entry in pretrained.added_tokens_decoder.items()
-        if entry.content in _END_TOKENS and entry.content in templates
-    )
+    added = pretrained.get_added_vocab()
+    ends.update(added[name] for name in _end_tokens(added) if name in templates)
     eos_ids = frozenset(token for token in ends if token is not None and 0 <= token < vocab_size)
     return ModelTokenizer(pretrained, eos_ids, vocab_size, defaults)

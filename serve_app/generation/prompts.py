@@ -73,7 +73,9 @@ def encode_mixed(codec: Codec, content: PromptContent, param: str, add_special: 
             codec.check_ids(ids, param)
             yield ids
         if index < len(parts):
-            yield from encode_slices(codec.backend, parts[index], add_special and index == 0)
+            is_start = add_special and index == 0
+            pieces = encode_slices(codec.backend, parts[index], is_start)
+            yield from codec.with_start(pieces) if is_start else pieces
         start = index + 1
 
 

@@ -33,9 +33,25 @@ class Codec:
         self.backend = _without_word_cache(vocabulary.pretrained.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
+        probe = self.backend.encode("a", add_special_tokens=True)
+        # What the tokenizer puts before every text: usually a beginning-of-text token, or nothing.
+        self.start_ids: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
 
     def encode(self, text: str, *, add_special: bool = False) -> list[int]:
         return [token for piece in encode_slices(self.backend, text, add_special) for token in piece]
+
+    def encode_continuation(self, text: str) -> tuple[int, ...]:
+        """The tokens of `text` within an output, without the space that SentencePiece puts before a text."""
+        context, tokens = self.encode("\n"), self.encode(f"\n{text}")
+        return tuple(tokens[len(context) :] if tokens[: len(context)] == context else self.encode(text))
+
+    def with_start(self, pieces: Iterator[list[int]]) -> Iterator[list[int]]:
+        """The slices of a text, beginning with `start_ids` exactly once, whether it had them or not."""
+        first, start = next(pieces), self.start_ids
+        if first[: 2 * len(start)] == 2 * start:
+            first = first[len(start) :]
+        yield first if first[: len(start)] == start else start + first
+        yield from pieces
 
     def count(self, text: str) -> int:
         return sum(map(len, encode_slices(self.backend, text)))

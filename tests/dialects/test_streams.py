@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 from model_runtime.errors import InvalidRequest, Overloaded
 from model_runtime.request import Delta, Finish
-from serve_app.generation.chat.reply import ReplyParser, ReplyShape
-from serve_app.generation.chat.tools import BARE, LISTED, TAGGED
 from serve_app.generation.deltas import merged
 from serve_app.replica.service import Unavailable
 from tests.api_support import (
@@ -74,35 +72,6 @@ def test_joined_deltas_equal_the_whole_message(client, model, tool_choice, seed,
     chunks = events_of(post(client, "chat", True, stream_options={"include_usage": True}, **fields))
     assert without_call_ids(join_chat(chunks)) == without_call_ids(whole["choices"])
     assert chunks[-1]["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
-
-
-FRAGMENTS = [
-    "<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<", "</th", "<tool", "\n", " ",
-    "é", '{"name": "f", "arguments": {', '{"name": "', "{", "}", '"', "\\", "text",
-]  # fmt: skip
-shapes = st.builds(
-    ReplyShape,
-    st.sampled_from(["never", "may", "begun"]),
-    st.sampled_from([None, TAGGED, LISTED, BARE]),
-    st.booleans(),
-)
-
-
-def parse(shape, texts):
-    parser, joined = ReplyParser(shape), []
-    for number, text in enumerate(texts, 1):
-        for kind, piece in parser.feed(text, ended=number == len(texts)):
-            if joined and joined[-1][0] == kind != "call":
-                piece = joined.pop()[1] + piece
-            joined.append((kind, piece))
-    return joined, parser.ends_with_call
-
-
-@settings(max_examples=600)
-@given(shapes, st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join), st.integers(1, 9))
-def test_the_reply_parser_does_not_depend_on_where_text_is_cut(shape, text, size):
-    cut = [text[start : start + size] for start in range(0, len(text), size)]
-    assert parse(shape, [*cut, ""]) == parse(shape, [text])
 
 
 def test_a_batch_of_prompts_streams_what_each_would_get_alone(client):

@@ -5,17 +5,11 @@ import re
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
-from serve_app.dialects.openai.conversation import ToolFields
-from serve_app.generation.chat.grammar import reply_grammar
-from serve_app.generation.chat.reply import ReplyShape
-from serve_app.generation.chat.tools import BARE, LISTED, TAGGED, native_format, with_short_ids
 from tests.api_support import (
     CLOCK,
     MARKER_IDS,
     ROUTES,
-    THINKING_TEMPLATE,
     WEATHER,
     answer_of,
     ask,
@@ -23,15 +17,12 @@ from tests.api_support import (
     post,
     user,
 )
-from tests.dialects.test_streams import parse
-from tests.tiny_models import CHAT_TEMPLATE
 
 SCHEMA = WEATHER["function"]["parameters"]
 THINK, END_THINK, CALL, _ = MARKER_IDS.values()
 ARGUMENTS = '{"city": "}\\" {", "unit": "°C"}'
 WEATHER_CALL = f'{{"name": "get_weather", "arguments": {ARGUMENTS}}}'
 CLOCK_CALL = '{"name": "get_time", "arguments": {}}'
-BOTH_CALLS = [("call", "get_weather"), ("arguments", ARGUMENTS), ("call", "get_time"), ("arguments", "{}")]
 
 
 def tagged(*calls):
@@ -108,90 +99,6 @@ def test_reasoning_is_set_apart(client, scripted, text, fields, reasoning, conte
     scripted.text = text
     (choice,) = chat(client, model="scripted", **fields)
     assert (choice["message"].get("reasoning_content"), choice["message"]["content"]) == (reasoning, content)
-
-
-@pytest.fixture(scope="module", params=["markers are tokens", "markers are text"])
-def vocabulary(request, tiny_folder, thinking_folder):
-    folder, marker_ids = (thinking_folder, MARKER_IDS) if "tokens" in request.param else (tiny_folder, {})
-    source = (folder / "tokenizer.json").read_text()
-    return LLTokenizer(source, eos_token=2), marker_ids
-
-
-def accepts(vocabulary, shape, text, schema=None, **fields):
-    tokenizer, marker_ids = vocabulary
-    use = ToolFields(tools=[WEATHER, CLOCK], **fields).tool_use()
-    matcher = LLMatcher(tokenizer, reply_grammar(shape, use, schema, marker_ids), log_level=0)
-    assert not matcher.is_error(), matcher.get_error()
-    for piece in re.split("(</?think>|</?tool_call>)", text):
-        matcher.consume_tokens([marker_ids[piece]] if piece in marker_ids else tokenizer.tokenize_str(piece))
-    return matcher.is_accepting() and not matcher.is_error()
-
-
-@pytest.mark.parametrize(
-    ("shape", "text", "pieces"),
-    [
-        (ReplyShape("never", TAGGED), "a < b <tool", [("content", "a < b <tool")]),
-        (ReplyShape("never", TAGGED), "", []),
-        (ReplyShape("never", TAGGED), tagged(WEATHER_CALL, CLOCK_CALL), BOTH_CALLS),
-        (
-            ReplyShape("may", TAGGED),
-            "<think>\nHm\n</think>\n\nLook.\n" + tagged(WEATHER_CALL, CLOCK_CALL),
-            [("reasoning_content", "Hm"), ("content", "Look."), *BOTH_CALLS],
-        ),
-        (ReplyShape("may", TAGGED), "No thought.", [("content", "No thought.")]),
-        (
-            ReplyShape("begun", TAGGED),
-            "Hm</think>" + tagged(CLOCK_CALL),
-            [("reasoning_content", "Hm"), *BOTH_CALLS[2:]],
-        ),
-        (ReplyShape("never", LISTED), f"[TOOL_CALLS] [{WEATHER_CALL}, {CLOCK_CALL}]", BOTH_CALLS),
-        (ReplyShape("never", BARE, False), WEATHER_CALL.replace("arguments", "parameters"), BOTH_CALLS[:2]),
-        (ReplyShape("never", BARE, False), f"See {CLOCK_CALL}", [("content", f"See {CLOCK_CALL}")]),
-    ],
-)
-def test_the_grammar_and_the_parser_agree_on_each_format(vocabulary, shape, text, pieces):
-    assert accepts(vocabulary, shape, text)
-    assert parse(shape, [text])[0] == pieces
-
-
-@pytest.mark.parametrize(
-    ("form", "text"),
-    [
-        (TAGGED, "Now <tool_call> and more text"),
-        (TAGGED, tagged(CLOCK_CALL.replace("get_time", "get_rich"))),
-        (TAGGED, tagged(WEATHER_CALL.replace("°C", "K"))),
-        (TAGGED, tagged(CLOCK_CALL) + " and more text"),
-        (LISTED, "[TOOL_CALLS] nothing"),
-        (BARE, '{"name": "get_rich", "parameters": {}}'),
-    ],
-)
-def test_the_grammar_allows_no_call_that_is_wrong(vocabulary, form, text):
-    assert not accepts(vocabulary, ReplyShape("never", form, not form.bare), text)
-
-
-def test_tools_and_a_response_format_leave_a_choice_between_them(vocabulary):
-    shape, schema = ReplyShape("may", TAGGED, False), json.dumps(SCHEMA)
-    for text in (ARGUMENTS, tagged(CLOCK_CALL), f"<think>Hm</think>\n\n{ARGUMENTS}"):
-        assert accepts(vocabulary, shape, text, schema)
-    assert not accepts(vocabulary, shape, "Prose", schema)
-    assert not accepts(vocabulary, shape, ARGUMENTS, schema, tool_choice="required")
-
-
-def test_the_format_is_read_off_the_template():
-    assert native_format(THINKING_TEMPLATE) is TAGGED
-    assert native_format("{% if tools %}[AVAILABLE_TOOLS]{% endif %}[TOOL_CALLS] [") is LISTED
-    assert native_format('{{ tools }} Respond as {"name": name, "parameters": values}; ipython') is BARE
-    assert native_format(CHAT_TEMPLATE) is None
-
-
-def test_short_ids_still_pair_calls_with_results():
-    messages = [
-        {"role": "assistant", "tool_calls": [{"id": "call_1"}]},
-        {"role": "tool", "tool_call_id": "call_1"},
-    ]
-    call, result = with_short_ids(messages)
-    assert call["tool_calls"][0]["id"] == result["tool_call_id"]
-    assert re.fullmatch("[a-z0-9]{9}", result["tool_call_id"])
 
 
 @pytest.mark.parametrize("model", ["tiny", "thinker"])

@@ -35,7 +35,8 @@ class ChatRequest(ConversationFields, OpenAIBody):
     def unused_parts(self, plan: Plan) -> tuple[Iterator[str], list[str]]:
         assert plan.conversation
         variables = (f"chat_template_kwargs.{name}" for name in plan.conversation.unused_variables)
-        return variables, [] if plan.conversation.uses_reasoning_effort else ["reasoning_effort"]
+        uses_effort = plan.conversation.reads_effort
+        return variables, [] if uses_effort else ["reasoning_effort"]
 
 
 class FunctionCall(TypedDict):

@@ -11,6 +11,7 @@ from serve_app.generation.chat.messages import Message
 from serve_app.http.body import parse_json
 
 MAX_MESSAGES = 16384
+MAX_CALL_NAME_CHARACTERS = 1024  # some templates repeat the name beside each result
 
 # Each item of a list is translated as soon as it is validated, so that a huge list never exists as models.
 
@@ -52,7 +53,7 @@ Content = Annotated[str, PlainValidator(_content_text, str | list[str | TextPart
 
 
 class PastFunctionCall(JsonObject):
-    name: str
+    name: str = Field(max_length=MAX_CALL_NAME_CHARACTERS)
     arguments: Unchecked[str | dict[str, Any] | None] = None
 
 
@@ -89,6 +90,7 @@ class ChatMessage(_BaseMessage):
 class AssistantMessage(_BaseMessage):
     role: Literal["assistant"]
     refusal: str = ""
+    reasoning: Unchecked[str | None] = None  # another name for `reasoning_content`; passed over unless text
     content: Content | None = None
     tool_calls: list[Annotated[Any, ValidateAs(PastToolCall, PastToolCall.for_template)]] | None = Field(
         None, fail_fast=True
@@ -103,6 +105,8 @@ def _read_message(given: Any) -> Message:
     for name in ("name", "tool_call_id", "reasoning_content", "tool_calls"):
         if value := fields.get(name):
             message[name] = value
+    if isinstance(reasoning := fields.get("reasoning"), str) and reasoning:
+        message.setdefault("reasoning_content", reasoning)
     return message
 
 

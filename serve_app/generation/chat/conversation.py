@@ -11,10 +11,12 @@ from model_runtime.context import ANCHOR_TOKENS
 from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Grammar
 from serve_app.config.validation import show
+from serve_app.generation.chat.formats import CallFormat
 from serve_app.generation.chat.messages import Message, leading_system
-from serve_app.generation.chat.reply import END_THINK, THINK, Thinking
+from serve_app.generation.chat.reply import Thinking
 from serve_app.generation.chat.template import ChatTemplate, Rendering
-from serve_app.generation.chat.tools import TAGGED, CallFormat, ToolUse
+from serve_app.generation.chat.thinking import EFFORT_BUDGETS, thinking_after
+from serve_app.generation.chat.tools import ToolUse
 from serve_app.generation.chat.truncation import truncate_chat
 from serve_app.generation.prompts import Prompt, PromptLimit
 from serve_app.generation.tokenizing import Codec, collect
@@ -42,13 +44,17 @@ class Conversation:
     rendering: Rendering
     may_think: bool  # false if the request's grammar has to hold from the first token
     unused_variables: list[str]  # those of `Chat.template_variables` that the template does not read
-    uses_reasoning_effort: bool
+    reads_effort: bool  # `reasoning_effort` reaches the template, as it is or as a switch
+    effort_budget: int | None  # the cap on thinking that `reasoning_effort` stands for
 
     def render(self, messages: list[Message]) -> str:
         rendered = self.template.render(messages, self.rendering)
-        if not self.may_think and _opens_thought(rendered):
-            return f"{rendered}\n{END_THINK}\n\n"
-        return rendered
+        thought = self.template.thought
+        if self.may_think or thought is None or self.rendering.continue_final:
+            return rendered
+        if thinking_after(rendered, thought) == "begun":
+            return f"{rendered}\n{thought.closer}\n\n"
+        return rendered + thought.answer_opener
 
     def to_prompt(self, codec: Codec, limit: PromptLimit) -> tuple[Prompt, Thinking]:
         n_ctx, messages = limit.n_ctx, self.messages
@@ -88,11 +94,8 @@ class Conversation:
         return max(ANCHOR_TOKENS, sum(takewhile(bool, map(operator.eq, tokens, other))))
 
     def _thinking(self, rendered: str) -> Thinking:
-        if not (self.template.thinks and self.may_think):
-            return "never"
-        if _opens_thought(rendered):
-            return "begun"
-        return "never" if self.rendering.continue_final or rendered.rstrip().endswith(END_THINK) else "may"
+        thinking = thinking_after(rendered, self.template.thought if self.may_think else None)
+        return "never" if thinking == "may" and self.rendering.continue_final else thinking
 
 
 def start_conversation(chat: Chat, template: ChatTemplate, grammar: Grammar | None) -> Conversation:
@@ -112,25 +115,31 @@ def start_conversation(chat: Chat, template: ChatTemplate, grammar: Grammar | No
     bare_calls = not (grammar and tools.allowed)  # a bare call could not be told from an answer in JSON
     if tools.offered:
         template = template.for_tools(bare_calls=bare_calls)
-    native = template.call_format
-    if native and native.bare and not bare_calls:
-        native = None
+    support = template.tool_support(bare_calls=bare_calls)
     rendering = Rendering(
-        tools=[tool.definition for tool in tools.offered if native or tools.allowed],
-        native_tools=native is not None,
+        tools=[tool.definition for tool in tools.offered if support.lists_tools or tools.allowed],
+        tool_support=support,
         variables=_template_variables(chat, template),
         continue_final=continue_final,
         generation_prompt=not continue_final and generation_prompt is not False,
     )
     may_think = grammar is None or grammar.kind == "json_schema"
     unused = [name for name in chat.template_variables if not template.reads(name)]
+    reads_effort, budget = _reads_effort(template), _effort_budget(chat.reasoning_effort, template)
     return Conversation(
-        template, messages, tools, native or TAGGED, rendering, may_think, unused, _reads_effort(template)
+        template, messages, tools, support.format, rendering, may_think, unused, reads_effort, budget
     )
 
 
 def _reads_effort(template: ChatTemplate) -> bool:
-    return template.reads("reasoning_effort") or template.reads("enable_thinking")
+    return template.reads("reasoning_effort") or template.capabilities.thinking_switch is not None
+
+
+def _effort_budget(effort: object, template: ChatTemplate) -> int | None:
+    """A template that reads the effort needs no cap, except that few of them can turn thinking off."""
+    if not isinstance(effort, str) or (template.reads("reasoning_effort") and effort != "none"):
+        return None
+    return EFFORT_BUDGETS.get(effort)
 
 
 def _template_variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
@@ -143,8 +152,8 @@ def _template_variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
             )
         if template.reads("reasoning_effort"):
             variables["reasoning_effort"] = effort
-        else:
-            variables["enable_thinking"] = effort != "none"
+        elif switch := template.capabilities.thinking_switch:
+            variables[switch] = effort != "none"
 
     for name, value in chat.template_variables.items():
         if template.is_reserved(name):
@@ -152,10 +161,6 @@ def _template_variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
         if template.reads(name):
             variables[name] = value
     return variables
-
-
-def _opens_thought(rendered: str) -> bool:
-    return rendered.rstrip().endswith(THINK)
 
 
 def _all_text(message: Message) -> str:

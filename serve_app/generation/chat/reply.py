@@ -4,21 +4,30 @@ The result does not depend on where the text was cut into deltas, so a stream eq
 """
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
-from serve_app.generation.chat.tools import TOOL_NAME, CallFormat
-
-THINK, END_THINK = "<think>", "</think>"
+from serve_app.generation.chat.arguments import read_arguments
+from serve_app.generation.chat.formats import (
+    CHANNEL,
+    END,
+    HARMONY,
+    HARMONY_THOUGHT,
+    MESSAGE,
+    RECIPIENT,
+    START,
+    THINK,
+    CallFormat,
+    ThoughtFormat,
+    escaped,
+    lenient_regex,
+)
+from serve_app.generation.chat.reader import LOOKAHEAD, Malformed, Piece, PieceKind, Reader, Reading
+from serve_app.generation.chat.schemas import ArgumentTypes
+from serve_app.generation.chat.tools import NAME_CHARACTERS, TOOL_NAME
 
 Thinking = Literal["never", "may", "begun"]  # "begun": the prompt ends inside a thought
-PieceKind = Literal["reasoning_content", "content", "call", "arguments"]  # a call's text is its name
-Piece = tuple[PieceKind, str]
-
-# The grammar allows no other spacing or order of keys.
-_CALL_HEAD = re.compile(rf'\{{"name": "({TOOL_NAME})", "(?:arguments|parameters)": ')
-_JSON_SIGN = re.compile(r'\\.?|["{}]', re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,111 +37,103 @@ class ReplyShape:
     thinking: Thinking = "never"
     calls: CallFormat | None = None
     text_before_calls: bool = True
+    thought: ThoughtFormat = THINK
+    types: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # by tool, for tagged arguments
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether the reply begins with a Harmony header."""
+        return self.thought == HARMONY_THOUGHT and self.thinking == "may"
 
 
 class ReplyParser:
-    """A state machine. Each state is a method that consumes `_pending`, and is false once it needs more."""
+    """One choice's parser. A call that is cut off before its arguments is dropped."""
 
     def __init__(self, shape: ReplyShape) -> None:
         self.ends_with_call = False  # and that call is complete
         self._shape = shape
-        self._pending = ""
-        self._pieces: list[Piece] = []
-        self._ended = False
-        self._skip_space = shape.thinking == "begun"
-        self._depth, self._in_string = 0, False
-        states = {"never": self._answer, "may": self._opening, "begun": self._thought}
-        self._state: Callable[[], bool] = states[shape.thinking]
+        self._reader = Reader()
+        self._steps = self._read()
 
     def feed(self, text: str, ended: bool) -> list[Piece]:
-        self._pending += text
-        self._pieces, self._ended = [], ended
-        while self._pending and self._step():
-            pass
-        return self._pieces
+        reader = self._reader
+        reader.pieces = []
+        # In slices, since the reader copies its pending text at each step.
+        for start in range(0, len(text) or 1, LOOKAHEAD):
+            reader.pending += text[start : start + LOOKAHEAD]
+            reader.ended = ended and start + LOOKAHEAD >= len(text)
+            next(self._steps)
+        return reader.pieces
 
-    def _step(self) -> bool:
-        if self._skip_space:
-            self._pending = self._pending.lstrip()
-            self._skip_space = not self._pending
-        return bool(self._pending) and self._state()
-
-    def _opening(self) -> bool:
-        opens = self._starts_with(THINK)
-        if opens:
-            self._pending, self._skip_space = self._pending.lstrip().removeprefix(THINK), True
-        if opens is not None:
-            self._state = self._thought if opens else self._answer
-        return opens is not None
-
-    def _thought(self) -> bool:
-        if found := self._emit_until(END_THINK, "reasoning_content"):
-            self._state, self._skip_space = self._answer, True
-        return found
-
-    def _answer(self) -> bool:
-        calls = self._shape.calls
-        if calls is None:
-            found: bool | None = False
-        elif self._shape.text_before_calls:
-            found = self._emit_until(calls.opener, "content") or None
-        else:
-            found = self._starts_with(calls.opener)
-        if found is not None:
-            self._state = self._call_head if found else self._content
-        return found is not None
-
-    def _content(self) -> bool:
-        self._emit("content", len(self._pending))
-        return False
-
-    def _call_head(self) -> bool:
-        """Skips the punctuation around calls. A call that is cut off before its arguments is dropped."""
-        if match := _CALL_HEAD.search(self._pending):
-            self._pieces.append(("call", match[1]))
+    def _read(self) -> Reading[None]:
+        try:
+            yield from self._messages() if self._shape.has_channels else self._reply()
+        except Malformed:
             self.ends_with_call = False
-            self._pending, self._state = self._pending[match.end() :], self._arguments
-        return match is not None
+        yield from self._reader.emit_rest("content")
 
-    def _arguments(self) -> bool:
-        end = len(self._pending)
-        for match in _JSON_SIGN.finditer(self._pending):
-            sign = match[0]
-            if sign == "\\" and not self._ended:
-                end = match.start()  # what it escapes has yet to come
-            elif sign == '"':
-                self._in_string = not self._in_string
-            elif sign in "{}" and not self._in_string:
-                self._depth += 1 if sign == "{" else -1
-                if self._depth == 0:
-                    self._emit("arguments", match.end())
-                    self._state, self.ends_with_call = self._call_head, True
-                    return True
-        self._emit("arguments", end)
-        return False
+    def _reply(self) -> Reading[None]:
+        reader, shape, form = self._reader, self._shape, self._shape.calls
+        thinks = shape.thinking == "begun"
+        if shape.thinking == "may" and (thinks := (yield from reader.starts_with(shape.thought.opener))):
+            reader.pending = reader.pending.lstrip().removeprefix(shape.thought.opener)
+        if thinks:
+            yield from reader.skip_space()
+            yield from reader.emit_until(shape.thought.closer, "reasoning_content")
+            yield from reader.skip_space()
+        if form and (yield from self._text_until_calls(form)):
+            yield from self._calls(form)
 
-    def _starts_with(self, marker: str) -> bool | None:
-        """None while it is too early to tell."""
-        text = self._pending.lstrip()
-        if text.startswith(marker):
+    def _text_until_calls(self, form: CallFormat) -> Reading[bool]:
+        """Consumes the opener. False if all that remains is text."""
+        reader = self._reader
+        if form.bare and (yield from self._starts_bare_call(form)):
             return True
-        return None if marker.startswith(text) and not self._ended else False
+        if not form.opener:
+            return False
+        if not self._shape.text_before_calls and not (yield from reader.starts_with(form.opener)):
+            return False
+        yield from reader.emit_until(form.opener, "content")
+        return True
 
-    def _emit_until(self, marker: str, kind: PieceKind) -> bool:
-        """Emit the text before `marker`, less trailing space. Hold back what may be the marker's start."""
-        text = self._pending
-        start = text.find(marker)
-        if start >= 0:
-            self._emit(kind, len(text[:start].rstrip()))
-            self._pending = text[start + len(marker) :]
-        elif self._ended:
-            self._emit(kind, len(text))
-        else:
-            held = next(n for n in range(len(marker) - 1, -1, -1) if text.endswith(marker[:n]))
-            self._emit(kind, len(text[: len(text) - held].rstrip()))
-        return start >= 0
+    def _starts_bare_call(self, form: CallFormat) -> Reading[bool]:
+        reader = self._reader
+        if not (yield from reader.starts_with(form.after_opener[0])):
+            return False
+        opening = lenient_regex(form.parts(form.after_opener))
+        while not re.match(opening, text := reader.pending[:LOOKAHEAD].lstrip()):
+            # The opening has at most 7 quotation marks: {"type": "function", "name": "
+            if reader.ended or len(reader.pending) >= LOOKAHEAD or text.count('"') >= 7:
+                return False
+            yield
+        return True
 
-    def _emit(self, kind: PieceKind, length: int) -> None:
-        if length:
-            self._pieces.append((kind, self._pending[:length]))
-            self._pending = self._pending[length:]
+    def _calls(self, form: CallFormat) -> Reading[None]:
+        after_name = lenient_regex(form.parts(form.after_name)) or f"(?=[^{NAME_CHARACTERS}])"
+        before_name = form.after_opener
+        while True:
+            head = rf"\s*{lenient_regex(form.parts(before_name))}\s*(?P<name>{TOOL_NAME}){after_name}"
+            yield from self._call((yield from self._reader.match(head))["name"], form)
+            before_name = form.after_arguments + (form.separator or form.opening)
+
+    def _call(self, name: str, form: CallFormat) -> Reading[None]:
+        self._reader.emit("call", name)
+        self.ends_with_call = False
+        yield from read_arguments(self._reader, form, self._shape.types.get(name, ArgumentTypes()))
+        self.ends_with_call = True
+
+    def _messages(self) -> Reading[None]:
+        """Harmony: the analysis channel is reasoning, and a message with a recipient is a call."""
+        reader = self._reader
+        begun: set[PieceKind] = set()
+        while (yield from reader.starts_with(CHANNEL, START, RECIPIENT.strip())):
+            header = (yield from reader.match(f"(?s:.*?){escaped(MESSAGE)}"))[0]
+            recipient = re.search(f"{escaped(RECIPIENT.strip())}({TOOL_NAME})", header)
+            if recipient and self._shape.calls:
+                yield from self._call(recipient[1], HARMONY)
+                yield from reader.match(f"(?s:.*?)(?={escaped(START)})")
+                continue
+            kind: PieceKind = "reasoning_content" if f"{CHANNEL}analysis" in header else "content"
+            reader.emit(kind, "\n\n" if kind in begun else "")
+            begun.add(kind)
+            yield from reader.emit_until(END, kind)

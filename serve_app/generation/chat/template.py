@@ -3,21 +3,17 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from model_runtime.errors import InvalidRequest
-from serve_app.generation.chat.messages import Message, leading_system
-from serve_app.generation.chat.reply import END_THINK, THINK
-from serve_app.generation.chat.tools import LISTED, TAGGED, native_format, spell_out, with_short_ids
+from serve_app.generation.chat.capabilities import ToolSupport, probe_template
+from serve_app.generation.chat.formats import GENERIC, THINK
+from serve_app.generation.chat.history import History
+from serve_app.generation.chat.loop_limit import with_loop_limit
+from serve_app.generation.chat.messages import Message
+from serve_app.generation.chat.tool_listing import fit_tool, with_tools_described
 from serve_app.generation.tokenizing import Codec, ControlTokens
-
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "f", "description": "A tool.", "parameters": {"type": "object", "properties": {}}},
-}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +21,7 @@ class Rendering:
     """All that goes into a prompt besides the messages."""
 
     tools: list[Any] = field(default_factory=list)
-    native_tools: bool = False  # the template writes tools and calls itself
+    tool_support: ToolSupport = field(default_factory=ToolSupport)
     variables: Mapping[str, Any] = field(default_factory=dict)
     continue_final: bool = False
     generation_prompt: bool = True
@@ -33,7 +29,7 @@ class Rendering:
 
 class ChatTemplate:
     def __init__(self, codec: Codec, source: str | None) -> None:
-        self._pretrained = codec.vocabulary.pretrained
+        self._codec, self._pretrained = codec, codec.vocabulary.pretrained
         own = self._pretrained.chat_template
         tool_source = None
         if isinstance(own, dict):
@@ -41,6 +37,7 @@ class ChatTemplate:
             own = own.get("default") or next(iter(own.values()), None)
         self.source: str = source or own or ""
         self._for_tools = ChatTemplate(codec, tool_source) if tool_source else None
+        self._limited_source = with_loop_limit(self.source)
         self._words = frozenset(re.findall(r"\w+", self.source))
         self._reserved = {
             "messages", "conversations", "self", "cls",
@@ -48,28 +45,37 @@ class ChatTemplate:
             *self._pretrained.special_tokens_map,
         }  # fmt: skip
 
+        ends = [codec.decode([token]) for token in sorted(codec.vocabulary.eos_ids)]
+        self.capabilities = probe_template(self._apply, self.source, list(filter(None, ends)))
         added = {entry.content: entry for entry in codec.backend.get_added_tokens_decoder().values()}
+        self.thought = self.capabilities.thought or (THINK if THINK.opener in added else None)
+        texts = [*GENERIC.texts, *self.capabilities.tools.format.texts]
+        formats = "\n".join([*texts, self.thought.opener, self.thought.closer] if self.thought else texts)
+
         # Some markers, such as Qwen's <tool_call>, are added tokens without being called special.
         controls = [
             text
             for text, entry in added.items()
-            if text.strip() and (entry.special or text.startswith("<|") or text in self.source)
+            if text.strip()
+            and (entry.special or text.startswith("<|") or text in self.source or text in formats)
         ]
         self.controls = ControlTokens(codec.backend, controls)
-        self.call_format = native_format(self.source)
-        self.thinks = THINK in self.source or END_THINK in self.source or THINK in added
-        markers = (THINK, END_THINK, TAGGED.opener, TAGGED.closer, LISTED.opener)
         # To llguidance an added token in angle brackets is special, whatever its tokenizer says.
         self.marker_ids: dict[str, int] = {
             text: codec.backend.token_to_id(text)
-            for text in markers
-            if text in added and (added[text].special or text.startswith("<"))
+            for text, entry in added.items()
+            if text in formats and (entry.special or (text.startswith("<") and text.endswith(">")))
         }
+
+    def tool_support(self, *, bare_calls: bool) -> ToolSupport:
+        """Without `bare_calls`, a model whose calls have no opener is taught the generic format."""
+        support = self.capabilities.tools
+        return support if bare_calls or not support.format.bare else ToolSupport()
 
     def for_tools(self, *, bare_calls: bool) -> "ChatTemplate":
         """The template for a request with tools: the model's `tool_use` one, if we can parse its calls."""
         other = self._for_tools
-        return other if other and other.call_format and (bare_calls or not other.call_format.bare) else self
+        return other if other and other.tool_support(bare_calls=bare_calls) != ToolSupport() else self
 
     def reads(self, variable: str) -> bool:
         return variable in self._words
@@ -84,52 +90,32 @@ class ChatTemplate:
                 "This model has no chat template. Use /v1/completions, or serve it with --chat-template.",
                 "messages",
             )
-        escape = self.controls.escape
-        messages, tools = escape(messages), escape(rendering.tools)
-        if not rendering.native_tools:
-            messages, tools = spell_out(messages, tools), []
-        elif self.call_format is LISTED:
-            messages = with_short_ids(messages)
+        escape, support = self.controls.escape, rendering.tool_support
+        messages, tools = escape(messages), rendering.tools
+        if support.lists_tools:
+            tools = escape([fit_tool(tool, support) for tool in tools])
+        elif tools:
+            messages, tools = with_tools_described(messages, escape(tools), support), []
         if not self.reads("developer"):
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        if not self._takes_system_prompt:
-            messages = _fold_system_prompt(messages)
-        return self._apply(
-            messages,
-            tools=tools or None,
-            continue_final_message=rendering.continue_final,
-            add_generation_prompt=rendering.generation_prompt,
-            **escape(dict(rendering.variables)),
-        )
-
-    def encode(self, rendered: str) -> Iterator[list[int]]:
-        return self.controls.encode(rendered)
-
-    def _apply(self, messages: list[Message], **options: Any) -> str:
+        history = History(messages, self.capabilities, support)
         try:
-            return str(
-                self._pretrained.apply_chat_template(
-                    messages, chat_template=self.source, tokenize=False, **options
-                )
+            rendered = self._apply(
+                history.messages,
+                tools=tools or None,
+                continue_final_message=rendering.continue_final,
+                add_generation_prompt=rendering.generation_prompt,
+                **escape(dict(rendering.variables)),
             )
         except Exception as error:  # a template is a program, and may fail in any way on what it is given
             reason = self.controls.restore(str(error)).partition("\n")[0][:300]
             raise InvalidRequest(f"The chat template refused these messages: {reason}", "messages") from None
+        return history.finish(rendered)
 
-    @cached_property
-    def _takes_system_prompt(self) -> bool:
-        probe = [{"role": "system", "content": "first probe"}, {"role": "user", "content": "second probe"}]
-        for tools in (None, [_PROBE_TOOL]):  # a `tool_use` template may fail without any
-            with suppress(InvalidRequest):
-                return "first probe" in self._apply(probe, tools=tools)
-        return False
+    def encode(self, rendered: str) -> Iterator[list[int]]:
+        """Some templates write the beginning-of-text token, and others leave it to the tokenizer."""
+        return self._codec.with_start(self.controls.encode(rendered))
 
-
-def _fold_system_prompt(messages: list[Message]) -> list[Message]:
-    """For templates that refuse or drop the system role: it goes at the top of the first user turn."""
-    count = leading_system(messages)
-    if not count:
-        return messages
-    count += count < len(messages) and messages[count]["role"] == "user"
-    content = "\n\n".join(message["content"] for message in messages[:count])
-    return [{"role": "user", "content": content}, *messages[count:]]
+    def _apply(self, messages: list[Message], **options: Any) -> str:
+        apply = self._pretrained.apply_chat_template
+        return str(apply(messages, chat_template=self._limited_source, tokenize=False, **options))

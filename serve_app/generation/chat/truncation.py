@@ -4,12 +4,15 @@ Cuts lie on a grid that is measured from the prompt's beginning. So a growing co
 same cut, and its cached prefix, until it has grown by about half a window.
 """
 
+import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
+from model_runtime.errors import InvalidRequest
 from serve_app.generation.chat.messages import Message, leading_system
 from serve_app.generation.prompts import truncation_target
 
+TRUNCATION_LIMIT_S = 5.0  # of processor time, after which no further cut is tried
 _FRAME_TOKENS = 4  # about what a template puts around a message
 
 
@@ -23,6 +26,7 @@ def truncate_chat(
 
     `count` estimates one message's tokens; `measure` gives a whole prompt's, or None if far too many.
     """
+    deadline = time.thread_time() + TRUNCATION_LIMIT_S
     sizes = [count(message) + _FRAME_TOKENS for message in messages]
     units = list(_droppable(messages))
     dropped_sizes = list(accumulate(sum(sizes[unit.start : unit.stop]) for unit in units))
@@ -41,6 +45,11 @@ def truncate_chat(
         grid_line = dropped // step
         if total - dropped > 2 * n_ctx:  # hopeless by the estimate alone, which keeps the cost linear
             continue
+        if time.thread_time() > deadline:
+            message = (
+                f"Shortening this conversation takes over {TRUNCATION_LIMIT_S:g} s. Send fewer messages."
+            )
+            raise InvalidRequest(message, "messages")
         kept = without(num_units)
         if (measure(kept) or n_ctx + 1) <= truncation_target(n_ctx):
             return kept

@@ -1,0 +1,17 @@
+"""Whether an answer can begin with a thought, and how long that thought may be."""
+
+from serve_app.generation.chat.formats import ThoughtFormat
+from serve_app.generation.chat.reply import Thinking
+
+# In tokens, for a template that has no use for `reasoning_effort`. Any other effort sets no cap.
+EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": 16384}
+
+
+def thinking_after(prompt: str, form: ThoughtFormat | None) -> Thinking:
+    """`prompt` need only be the prompt's end."""
+    if form is None:
+        return "never"
+    prompt = prompt.rstrip()
+    if prompt.endswith(form.opener):
+        return "begun"
+    return "never" if prompt.endswith(form.answer_opener or form.closer) else "may"
