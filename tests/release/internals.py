@@ -7,7 +7,7 @@ from pydantic_core import to_jsonable_python
 from serve_app.cli import main
 from serve_app.cli.parser import parse_arguments
 from serve_app.tenants.file import load_tenants
-from slotwise_kernels.cpu.jit import cache_root
+from slotwise_kernels.cpu.cache_folder import cache_root
 from tests.local_server import eventually, local_server
 
 if find_spec("serve_app.config_sources"):  # the layout of 25ee890
