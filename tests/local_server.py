@@ -84,6 +84,8 @@ def local_server(config, *, engines=None, ledger=None):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
         server = HttpServer(app, config, lifespan="off", timeout_graceful_shutdown=5)
         parts = [*services.values(), monitor]
+        if database:
+            parts.insert(0, app.state.batch_runner)  # so that it stops before the models
         thread = threading.Thread(target=uvloop.run, args=(_serve(server, listener, parts),), daemon=True)
         thread.start()
         try:

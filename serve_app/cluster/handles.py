@@ -106,15 +106,15 @@ class RemoteModel:
         return with_failover(request, attempt, self._model.name, self._recorder, self._suspects)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
-        return cast(Embeddings, await self._result("embed", request))
+        return cast(Embeddings, await self._result("embed", request, deadline=request.deadline))
 
     async def works(self) -> bool:
         """Whether a replica answers, and has not failed."""
         return bool(await _ask(self._works))
 
-    async def _result(self, method: str, *arguments: object) -> Any:
+    async def _result(self, method: str, *arguments: object, deadline: float = 0.0) -> Any:
         """Call a method that has a single result, starting again if its replica is lost."""
-        deadline = time.time() + self._model.request_timeout
+        deadline = deadline or time.time() + self._model.request_timeout
         suspicion = Suspicion(self._suspects)
         while time.time() < deadline and await suspicion.begin(deadline):
             try:

@@ -81,13 +81,19 @@ class Ingress:
         self._monitor.start()
         if database:
             in_background(keep_deleting_expired(database, config.usage_retention_days))
+            self._app.state.batch_runner.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     async def __del__(self) -> None:
         if hasattr(self, "_app"):
+            await self._hand_over_batches()
             await self._monitor.close()
+
+    async def _hand_over_batches(self) -> None:
+        if runner := self._app.state.batch_runner:
+            await runner.close()
 
 
 class ListeningIngress(Ingress):
@@ -120,6 +126,7 @@ class ListeningIngress(Ingress):
     async def stop(self) -> None:
         """Take no more requests, and disconnect those that do not end soon, so each gets its record."""
         self._server.should_exit = True
+        await self._hand_over_batches()
         await asyncio.wait([self._serving], timeout=_STOP_GRACE_S)
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()

@@ -197,6 +197,9 @@ class ServerConfig:
         ge=1,
         le=36500,
     )
+    file_storage_mb: int = option(
+        2000, "MiB of [files](batches.md#limits) for each tenant that names no limit of its own.", ge=1
+    )
     ray_address: Name | None = option(
         None, "Deploy to this [running cluster](cluster.md#a-running-cluster).", unset="an embedded Ray"
     )

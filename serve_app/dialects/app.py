@@ -7,10 +7,11 @@ from typing import Any
 from starlette.applications import Starlette
 
 from serve_app.accounting.store.database import Database
+from serve_app.batches.runner import BatchRunner
 from serve_app.config.server import ServerConfig
 from serve_app.dialects import operations, usage
 from serve_app.dialects.llama import completion, server, tokens
-from serve_app.dialects.openai import chat, completions, embeddings, models
+from serve_app.dialects.openai import batches, chat, completions, embeddings, files, models
 from serve_app.dialects.triton import generate
 from serve_app.generation.catalog import Catalog, StartFailures
 from serve_app.generation.service import GenerationService
@@ -26,7 +27,20 @@ from serve_app.replica.service import EmbeddingService, ModelService
 from serve_app.tenants.access import AccessControl
 from serve_app.tenants.token_gate import TokenGate
 
-_MODULES = (chat, completions, embeddings, models, completion, tokens, server, generate, operations, usage)
+_MODULES = (
+    chat,
+    completions,
+    embeddings,
+    models,
+    files,
+    batches,
+    completion,
+    tokens,
+    server,
+    generate,
+    operations,
+    usage,
+)
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
 
 
@@ -49,9 +63,14 @@ def create_app(
     database: Database | None,
     start_failures: StartFailures | None = None,
 ) -> Starlette:
-    """Returns at once: tokenizers load in the background. The app needs no lifespan events."""
+    """Returns at once: tokenizers load in the background. The app needs no lifespan events.
+
+    With a database, the caller starts and closes the app's `state.batch_runner`, which is otherwise None.
+    """
     catalog, workers = Catalog(config.models, services, start_failures), Workers(config.ingress_share)
     memory = BodyMemory(config.body_memory_mb * 2**20, config.client_timeout)
     generation = GenerationService(workers, TokenGate(access_control.breaker))
     state = AppState(config, catalog, access_control, monitor, workers, memory, generation, database)
-    return build_app(state, ROUTES)
+    app = build_app(state, ROUTES)
+    app.state.batch_runner = database and BatchRunner(state, database.turns, ROUTES)
+    return app

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from serve_app.config.fields import SettingFields
+from serve_app.dialects.end_user import UserField
 from serve_app.dialects.fields import bounded_names
 from serve_app.dialects.report import Reported, reported
 from serve_app.dialects.scheduling import SchedulingFields
@@ -29,7 +30,7 @@ from serve_app.http.errors import ApiError
 _INLINE_LOGPROBS = 64  # writing more than this many on the event loop would hold up other streams
 
 
-class GenerationBody(SettingFields, SchedulingFields, RequestBody):
+class GenerationBody(SettingFields, SchedulingFields, UserField, RequestBody):
     """A request that takes every generation setting."""
 
     @abstractmethod
@@ -83,6 +84,9 @@ async def answer(
         input=body.to_input(),
         settings=body.settings(),
         spellings=body.spellings(),
+        user=body.user,
+        client_request_id=context.client_request_id,
+        deadline=context.deadline(),
         priority=body.priority,
         flex=body.flex,
     )

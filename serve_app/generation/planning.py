@@ -43,7 +43,7 @@ class Plan:
 def make_plan(request: Request, text: ModelText, window: int) -> Plan:
     """`window` is the model's, in tokens. Raises InvalidRequest."""
     config, given = request.target.model.config, request.input
-    deadline = time.time() + config.request_timeout
+    deadline = request.deadline or time.time() + config.request_timeout
     settings = resolve_settings(request, text)
     limit = PromptLimit(settings, window)
     conversation, shape, score_prompts = None, ReplyShape(), False
@@ -93,6 +93,8 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
                 priority=request.priority,
                 flex=request.flex,
                 key_name=request.caller.key_name,
+                user=request.user,
+                client_request_id=request.client_request_id,
                 adapter=request.target.adapter,
                 prompt_logprobs=score_prompts,
                 visible_tokens=visible_tokens,

@@ -18,6 +18,9 @@ class Request:
     input: PlainPrompts | Chat
     settings: Mapping[str, Any] = field(default_factory=dict)  # as `SettingFields.settings` gives them
     spellings: Mapping[str, str] = field(default_factory=dict)
+    user: str | None = None  # this and the next are only for the usage record
+    client_request_id: str | None = None
+    deadline: float | None = None  # a Unix time; by default the model's `request_timeout` from now
     priority: int = 0  # as in `GenerationRequest`
     flex: bool = False
 

@@ -4,6 +4,7 @@ generation = await service.prepare(request)
 async for updates in generation.stream(): ...     # or: await generation.collect()
 """
 
+import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -42,8 +43,8 @@ class GenerationService:
 
     async def embed(self, caller: Caller, target: Target, request: EmbeddingRequest) -> Embeddings:
         """Embed the inputs, no faster than the caller's token quota allows."""
-        model = target.model
-        return await embed_gated(self._gate, caller, model.service, request, model.config.request_timeout)
+        timeout_s = round(request.deadline - time.time())
+        return await embed_gated(self._gate, caller, target.model.service, request, timeout_s)
 
 
 async def _in_thread(workers: Workers, caller: Caller, work: Callable[[], T]) -> T:

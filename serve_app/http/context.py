@@ -1,5 +1,6 @@
 """What a route's handler is given."""
 
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from serve_app.generation.catalog import Catalog, Target
 from serve_app.generation.host_time import KEYLESS
 from serve_app.generation.service import GenerationService
 from serve_app.generation.workers import Workers
+from serve_app.http.edge import CLIENT_REQUEST_ID, DEADLINE
 from serve_app.http.encoding import encode_large
 from serve_app.http.errors import ApiError
 from serve_app.http.memory import BodyMemory
@@ -62,7 +64,12 @@ class RequestContext:
     def client_request_id(self) -> str | None:
         """The caller's own name for this request, which only its usage record holds."""
         headers = self.request.headers
-        return as_label(headers.get("x-client-request-id") or headers.get("x-request-id"))
+        named = headers.get("x-client-request-id") or headers.get("x-request-id")
+        return as_label(self.request.scope.get(CLIENT_REQUEST_ID, named))
+
+    def deadline(self) -> float:
+        """The Unix time by which work that starts now on the request's model must end."""
+        return self.request.scope.get(DEADLINE) or time.time() + self.target.model.config.request_timeout
 
     @property
     def tenant(self) -> str:

@@ -16,7 +16,10 @@ from serve_app.http.monitor import IngressMonitor
 # Our keys in the ASGI scope, which no client can set.
 REQUEST_ID = "slotwise.request_id"
 CONNECTION = "slotwise.connection"  # only with our own HTTP server
-CALLER = "slotwise.caller"  # stands in for a key, in a request that is made within this process
+# These three are only in a request that is made within this process.
+CALLER = "slotwise.caller"  # stands in for a key
+CLIENT_REQUEST_ID = "slotwise.client_request_id"  # stands in for the header
+DEADLINE = "slotwise.deadline"
 
 
 def new_request_id(prefix: str) -> str:

@@ -129,6 +129,7 @@ class TenantSettings(Limits):
     weight: Annotated[float, Field(ge=0.001, le=1_000_000), BeforeValidator(_number)] = 1.0
     max_slots: Limit | None = None
     max_output_tokens: Limit | None = None
+    file_storage_mb: Limit | None = None
     admin: bool = False
     manage: bool = False
     metrics_only: bool = False

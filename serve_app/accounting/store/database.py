@@ -12,6 +12,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from model_runtime.errors import StartError
 from serve_app.accounting.store import engines, migrations
+from serve_app.accounting.store.turns import TenantTurns
 from serve_app.config.database_url import NO_DATABASE, without_password
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Database:
         self._readers = ThreadPoolExecutor(_THREADS, "database-read")
         self._writers = ThreadPoolExecutor(_THREADS, "database-write")
         self._migrated = False
+        self.turns = TenantTurns(self)  # for work that one tenant could flood the database with
 
     async def read(self, work: Callable[[Connection], T], timeout_s: float = TIMEOUT_S) -> T:
         """Run `work` on a thread, in a transaction that sees one snapshot. Raises DatabaseUnavailable."""

@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from model_runtime.models.kind import ModelKind
 from serve_app.config.fields import TokenId
 from serve_app.config.validation import WHOLE_FLOATS, FieldError, must_be, wrong_value
+from serve_app.dialects.end_user import UserField
 from serve_app.dialects.fields import Unchecked, bounded_names
 from serve_app.dialects.scheduling import SchedulingFields
 from serve_app.http.body import ModelField, RequestBody
@@ -51,7 +52,7 @@ _Dimensions = Annotated[
 ]
 
 
-class EmbeddingRequest(ModelField, SchedulingFields, RequestBody):
+class EmbeddingRequest(ModelField, SchedulingFields, UserField, RequestBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: _Dimensions | None = None
     input: Annotated[list[Any], PlainValidator(_read_inputs, str | _Tokens | _Batch)]
@@ -84,7 +85,10 @@ async def embeddings(context: RequestContext, body: EmbeddingRequest) -> None:
             priority=body.priority,
             flex=body.flex,
             key_name=context.caller.key_name,
+            user=body.user,
+            client_request_id=context.client_request_id,
             dimensions=body.dimensions,
+            deadline=context.deadline(),
         ),
     )
     await context.send_large(lambda: _response(body, context.target.name, result))

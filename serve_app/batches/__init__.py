@@ -1,0 +1,1 @@
+"""Tenants' files, and batches of requests that run from them on spare capacity."""
