@@ -2,7 +2,8 @@
 
 It is transformers' own model with another attention function. That one plays the window as a plain list
 from which tokens are deleted, and scores each pair by its distance in the list. It shares nothing with
-`batch.lay_out`, `ContextPolicy`'s arithmetic, our rotary tables or our layers.
+`batch.lay_out`, `ContextPolicy`'s arithmetic, our rotary tables or our layers. Recurrent layers run
+unchanged over all tokens, since a shift leaves their state alone.
 """
 
 import torch
@@ -29,14 +30,15 @@ def transformers_logits(model, tokens, last=0):
 def dense_logits(model, tokens, policy, last=0):
     """Like `transformers_logits`, under `policy`. The model must compute in float32."""
     model = _loaded(model)
-    rotary = model.base_model.rotary_emb
     seen, places = (table.to(model.device) for table in _windows(len(tokens), policy))
     key_places = torch.arange(seen.shape[1], device=model.device)
 
-    def attend(module, query, key, value, attention_mask, scaling, sliding_window=None, **_):
-        layer_type = getattr(module, "layer_type", None)
-        frequencies = getattr(rotary, f"{layer_type}_inv_freq", None)
-        frequencies = rotary.inv_freq if frequencies is None else frequencies
+    def attend(module, query, key, value, attention_mask, scaling, sliding_window=None, **options):
+        frequencies = _frequencies(model, module)
+        query, key = (_rotated_part_first(x, module, len(frequencies)) for x in (query, key))
+        if growth := model.config.rope_parameters.get("llama_4_scaling_beta"):
+            period = model.config.rope_parameters["original_max_position_embeddings"]
+            query = query * (1 + growth * torch.log1p(places // period))
         distances = places - key_places  # [query, place in its window]
         visible = (distances >= 0) & (distances < (sliding_window or len(tokens)))
         if policy.group > 1 and not sliding_window:
@@ -47,7 +49,7 @@ def dense_logits(model, tokens, policy, last=0):
         results = []
         for rows in torch.arange(len(tokens), device=model.device).split(_QUERIES_AT_ONCE):
             scores = _scores(query[0][:, rows], key[:, seen[rows]], distances[rows], frequencies)
-            weights = (scores * scaling).masked_fill(~visible[rows], -torch.inf).softmax(-1)
+            weights = _weights(scores * scaling, visible[rows], options.get("softcap"), options.get("s_aux"))
             results.append(torch.einsum("hqk,hqkd->qhd", weights.float(), value[:, seen[rows]]))
         return torch.cat(results)[None], None
 
@@ -59,6 +61,29 @@ def dense_logits(model, tokens, policy, last=0):
         return _logits(model, ids, last, position_ids=torch.zeros_like(ids))
     finally:
         model.config._attn_implementation = usual
+
+
+def _frequencies(model, attention):
+    rotary, types = model.base_model.rotary_emb, getattr(model.config, "layer_types", None)
+    own = getattr(rotary, f"{types[attention.layer_idx]}_inv_freq", None) if types else None
+    return (rotary.inv_freq if own is None else own) * getattr(attention, "use_rope", 1)
+
+
+def _rotated_part_first(x, attention, pairs):
+    """Heads [..., d] as `_scores` takes them: the first halves of the pairs, the second halves, the rest."""
+    if hasattr(attention, "qk_rope_head_dim"):
+        x = x.roll(2 * pairs, -1)
+    if attention.config.model_type in ("glm", "glm4", "deepseek_v2"):  # these keep a pair side by side
+        x = torch.cat([x[..., : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]], -1)
+    return x
+
+
+def _weights(scores, visible, softcap, sinks):
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    return torch.exp(scores - (total if sinks is None else total.logaddexp(sinks[:, None, None].double())))
 
 
 def _loaded(model):

@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from benchmarks.gpu_check.timing import DEVICE
-from model_runtime.models.description import describe
+from model_runtime.models.description import describe, parse_config
 from model_runtime.models.families import FAMILIES
 from model_runtime.models.loading import Checkpoint
 from model_runtime.models.weights import CheckpointWeights
@@ -94,7 +94,7 @@ def random_checkpoint(name: str, layers: int | None = None) -> Checkpoint:
     """It holds no memory. Its `weights` give tensors on the device."""
     settings = model_settings(name, layers)
     source, family = RandomTensors(settings), FAMILIES[settings["model_type"]]
-    spec = describe(settings, family, source.shapes, None)
+    spec = describe(parse_config(settings, family), family)
     return Checkpoint(spec, CheckpointWeights(source, spec, family, "random"))
 
 

@@ -1,10 +1,11 @@
-"""Opens a decoder's checkpoint. Its config and tensor shapes are checked, but no weight is read yet."""
+"""Opens a decoder's checkpoint. Its config and tensor shapes are checked, and its weights are read later."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from model_runtime.models.checkpoint import gguf_paths, is_gguf
-from model_runtime.models.description import describe
+from model_runtime.models.decoder_tensors import DecoderTensors
+from model_runtime.models.description import describe, parse_config
 from model_runtime.models.families import family_of
 from model_runtime.models.files import as_start_error, fingerprint, read_json, safetensors_paths
 from model_runtime.models.safetensors_source import SafetensorsSource
@@ -27,10 +28,13 @@ def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
 
 def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
     settings, paths = read_json(folder / "config.json"), safetensors_paths(folder)
-    family, source = family_of(settings), SafetensorsSource(paths)
-    spec = describe(settings, family, source.shapes, ctx_size)
+    family, files = family_of(settings), SafetensorsSource(paths)
+    config = parse_config(settings, family)
+    spec, source = describe(config, family, ctx_size), DecoderTensors(files, family)
+    if spec.tied_head:
+        spec = replace(spec, tied_head=source.tie(family.outer["embed"], family.outer["head"]))
     stamp = fingerprint([folder / "config.json", *paths])
-    return Checkpoint(spec, CheckpointWeights(source, spec, family, stamp))
+    return Checkpoint(spec, CheckpointWeights(source, spec, family, stamp, config))
 
 
 def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
@@ -47,6 +51,6 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     file = read_gguf(path)
     settings = gguf_settings(file)
     family = gguf_family(file, family_of(settings))
-    spec = describe(settings, family, file.tensors, ctx_size)
+    spec = describe(parse_config(settings, family), family, ctx_size)
     weights = CheckpointWeights(GgufSource(file, spec.head_dim), spec, family, fingerprint(gguf_paths(path)))
     return Checkpoint(with_stored_frequencies(spec, file), weights, nearest_format(file))

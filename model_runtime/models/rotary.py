@@ -44,13 +44,14 @@ def rotary_table(
     scale, options = _SCALINGS[scaling]
     if unknown := given.keys() - {*_COMMON_OPTIONS, *options.split()}:
         raise StartError(f"the rotary option {min(unknown)} is not supported with rope_type {scaling!r}")
-    share = given.get("partial_rotary_factor", 1.0)
+    # Proportional rotary pairs up all dimensions, and then leaves the slowest pairs unturned.
+    share = 1.0 if scaling == "proportional" else given.get("partial_rotary_factor", 1.0)
     dimensions = int(head_dim * share)
     if dimensions % 2 or not 0 < dimensions <= head_dim:
         raise StartError(f"partial_rotary_factor {share} of head_dim {head_dim} is not a number of pairs")
     with np.errstate(all="ignore"):
         table = scale(_Unscaled(float(given["rope_theta"]), dimensions, max_positions, window or 0), given)
-    if not np.isfinite(table.frequencies).all():
+    if not (np.isfinite(table.frequencies).all() and 0 < table.amplitude < math.inf):
         raise StartError("rope_theta and the rotary scaling factors must be positive")
     return table
 
@@ -61,6 +62,13 @@ def _default(plain: _Unscaled, given: Mapping[str, Any]) -> RotaryTable:
 
 def _linear(plain: _Unscaled, given: Mapping[str, Any]) -> RotaryTable:
     return RotaryTable(plain.frequencies() / given["factor"], plain.max_positions)
+
+
+def _proportional(plain: _Unscaled, given: Mapping[str, Any]) -> RotaryTable:
+    turned = (
+        np.arange(plain.dimensions // 2) < given.get("partial_rotary_factor", 1.0) * plain.dimensions // 2
+    )
+    return RotaryTable(plain.frequencies() * turned / given.get("factor", 1.0), plain.max_positions)
 
 
 def _dynamic(plain: _Unscaled, given: Mapping[str, Any]) -> RotaryTable:
@@ -95,6 +103,10 @@ def _yarn(plain: _Unscaled, given: Mapping[str, Any]) -> RotaryTable:
     slowed = np.clip((np.arange(plain.dimensions // 2) - first) / (last - first or 0.001), 0, 1)
     weights = given.get("mscale"), given.get("mscale_all_dim")
     amplitude = gain(weights[0]) / gain(weights[1]) if weights[0] and weights[1] else gain(1)
+    # YaRN's authors multiply the amplitude by this option, whereas transformers' own replaces it.
+    amplitude *= given.get("attn_factor", given.get("yarn_attn_factor", 1.0))
+    if given.get("extrapolation_factor", 1) != 1:
+        raise StartError("the rotary option extrapolation_factor is supported only as 1")
     return RotaryTable(
         plain.frequencies() * (1 - slowed + slowed / factor),
         max(plain.max_positions, int(original * factor)),
@@ -121,9 +133,14 @@ _COMMON_OPTIONS = (
 _SCALINGS: Mapping[str, tuple[Callable[[_Unscaled, Mapping[str, Any]], RotaryTable], str]] = {
     "default": (_default, ""),
     "linear": (_linear, "factor"),
+    "proportional": (_proportional, "factor"),
     "dynamic": (_dynamic, "factor"),
     "llama3": (_llama3, "factor low_freq_factor high_freq_factor"),
     # `finetuned` is a remark in published configs, which changes nothing for static YaRN.
-    "yarn": (_yarn, "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned"),
+    "yarn": (
+        _yarn,
+        "factor attention_factor attn_factor yarn_attn_factor extrapolation_factor beta_fast beta_slow "
+        "mscale mscale_all_dim truncate finetuned",
+    ),
     "longrope": (_longrope, "factor attention_factor short_factor long_factor"),
 }

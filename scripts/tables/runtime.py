@@ -3,26 +3,19 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from model_runtime.models.families import FAMILIES, Family
+from model_runtime.models.families import FAMILIES, MULTIMODAL
 from model_runtime.sampling.chain import STAGES
 from model_runtime.settings import DECLARATIONS, Settings
 
 
 def families() -> Iterator[tuple[str, ...]]:
-    yield "`model_type`", "Supported beyond Llama's layers"
-    llama = Family()
+    yield "`model_type`", "Also as the text model of", "Supported beyond Llama's layers"
     for name, family in FAMILIES.items():
-        features = {
-            "sliding window": family.sliding,
-            "partial rotary": family.partial_rotary,
-            "LayerNorm": family.layer_norm,
-            "parallel residual": family.parallel_residual is not llama.parallel_residual,
-            "query and key norms": "q_norm" in family.layer,
-            "four norms a layer": "post_attn_norm" in family.layer,
-            "fused matrices": family.layer["q"] == family.layer["k"],
-            "experts": bool(family.expert),
-        }
-        yield f"`{name}`", ", ".join(feature for feature, present in features.items() if present)
+        yield (
+            f"`{name}`",
+            _quoted(whole for whole in MULTIMODAL if name in MULTIMODAL[whole]),
+            family.features,
+        )
 
 
 def stages() -> Iterator[tuple[str, ...]]:

@@ -9,7 +9,7 @@ from model_runtime.models.loading import open_checkpoint
 from tests.decoders import NO_SHIFT, Feed, logprob_error, random_tokens, run_sequence, run_together
 from tests.dense import dense_logits, load_transformers, transformers_logits
 from tests.models.rotary_configs import LLAMA3, LONGROPE, ORIGINAL, YARN_OPTIONS, scaled
-from tests.tiny_models import FAMILIES, randomize, write_tiny_model
+from tests.tiny_models import FAMILIES, GEMMA4_MIXTURE, randomize, write_tiny_model
 
 TOKENS = random_tokens(90)
 POLICIES = [
@@ -33,6 +33,10 @@ MODELS = {family: (family, {}) for family in FAMILIES} | {
     "sliding phi3": ("phi3", {"sliding_window": 20}),
     "scaled gemma": ("gemma3_text", scaled("linear")),
     "dense among experts": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+    "gemma4 mixture": ("gemma4_text", GEMMA4_MIXTURE),
+    "biased hybrid": ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True}),
+    "plain latent": ("deepseek_v3", {"rope_interleave": False, "attention_bias": True}
+                     | {"norm_topk_prob": False}),
 }  # fmt: skip
 
 

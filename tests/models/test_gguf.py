@@ -13,11 +13,13 @@ from tests.decoders import open_decoder, random_tokens, run_sequence
 from tests.dense import transformers_logits
 from tests.models.gguf_files import finish, write_gguf
 from tests.models.rotary_configs import LLAMA3, LONGROPE, ORIGINAL, scaled
-from tests.tiny_models import FAMILIES, write_tiny_model
+from tests.tiny_models import write_tiny_model
 
 TOKENS = random_tokens(70)
 # Some settings have no key in GGUF, so these have the values that every published model has.
-MODELS = {family: (family, {}) for family in FAMILIES} | {
+MODELS = {
+    family: (family, {}) for family in ("mistral", "qwen3", "gpt_neox", "phi", "stablelm", "phi3", "mixtral")
+} | {
     "llama": ("llama", {"attention_bias": True} | LLAMA3),
     "qwen2": ("qwen2", {"use_sliding_window": False} | scaled("yarn", **ORIGINAL)),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -292,6 +292,10 @@ class LayerSpec:
     input_size: int = 0  # of the layer's own embedding of each token, which a third part adds
     scaled: bool = False  # the residual stream is multiplied by `scale` at the layer's end
 
+    def with_attention(self, **changes: Any) -> "LayerSpec":
+        assert isinstance(self.mixer, Attention)
+        return replace(self, mixer=replace(self.mixer, **changes))
+
     def shapes(self, hidden_size: int) -> Shapes:
         shapes: Shapes = dict.fromkeys(self.norms, (hidden_size,))
         if isinstance(self.mixer, DeltaNet):
@@ -385,8 +389,8 @@ class DecoderSpec:
         parts = (layer.feed_forward for layer in self.layers)
         return next((part for part in parts if isinstance(part, Experts)), None)
 
-    def shapes(self) -> Shapes:
-        """Every tensor of the model, biases aside."""
+    def outer_shapes(self) -> Shapes:
+        """The tensors that belong to no layer."""
         table = (self.vocab_size, self.hidden_size)
         shapes: Shapes = {"embed": table, "final_norm": table[1:]} | (
             {} if self.tied_head else {"head": table}
@@ -395,8 +399,14 @@ class DecoderSpec:
             shapes["input_embed"] = (self.vocab_size, inputs)
             shapes["input_projection"] = (inputs, self.hidden_size)
             shapes["input_norm"] = (self.layers[0].input_size,)
+        return shapes
+
+    def shapes(self) -> Shapes:
+        """Every tensor of the model, biases aside."""
+        shapes = self.outer_shapes()
         for number, layer in enumerate(self.layers):
-            shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.shapes(table[1]).items()}
+            own = layer.shapes(self.hidden_size)
+            shapes |= {f"layers.{number}.{name}": shape for name, shape in own.items()}
         return shapes
 
 

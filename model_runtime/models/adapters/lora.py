@@ -2,17 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from model_runtime.errors import AdapterError
 from model_runtime.models.adapters.files import WEIGHTS, as_adapter_error, open_adapter
+from model_runtime.models.decoder_tensors import text_name
 from model_runtime.models.families import FAMILIES
+from model_runtime.models.parts import Part, layer_parts
 from model_runtime.models.safetensors_source import SafetensorsSource
-from model_runtime.models.weights import Part, layer_parts
-from slotwise_kernels.layers.spec import Adapter, DecoderSpec
+from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec
 
 _FACTOR = re.compile(
     r"base_model\.model\.(?P<module>(?:(?:model|language_model|gpt_neox)\.)+layers\.(?P<within>\d+\..+))"
@@ -38,15 +39,17 @@ def _read_matrices(
     targets = _targets(spec)
     modules: dict[str, str] = {}
     for stored in source.shapes:
+        if text_name(stored.removeprefix("base_model.model.")) is None:
+            continue  # for images or sound, so it changes no text
         if not (factor := _FACTOR.fullmatch(stored)):
             raise AdapterError(f"{stored} is not supported: only matrices of the layers may be adapted")
         if factor["within"] not in targets:
-            if spec.experts and re.search("mlp|moe", factor["within"]):
-                raise AdapterError(f"{stored} is not supported: in a mixture, only attention may be adapted")
+            if spec.experts and re.search(r"experts\b|router|\.gate$", factor["within"]):
+                raise AdapterError(f"{stored} is not supported: a router and its experts cannot be adapted")
             raise AdapterError(f"it is for another base: this {spec.family} model has no {factor['module']}")
         modules[factor["module"]] = factor["within"]
     if not modules:
-        raise AdapterError("it has no tensors")
+        raise AdapterError("it has no tensors for the text model")
 
     matrices = {}
     for module, within in modules.items():
@@ -63,22 +66,29 @@ def _read_matrices(
                 raise AdapterError(
                     f"it is for another base: its {module} is {list(shape)}, not {list(part.module_shape)}"
                 )
-            matrices[name] = (a, part.cut(b).contiguous())
+            matrices[name] = part.factors(a, b)
 
-    layers = 1 + max(int(within.partition(".")[0]) for within in modules.values())
-    if layers != spec.num_layers and _targets_every_layer(config):
+    # Layers differ in their modules, so the adapter need only reach the last one that has any of its own.
+    adapted = {within.partition(".")[2] for within in modules.values()}
+    layers = _depth(modules.values())
+    wanted = _depth(within for within in targets if within.partition(".")[2] in adapted)
+    if layers != wanted and _targets_every_layer(config):
         raise AdapterError(f"it is for another base: it has {layers} layers, not {spec.num_layers}")
     return matrices
+
+
+def _depth(modules: Iterable[str]) -> int:
+    """One more than the last layer's number, among names such as 3.self_attn.q_proj."""
+    return 1 + max(int(within.partition(".")[0]) for within in modules)
 
 
 def _targets(spec: DecoderSpec) -> dict[str, dict[str, Part]]:
     """For each module that may be adapted, such as 3.self_attn.qkv_proj, our matrices in it."""
     family = FAMILIES[spec.family]
-    adaptable = ("q", "k", "v", "o") if spec.experts else ("q", "k", "v", "o", "gate", "up", "down")
     targets: dict[str, dict[str, Part]] = {}
     for layer in range(spec.num_layers):
         for name, part in layer_parts(spec, family, layer).items():
-            if name.rpartition(".")[2] in adaptable:
+            if name.rpartition(".")[2] in ADAPTABLE:
                 targets.setdefault(part.module.removeprefix(family.layers + "."), {})[name] = part
     return targets
 

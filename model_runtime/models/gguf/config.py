@@ -121,7 +121,9 @@ def _implied_settings(file: GgufFile, settings: Mapping[str, Any]) -> dict[str, 
         case "llama" if settings["sliding_window"]:
             return {"model_type": "mistral"}
         case "qwen3_moe":
-            return {"norm_topk_prob": True}
+            layers = range(settings["num_hidden_layers"])
+            dense = [number for number in layers if f"blk.{number}.ffn_down.weight" in file.tensors]
+            return {"norm_topk_prob": True, "mlp_only_layers": dense}
         case "stablelm":
             return {"use_parallel_residual": "blk.0.ffn_norm.weight" not in file.tensors}
         case "gemma3_text":

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from model_runtime.models.families import Family
+from model_runtime.models.families.family import Family
 from model_runtime.models.files import as_start_error
 from model_runtime.models.gguf.file import GgufFile, GgufTensor
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
@@ -39,9 +39,8 @@ def gguf_family(file: GgufFile, family: Family) -> Family:
         layers="blk",
         layer={name: module for name, module in modules.items() if name in family.layer},
         expert={name: modules[name] + ".{}" for name in family.expert},
-        fused_by_head=False,
         norm_offset=0.0,
-        unused=("rope_freqs.", "rope_factors_"),
+        unused=lambda config: ("rope_freqs.", "rope_factors_"),
     )
 
 
