@@ -35,7 +35,7 @@ class UsageRecorder:
     ) -> None:
         self._reporter, self._database, self._prices = reporter, database, prices
         self._log = UsageLog(usage_log)
-        self._writer = database and UsageWriter(database, self._count_failure)
+        self._writer = UsageWriter(database, self._count_failure) if database else None
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -78,7 +78,7 @@ class UsageRecorder:
 
     def _priced(self, usage: Usage, *, complete: bool) -> Usage:
         price = self._prices.get(usage.model)
-        cost = price and price.cost(usage.prompt_tokens, usage.cached_tokens, usage.output_tokens)
+        cost = price.cost(usage.prompt_tokens, usage.cached_tokens, usage.output_tokens) if price else None
         return replace(usage, cost=cost, complete=complete)
 
     def _write_to_log(self, usage: Usage) -> None:

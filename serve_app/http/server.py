@@ -58,7 +58,8 @@ class Connections:
     def add(self, connection: "Connection") -> None:
         if len(self._keyless) + len(self._idle) + len(self._busy) >= self.cap:
             # From the larger group, so that neither kind can crowd out the other.
-            oldest = next(iter(max(self._keyless, self._idle, key=len)), connection)
+            larger = max(self._keyless, self._idle, key=len)
+            oldest = next(iter(larger), connection)
             oldest.drop()
             if oldest is connection:
                 return

@@ -121,6 +121,7 @@ def _select(
         for name in selection.groups
     ]
     filters = {"tenant": selection.tenant, "model": selection.model}
-    return select(*groups, requests.label("requests"), *(table.c[name] for name in AMOUNTS)).where(
-        *(table.c[name] == value for name, value in filters.items() if value is not None)
+    query: Select[Any] = select().add_columns(
+        *groups, requests.label("requests"), *(table.c[name] for name in AMOUNTS)
     )
+    return query.where(*(table.c[name] == value for name, value in filters.items() if value is not None))
