@@ -128,6 +128,17 @@ def test_adapters_mix_in_a_batch_and_change_under_the_same_graph():
     assert min(logprob_error(actual[0], other) for other in actual[1:4]) > 0.1
 
 
+def test_new_shapes_with_adapters_are_captured_some_steps_apart(monkeypatch):
+    monkeypatch.setattr("slotwise_kernels.gpu.runner.STEPS_BETWEEN_CAPTURES", 2)
+    decoder, logits, captured = build(GpuDecoder), [], []
+    decoder.add_adapter("a", random_adapter(2))
+    for tokens in ([4], [4, 5], [4, 5]):
+        logits.append(decoder.launch([Chunk(tokens, 0, [0], 1, adapter="a")], []).logits(0))
+        captured.append(sum(bool(shape.adapter_tiles) for shape in decoder._runner._graphs))
+    assert captured == [1, 1, 2]
+    assert logprob_error(logits[1], logits[2]) < 1e-6
+
+
 def test_deterministic_logits_are_the_same_bits_in_any_batch(monkeypatch):
     # The interpreter's products come from BLAS, which sums differently by a row's place in the tile.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))

@@ -17,6 +17,8 @@ from slotwise_kernels.progress import Progress
 
 # Each takes some of the driver's memory. Adapters and Self-Extend together allow for over 500 shapes.
 MAX_GRAPHS = 256
+# Capturing holds up every stream, and one tenant's adapters can bring a new shape in each step.
+STEPS_BETWEEN_CAPTURES = 64
 
 
 class Runner:
@@ -39,6 +41,7 @@ class Runner:
         # Shared, since each graph would otherwise keep a result of its own.
         self._outputs = self._tables.new_empty(layout.max_outputs, model.spec.hidden_size, dtype=layout.dtype)
         self._graphs: dict[StepShape, Forward] = {}
+        self._steps_until_capture = 0
 
     def capture(self, progress: Progress) -> None:
         """Capture the graph of every shape that needs neither adapters nor Self-Extend."""
@@ -62,14 +65,26 @@ class Runner:
             packed = self._device.stage(data).to(self._input.device, non_blocking=True)
             hidden = self._forward(shape, packed, self._layout.new_tables(table_entries))
         else:
-            graph = graph and (shape in self._graphs or len(self._graphs) < MAX_GRAPHS)
-            replay = self._graph(shape) if graph else None
+            replay = self._graph(shape) if graph and self._may_replay(shape) else None
             self._send(data)
             hidden = replay() if replay else self._forward(shape, self._input, self._tables)
         if not outputs:
             return hidden.new_empty(0, self.model.spec.vocab_size, dtype=torch.float32)
         # The head stays outside the graphs: it is spared the padding, and no graph holds logits.
         return self.model.logits(hidden[:outputs])
+
+    def _may_replay(self, shape: StepShape) -> bool:
+        """Whether this step's graph exists, or may be captured now."""
+        self._steps_until_capture -= 1
+        if shape in self._graphs:
+            return True
+        if len(self._graphs) >= MAX_GRAPHS:
+            return False
+        if shape.adapter_tiles or shape.self_extend:
+            if self._steps_until_capture > 0:
+                return False
+            self._steps_until_capture = STEPS_BETWEEN_CAPTURES
+        return True
 
     def _send(self, data: "array[int]") -> None:
         self._input[: len(data)].copy_(self._device.stage(data), non_blocking=True)
