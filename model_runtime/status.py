@@ -34,7 +34,7 @@ class TenantWork:
 class EngineStatus:
     num_slots: int
     slots: tuple[SlotStatus, ...]
-    waiting: dict[str, int]  # requests, by tenant
+    waiting: dict[str, int]  # requests that are not flex, by tenant
     free_blocks: int
     cached_blocks: int
     used_blocks: int
@@ -42,6 +42,8 @@ class EngineStatus:
     work: dict[str, TenantWork]
     preemptions: int
     sampler_faults: int
+    flex_slots: int = 0  # of `slots`
+    flex_blocks: int = 0  # of `used_blocks`
     busy_s: float = 0.0  # the time of all steps so far, which requests report as `device_seconds`
     failure: str | None = None  # set once the engine's thread has died
     short_of_blocks: bool = False  # a sequence whose turn had come still waits, for lack of blocks

@@ -38,7 +38,7 @@ class _Read(NamedTuple):
 
 
 class AdapterStore:
-    """Adapters are read one at a time, on a thread of their own, in the order in which they were asked for.
+    """Adapters are read one at a time, on a thread of their own. The tenants that wait for one take turns.
 
     All methods are for the engine's thread.
     """
@@ -52,6 +52,8 @@ class AdapterStore:
         self._decoder, self._read, self._max_bytes = decoder, read, max_bytes
         self._resident: OrderedDict[str, _Resident] = OrderedDict()  # least recently used first
         self._waiting: dict[str, dict[Job, None]] = {}
+        self._last_read_for: dict[str, int] = {}  # by tenant: the number of its latest read
+        self._num_reads = 0
         self._reading: str | None = None
         self._result: _Read | AdapterError | None = None  # set by the reading thread
 
@@ -112,11 +114,21 @@ class AdapterStore:
                 resident.users.update(jobs)
                 outcomes += [Outcome(job, None) for job in jobs]
         if self._reading is None and self._waiting:
-            self._reading = name = next(iter(self._waiting))
+            self._reading = name = self._next_to_read()
             threading.Thread(
                 target=self._read_in_thread, args=(name,), name="adapter-reader", daemon=True
             ).start()
         return outcomes
+
+    def _next_to_read(self) -> str:
+        def place_in_line(job: Job) -> tuple[bool, int]:
+            return job.request.flex, self._last_read_for.get(job.request.share.tenant, 0)
+
+        request = min((job for jobs in self._waiting.values() for job in jobs), key=place_in_line).request
+        self._num_reads += 1
+        self._last_read_for[request.share.tenant] = self._num_reads
+        assert request.adapter is not None
+        return request.adapter
 
     def _make_room(self, num_bytes: int) -> bool:
         """Evict idle adapters. If that is not enough, drain busy ones, or this one might never load."""

@@ -7,15 +7,18 @@ from typing import NamedTuple
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.device_time import share_out
-from model_runtime.engine.fairness import FairQueue
+from model_runtime.engine.fairness import FairQueue, Queues
 from model_runtime.engine.jobs import Jobs
 from model_runtime.engine.kv.block_table import window_blocks
 from model_runtime.engine.kv.cache import KvCache
 from model_runtime.engine.pacing import Pacer
 from model_runtime.engine.plan import StepPlan
+from model_runtime.engine.pooled_draws import TOO_SLOW, PooledDraws
+from model_runtime.engine.prompts import PromptPlanner
 from model_runtime.engine.recorder import Recorder
 from model_runtime.engine.runner import build_chunks, build_draws
 from model_runtime.engine.scheduler import Scheduler, StepLimits
+from model_runtime.engine.sequence import Sequence
 from model_runtime.engine.slots import Slots
 from model_runtime.engine.speculation.speculator import Speculator
 from model_runtime.sampling.self_check.guard import SamplerGuard
@@ -66,15 +69,17 @@ class EngineCore:
             config.limits.tokens,
         )
         self.pool = self.cache.blocks
-        self.queue = FairQueue()
-        self.slots = Slots(config.num_slots, self.queue)
-        self.jobs = Jobs(vocabulary, self.cache, self.queue, self.slots, adapters)
+        self.queues = Queues(FairQueue(), FairQueue())
+        self.slots = Slots(config.num_slots, self.queues)
+        self.jobs = Jobs(vocabulary, self.cache, self.queues, self.slots, adapters)
         self.speculator = Speculator() if config.speculation else None
         self._pacer = Pacer(config.doubling_context)
+        self.draws = PooledDraws(self._pacer)
+        prompts = PromptPlanner(self.slots, self._pacer, self.jobs.admitted, clock)
         self._scheduler = Scheduler(
-            config.limits, self.queue, self.slots, self._pacer, self.speculator, self.jobs.admitted
+            config.limits, self.queues, self.slots, self._pacer, self.speculator, prompts, self.draws.is_ready
         )
-        self._recorder = Recorder(self.jobs, self.queue, self.speculator)
+        self._recorder = Recorder(self.jobs, self.queues, self._pacer, self.speculator)
         self._clock = clock
         self._finished_at = clock()
         self._busy_since: float | None = None  # the start of the time that no step has accounted for yet
@@ -82,23 +87,30 @@ class EngineCore:
         self.in_flight: LaunchedStep | None = None
 
     def step(self) -> bool:
-        """Advance by one step. False if nothing can happen before a request, a deadline or an adapter comes.
+        """Advance by one step. False if nothing can happen before a request, deadline, adapter or draw comes.
 
         With a decoder that overlaps, it leaves a step in flight, and the next call records that.
         """
         self.jobs.expire(time.time())
+        for job in self.draws.sweep():
+            self.jobs.end_job(job, TOO_SLOW)
         if self.in_flight is not None:
             self.in_flight = self._overlap(self.in_flight)
             return True
         if self.adapters.needs_update:
             self.jobs.load_adapters()
         planned_at, overlaps = self._clock(), self.guard.overlaps(self.decoder)
+        self._pacer.advance(planned_at)
         plan = self._scheduler.plan(overlaps=overlaps)
         if plan is None:
             self._busy_since = None
             return self.adapters.needs_update
         if self._busy_since is None:
             self._busy_since = planned_at
+        if costly := plan.costly():
+            planned_at += self._gather(plan, costly, overlaps=overlaps)
+            if plan.is_empty:
+                return True
         draws = build_draws(plan)
         launched = LaunchedStep(plan, self.guard.launch(self.decoder, build_chunks(plan), draws), planned_at)
         if overlaps:
@@ -111,7 +123,7 @@ class EngineCore:
         sequences = [sequence for job in self.jobs.open for sequence in job.sequences]
         self.cache.check_integrity([sequence.table for sequence in sequences])
         assert len(self.slots.running) <= self.config.num_slots
-        tenants = self.queue.tenants.values()
+        tenants = [tenant for queue in self.queues for tenant in queue.tenants.values()]
         assert set(self.slots.running) == {sequence for tenant in tenants for sequence in tenant.running}
         assert len(sequences) == sum(len(tenant.running) + len(tenant.waiting) for tenant in tenants)
         for sequence in sequences:
@@ -127,16 +139,33 @@ class EngineCore:
         Returns the next step, or None if it cannot be planned before `running` is recorded.
         """
         planned_at, decoder = self._clock(), self.decoder
+        self._pacer.advance(planned_at)
         if (
             self.guard.overlaps(decoder)
             and not self.adapters.needs_update
             and (plan := self._scheduler.plan_ahead(running.plan))
         ):
-            forward = decoder.launch(build_chunks(plan), ())
-            self._finish(running)
-            return LaunchedStep(plan, self.guard.sample(forward, build_draws(plan)), planned_at)
+            if costly := plan.costly():
+                self.draws.gather(plan, costly, overlaps=True)
+                costly = plan.costly()
+            if not plan.is_empty:
+                forward = decoder.launch(build_chunks(plan), ())
+                self._finish(running)
+                self.draws.gather_rest(plan, costly)
+                return LaunchedStep(plan, self.guard.sample(forward, build_draws(plan)), planned_at)
         self._finish(running)
         return None
+
+    def _gather(self, plan: StepPlan, costly: list[Sequence], *, overlaps: bool) -> float:
+        """Get a plan's costly draws. The device is idle meanwhile, so that time is theirs. Returns it."""
+        began = self._clock()
+        self.draws.gather(plan, costly, overlaps=overlaps)
+        waited_s = self._clock() - began
+        assert self._busy_since is not None
+        self._busy_since += waited_s
+        self.busy_s += waited_s
+        share_out(waited_s, dict.fromkeys(costly, 1.0))
+        return waited_s
 
     def _finish(self, launched: LaunchedStep) -> None:
         """Wait for a step, and record its time and its tokens."""
@@ -146,8 +175,9 @@ class EngineCore:
         assert self._busy_since is not None
         busy_s, self._busy_since = now - self._busy_since, now  # with the host's work since the last step
         self.busy_s += busy_s
-        share_out(plan, busy_s, self._pacer)
+        share_out(busy_s, self._pacer.work_by_sequence(plan))
         self._pacer.record(plan, seconds)
-        if self.speculator is not None:
+        self._scheduler.flex_room.record(plan, seconds)
+        if self.speculator is not None and not (plan.interactive_rows and plan.flex_tokens):
             self.speculator.record(plan, seconds)
         self._recorder.record(plan, drawn)

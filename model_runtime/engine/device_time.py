@@ -1,12 +1,10 @@
 """Divides the time of each step among the sequences in it, by the work that each brought."""
 
-from model_runtime.engine.pacing import Pacer
-from model_runtime.engine.plan import StepPlan
+from model_runtime.engine.sequence import Sequence
 
 
-def share_out(plan: StepPlan, seconds: float, pacer: Pacer) -> None:
-    """Add `seconds` to the `device_seconds` of the plan's sequences."""
-    works = pacer.work_by_sequence(plan)
+def share_out(seconds: float, works: dict[Sequence, float]) -> None:
+    """Add `seconds` to the sequences' `device_seconds`, in proportion to their work."""
     unit_s = seconds / sum(works.values())
     for sequence, work in works.items():
         if sequence.ended:  # it ended while the step was in flight, and has reported its time already

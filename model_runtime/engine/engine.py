@@ -41,7 +41,7 @@ class Engine:
         self._stopped: str | None = None
         self._failure: str | None = None
         self._advanced_at: float | None = None  # None while idle
-        core.adapters.wake = lambda: self._inbox.put(None)
+        core.adapters.wake = core.draws.wake = lambda: self._inbox.put(None)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -57,7 +57,7 @@ class Engine:
         Each choice ends with a delta that has a `finish`, whatever happens.
         """
         validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
-        self._waiting_counter.enter(request.share.tenant)
+        self._waiting_counter.enter(request)
         try:
             job = Job(request, self._samplers.prepare(request), sink, self._waiting_counter)
             with self._inbox_lock:
@@ -65,7 +65,7 @@ class Engine:
                     raise EngineStopped(self._stopped)
                 self._inbox.put(job)
         except BaseException:
-            self._waiting_counter.leave(request.share.tenant)
+            self._waiting_counter.leave(request)
             raise
 
     def cancel(self, request_id: str) -> None:
@@ -86,15 +86,22 @@ class Engine:
         core, advanced_at = self._core, self._advanced_at
         free, cached = core.pool.num_free, core.pool.num_cached
         has_work = bool(core.jobs.open) or not self._inbox.empty()
+        used = max(core.pool.num_blocks - free - cached, 0)
+        running = list(core.slots.running.copy())
+        holding = [*running, *core.slots.paused.copy()]
+        # Sequences share blocks, so this counts too few as flex work's, rather than too many.
+        others_blocks = sum(len(sequence.table.blocks) for sequence in holding if not sequence.flex)
         return EngineStatus(
             num_slots=core.config.num_slots,
-            slots=tuple(sequence.status() for sequence in core.slots.running.copy()),
+            slots=tuple(sequence.status() for sequence in running),
             waiting=self._waiting_counter.by_tenant(),
             free_blocks=free,
             cached_blocks=cached,
-            used_blocks=max(core.pool.num_blocks - free - cached, 0),
+            used_blocks=used,
+            flex_slots=sum(sequence.flex for sequence in running),
+            flex_blocks=max(used - others_blocks, 0) if any(each.flex for each in holding) else 0,
             step_age_s=0.0 if advanced_at is None or not has_work else time.monotonic() - advanced_at,
-            work={name: tenant.work() for name, tenant in core.queue.tenants.copy().items()},
+            work=core.queues.work(),
             preemptions=core.slots.preemptions,
             sampler_faults=core.guard.faults,
             busy_s=core.busy_s,
@@ -127,6 +134,7 @@ class Engine:
             logger.exception("The engine has failed")
             self._fail(f"the engine has failed: {type(error).__name__}: {error}")
         finally:
+            self._core.draws.pool.close()
             self._core.guard.wait()
             self._core.decoder.close()
 

@@ -2,10 +2,13 @@
 
 import heapq
 import itertools
-from operator import attrgetter
+from dataclasses import astuple
+from operator import add, attrgetter
+from typing import NamedTuple
 
 from model_runtime.engine.sequence import Sequence, Tenant
 from model_runtime.request import Share
+from model_runtime.status import TenantWork
 
 OUTPUT_TOKEN_COST = 2  # a prompt token costs 1
 # When slots cannot be divided by weight, tenants take turns. A turn lasts for at least this much cost.
@@ -13,7 +16,7 @@ MIN_TURN_COST = 256
 
 
 class FairQueue:
-    """Every tenant's waiting and running sequences. No call's cost depends on how many are waiting."""
+    """One tier's waiting and running sequences. No call's cost depends on how many are waiting."""
 
     def __init__(self) -> None:
         self.tenants: dict[str, Tenant] = {}
@@ -23,6 +26,10 @@ class FairQueue:
         self._entry_ids = itertools.count()
         self._floor = 0.0  # a tenant's counter is raised to this when it begins to wait; it never falls
         self._highest_counter = 0.0
+
+    @property
+    def has_sequences(self) -> bool:
+        return bool(self._with_slot) or self.next_tenant() is not None
 
     def tenant(self, share: Share) -> Tenant:
         """Find or create the tenant, and update its weight and slot limit to those of `share`."""
@@ -34,7 +41,7 @@ class FairQueue:
             self._reindex(tenant, was_waiting)
         return tenant
 
-    def charge(self, sequence: Sequence, cost: int) -> None:
+    def charge(self, sequence: Sequence, cost: float) -> None:
         tenant = sequence.tenant
         sequence.turn_cost += cost
         tenant.counter += cost / tenant.share.weight
@@ -46,13 +53,12 @@ class FairQueue:
         tenant = sequence.tenant
         was_waiting = tenant.wants_slot
         tenant.running.pop(sequence, None)
-        tenant.waiting[sequence] = None
-        tenant.waiting.move_to_end(sequence, last=not front)
+        tenant.waiting.add(sequence, front=front)
         self._reindex(tenant, was_waiting)
 
     def grant(self, sequence: Sequence) -> None:
         tenant = sequence.tenant
-        del tenant.waiting[sequence]
+        tenant.waiting.discard(sequence)
         tenant.running[sequence] = None
         sequence.turn_cost = 0
         self._reindex(tenant, was_waiting=True)
@@ -60,7 +66,7 @@ class FairQueue:
     def remove(self, sequence: Sequence) -> None:
         tenant = sequence.tenant
         was_waiting = tenant.wants_slot
-        tenant.waiting.pop(sequence, None)
+        tenant.waiting.discard(sequence)
         tenant.running.pop(sequence, None)
         self._reindex(tenant, was_waiting)
 
@@ -76,6 +82,19 @@ class FairQueue:
 
     def choose_victim(self, claimant: Tenant, *, loses_blocks: bool) -> Sequence | None:
         """The running sequence, if any, that should be paused so that `claimant` gets a slot."""
+        if victim := self._victim_over_share(claimant, loses_blocks=loses_blocks):
+            return victim
+        own = _most_urgent_first(claimant)
+        return own[-1] if own and own[-1].priority > claimant.waiting.first().priority else None
+
+    def least_urgent(self) -> Sequence | None:
+        """The last in line of the tenant with the most slots for its weight, even if it is recomputing."""
+        if not self._with_slot:
+            return None
+        holder = max(self._with_slot, key=lambda tenant: (tenant.slot_share(), tenant.counter))
+        return max(reversed(holder.running), key=attrgetter("priority"))
+
+    def _victim_over_share(self, claimant: Tenant, *, loses_blocks: bool) -> Sequence | None:
         rank, share = claimant.rank, claimant.slot_share()
         over_share = [
             other
@@ -85,7 +104,7 @@ class FairQueue:
         if not over_share:
             return None
         holder = max(over_share, key=lambda tenant: (tenant.slot_share(), tenant.counter))
-        candidates = [sequence for sequence in holder.running if not sequence.recomputing]
+        candidates = _most_urgent_first(holder)
         evens_out = holder.slot_share(-1) >= claimant.slot_share(+1)
         is_shut_out = not claimant.running and (
             len(holder.running) > 1 or len(holder.waiting) >= len(claimant.waiting)
@@ -93,7 +112,7 @@ class FairQueue:
         if candidates and (evens_out or is_shut_out):
             return candidates[-1]
         if self._effective_counter(holder) >= claimant.counter:
-            for sequence in candidates:
+            for sequence in [each for each in candidates if each.priority == candidates[-1].priority]:
                 # If it will lose its blocks, its turn must also outweigh the cost of recomputing them.
                 recompute_cost = len(sequence.tokens) if loses_blocks else 0
                 if sequence.turn_cost >= MIN_TURN_COST + recompute_cost:
@@ -120,3 +139,24 @@ class FairQueue:
         elif tenant.heap_entry is None:
             tenant.heap_entry = next(self._entry_ids)
             heapq.heappush(self._without_slot, (tenant.rank, tenant.heap_entry, tenant))
+
+
+class Queues(NamedTuple):
+    """The two tiers, which are shared out apart. A sequence's queue is `queues[sequence.flex]`."""
+
+    interactive: FairQueue
+    flex: FairQueue
+
+    def work(self) -> dict[str, TenantWork]:
+        """Each tenant's totals over both tiers. Any thread may call it."""
+        totals = {name: tenant.work() for name, tenant in self.interactive.tenants.copy().items()}
+        for name, tenant in self.flex.tenants.copy().items():
+            totals[name] = TenantWork(
+                *map(add, astuple(tenant.work()), astuple(totals.get(name, TenantWork())))
+            )
+        return totals
+
+
+def _most_urgent_first(tenant: Tenant) -> list[Sequence]:
+    """The tenant's sequences that may be paused, by priority and then by age."""
+    return sorted((each for each in tenant.running if not each.recomputing), key=attrgetter("priority"))

@@ -6,7 +6,7 @@ import logging
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.allowance import limit_prompt_charge
-from model_runtime.engine.fairness import FairQueue
+from model_runtime.engine.fairness import Queues
 from model_runtime.engine.kv.cache import KvCache
 from model_runtime.engine.kv.keys import cache_root
 from model_runtime.engine.output import Output
@@ -22,9 +22,9 @@ class Jobs:
     """The open jobs. Every choice ends here, so that its slot, blocks and adapter are freed exactly once."""
 
     def __init__(
-        self, vocabulary: Vocabulary, cache: KvCache, queue: FairQueue, slots: Slots, adapters: AdapterStore
+        self, vocabulary: Vocabulary, cache: KvCache, queues: Queues, slots: Slots, adapters: AdapterStore
     ) -> None:
-        self._vocabulary, self._cache, self._queue, self._slots = vocabulary, cache, queue, slots
+        self._vocabulary, self._cache, self._queues, self._slots = vocabulary, cache, queues, slots
         self._adapters = adapters
         self.open: dict[Job, int] = {}  # each job's serial number
         self._by_serial: dict[int, Job] = {}
@@ -81,10 +81,11 @@ class Jobs:
         """Queue the job's next choice, unless another has been started since `after`."""
         while job.unstarted and job.newest is after:
             request, resume = job.request, job.unstarted[0]
+            queue = self._queues[request.flex]
             output = Output(request, self._vocabulary, resume)
             table = self._cache.table(request.context, output.tokens, output.prompt_tokens, job.cache_root)
             try:
-                sequence = Sequence(job, self._queue.tenant(request.share), resume, output, table)
+                sequence = Sequence(job, queue.tenant(request.share), resume, output, table)
             except Exception as error:
                 self.end_job(job, Ending("error", sampler_failure(error)))
                 return
@@ -96,7 +97,7 @@ class Jobs:
                 self.end_job(job, Ending("budget"))
             else:
                 job.newest = sequence
-                self._queue.enqueue(sequence, front=after is not None)
+                queue.enqueue(sequence, front=after is not None)
 
     def end_sequence(self, sequence: Sequence, ending: Ending) -> None:
         self._end(sequence, ending)

@@ -2,8 +2,9 @@
 
 import time
 
-from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, FairQueue
+from model_runtime.engine.fairness import OUTPUT_TOKEN_COST, Queues
 from model_runtime.engine.jobs import Jobs
+from model_runtime.engine.pacing import Pacer
 from model_runtime.engine.plan import Prefill, StepPlan
 from model_runtime.engine.sequence import Ending, Sequence, sampler_failure
 from model_runtime.engine.speculation.speculator import Speculator
@@ -12,8 +13,8 @@ from slotwise_kernels.sampling import NO_TOKEN_LEFT, Drawn
 
 
 class Recorder:
-    def __init__(self, jobs: Jobs, queue: FairQueue, speculator: Speculator | None) -> None:
-        self._jobs, self._queue, self._speculator = jobs, queue, speculator
+    def __init__(self, jobs: Jobs, queues: Queues, pacer: Pacer, speculator: Speculator | None) -> None:
+        self._jobs, self._queues, self._pacer, self._speculator = jobs, queues, pacer, speculator
 
     def record(self, plan: StepPlan, results: list[Drawn]) -> None:
         """The results of a sequence that has ended since the step was planned are ignored."""
@@ -26,7 +27,7 @@ class Recorder:
                 if not sequence.ended:
                     self._record_drafts(sequence, results[row : row + len(drafts) + 1], drafts)
                 row += len(drafts)
-            elif not sequence.ended:
+            elif not sequence.ended and sequence not in plan.unsampled:
                 sequence.pending_draws -= 1
                 if self._accept(sequence, results[row]):
                     self._deliver(sequence)
@@ -74,7 +75,7 @@ class Recorder:
         """
         count = max(min(written, sequence.given_tokens) - sequence.charged_until, 0)
         sequence.charged_until += count
-        self._queue.charge(sequence, count)
+        self._queues[sequence.flex].charge(sequence, count)
         if sequence.pays_for_prompt:
             sequence.computed_tokens += count
             sequence.tenant.prompt_tokens += count
@@ -95,9 +96,13 @@ class Recorder:
             return False
         shifts = output.shifts
         output.accept(drawn)
-        self._queue.charge(sequence, OUTPUT_TOKEN_COST)
-        if sequence.job.tokens_left is not None:
-            sequence.job.tokens_left -= 1
+        job, cost = sequence.job, float(OUTPUT_TOKEN_COST)
+        if (host_s := job.host_s) > job.charged_host_s:  # it costs what the device does in that time
+            cost += self._pacer.units(host_s - job.charged_host_s)
+            job.charged_host_s = host_s
+        self._queues[sequence.flex].charge(sequence, cost)
+        if job.tokens_left is not None:
+            job.tokens_left -= 1
         tenant.output_tokens += 1
         tenant.shifts += output.shifts - shifts
         if not output.ended:

@@ -57,7 +57,9 @@ def build_draws(plan: StepPlan) -> list[Draw]:
     draws: list[Draw] = []
     drafts = plan.drafts
     for sequence in plan.decodes:
-        if drafts and sequence in drafts:
+        if plan.draws and sequence in plan.draws:
+            draws += plan.draws[sequence] or [_DUMMY_DRAW]
+        elif drafts and sequence in drafts:
             draws += _draft_draws(plan, sequence)
         else:
             draws.append(_next_draw(plan, sequence))
@@ -65,14 +67,18 @@ def build_draws(plan: StepPlan) -> list[Draw]:
         sequence = prefill.sequence
         top = sequence.job.request.settings.top_logprobs
         draws += [scoring_draw(sequence.tokens[position + 1], top) for position in prefill.scored]
-        if prefill.draws:
+        if prefill.draws and sequence in plan.draws:
+            draws += plan.draws[sequence] or [_DUMMY_DRAW]
+        elif prefill.draws:
             draws.append(_next_draw(plan, sequence))
     return draws
 
 
 def _next_draw(plan: StepPlan, sequence: Sequence) -> Draw:
     try:
-        return _DUMMY_DRAW if sequence.ended else sequence.sampler.next_draw()
+        if sequence.ended or (plan.unsampled and sequence in plan.unsampled):
+            return _DUMMY_DRAW
+        return sequence.sampler.next_draw()
     except Exception as error:
         plan.errors[sequence] = sampler_failure(error)
         return _DUMMY_DRAW

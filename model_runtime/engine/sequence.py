@@ -2,11 +2,12 @@
 
 import logging
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from model_runtime.engine.kv.block_table import BlockTable
+from model_runtime.engine.line import WaitingLine
 from model_runtime.engine.output import Output
 from model_runtime.engine.waiting import WaitingCounter
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, Share, StopReason
@@ -31,7 +32,7 @@ class Ending(NamedTuple):
     no_token_left: bool = False
 
 
-def sampler_failure(error: Exception) -> str:
+def sampler_failure(error: BaseException) -> str:
     """Log an error in one request's sampler state, and return the message that ends that request alone."""
     logger.error("A request's sampler failed", exc_info=error)
     return f"the sampler failed: {type(error).__name__}"
@@ -50,12 +51,12 @@ class Drafter(Protocol):
 
 
 class Tenant:
-    """One tenant's sequences, and how much it has been served. `FairQueue` keeps it up to date."""
+    """One tenant's sequences in one tier, and how much it has been served. `FairQueue` updates it."""
 
     def __init__(self, share: Share) -> None:
         self.share = share
         self.counter = 0.0  # the cost of its tokens so far, divided by its weight
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting: WaitingLine[Sequence] = WaitingLine()
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.heap_entry: int | None = None  # the id of its valid entry in `FairQueue._without_slot`
         self.prompt_tokens = self.cached_tokens = self.output_tokens = self.shifts = 0
@@ -70,6 +71,10 @@ class Tenant:
     def prompt_rank(self) -> float:
         """The rank for prompt chunks. The head start lasts for as long as it has at most one slot."""
         return self.counter if len(self.running) > 1 else self.counter - HEAD_START / self.share.weight
+
+    @property
+    def is_light(self) -> bool:
+        return len(self.running) + len(self.waiting) <= 1
 
     @property
     def wants_slot(self) -> bool:
@@ -105,6 +110,9 @@ class Job:
         )
         self.tokens_left = request.allowance if request.max_tokens else None
         self.allowance_closed = False  # `tokens_left` will not be raised again
+        # Processor time for its grammar and draws. The pool adds to it, and the engine's thread charges it.
+        self.host_s, self.charged_host_s = sampler.prepare_s, 0.0
+        self.overtime_s = 0.0  # how far its latest draws have exceeded their limit, together
         self.arrived_at = time.monotonic()
         self._waiting_counter = waiting_counter
         self._counted_as_waiting = True
@@ -117,9 +125,9 @@ class Job:
         """To be called when one of its choices gains or loses a slot, or ends."""
         waiting = self.is_open and not any(sequence.has_slot for sequence in self.sequences)
         if waiting and not self._counted_as_waiting:
-            self._waiting_counter.enter(self.request.share.tenant, returning=True)
+            self._waiting_counter.enter(self.request, returning=True)
         elif self._counted_as_waiting and not waiting:
-            self._waiting_counter.leave(self.request.share.tenant)
+            self._waiting_counter.leave(self.request)
         self._counted_as_waiting = waiting
 
     def abandon(self, ending: Ending) -> None:
@@ -153,6 +161,7 @@ class Sequence:
         policy, adapter = request.context, request.adapter
         self.job, self.tenant, self.output, self.table = job, tenant, output, table
         self.policy, self.adapter = policy, adapter
+        self.priority, self.flex = request.priority, request.flex
         self.tokens = output.tokens
         self.sampler = job.sampler.choice(resume.choice, resume if request.resume else None)
         self.drafter: Drafter | None = None
@@ -175,7 +184,7 @@ class Sequence:
         self.unscored = range(output.prompt_tokens - 1 if wants_scores else 0)
 
         self.recomputing = False  # from preemption until its next new token
-        self.turn_cost = 0  # the cost of its tokens since it last got a slot
+        self.turn_cost = 0.0  # the cost of its tokens since it last got a slot
         self.device_seconds = 0.0
         self.computed_tokens = 0  # prompt tokens evaluated, if this choice is billed for the prompt
         self.pays_for_prompt = self.is_first and job.pays_for_prompt

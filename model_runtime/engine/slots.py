@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 
-from model_runtime.engine.fairness import FairQueue
+from model_runtime.engine.fairness import Queues
 from model_runtime.engine.kv.block_table import Match
 from model_runtime.engine.sequence import Sequence, Tenant
 
@@ -13,9 +13,12 @@ class StepInFlight(Exception):
 
 
 class Slots:
-    """Without `may_preempt`, a call that would have to stop a running sequence raises StepInFlight."""
+    """Without `may_preempt`, a call that would have to stop a running sequence raises StepInFlight.
 
-    def __init__(self, num_slots: int, queue: FairQueue) -> None:
+    A flex sequence takes nothing from one that is not, and gives up all that such a one needs.
+    """
+
+    def __init__(self, num_slots: int, queues: Queues) -> None:
         self.num_slots = num_slots
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.paused: dict[Sequence, None] = {}
@@ -23,25 +26,24 @@ class Slots:
         self.short_of_blocks: Sequence | None = (
             None  # the last one refused for lack of blocks, while it waits
         )
-        self._queue = queue
+        self._queues = queues
 
     def admit(self, sequence: Sequence, *, may_preempt: bool) -> bool:
         """Give the next waiting sequence a slot, and blocks for its known tokens. False if it must wait."""
-        tenant = sequence.tenant
         while True:
             full = len(self.running) >= self.num_slots
-            if full and self._queue.choose_victim(tenant, loses_blocks=False) is None:
+            if full and self._choose_victim(sequence, loses_blocks=False) is None:
                 return False
             match = None if sequence in self.paused else sequence.table.match(sequence.reusable_tokens())
             short = not self._has_room(sequence, match)
             if not full and not short:
                 self._start(sequence, match)
                 return True
-            if not full and self._preempt_paused(exclude=sequence):
+            if not full and self._preempt_paused(sequence):
                 continue
-            victim = self._queue.choose_victim(tenant, loses_blocks=short)
+            victim = self._choose_victim(sequence, loses_blocks=short)
             if victim is None:
-                if short:
+                if short and not sequence.flex:
                     self.short_of_blocks = sequence
                 return False
             if not may_preempt:
@@ -51,7 +53,7 @@ class Slots:
     def ensure_blocks(self, sequence: Sequence, end: int, *, may_preempt: bool) -> None:
         """Find blocks for a running sequence's positions before `end`, or else preempt it."""
         while not sequence.table.can_grow(end):
-            if self._preempt_paused():
+            if self._preempt_paused(sequence):
                 continue
             if not may_preempt:
                 raise StepInFlight
@@ -77,7 +79,7 @@ class Slots:
         self.paused.pop(sequence, None)
         sequence.has_slot = False
         sequence.table.release()
-        self._queue.remove(sequence)
+        self._queues[sequence.flex].remove(sequence)
         self._stop_waiting(sequence)
 
     def _stop_waiting(self, sequence: Sequence) -> None:
@@ -107,7 +109,7 @@ class Slots:
         sequence.has_slot = True
         sequence.admitted_at = sequence.admitted_at or time.monotonic()
         self.running[sequence] = None
-        self._queue.grant(sequence)
+        self._queues[sequence.flex].grant(sequence)
         self._stop_waiting(sequence)
         job.update_waiting()
 
@@ -115,24 +117,35 @@ class Slots:
         del self.running[sequence]
         self.paused[sequence] = None
         sequence.has_slot = False
-        self._queue.enqueue(sequence, front=True)
+        self._queues[sequence.flex].enqueue(sequence, front=True)
         sequence.job.update_waiting()
 
-    def _preempt_paused(self, exclude: Sequence | None = None) -> bool:
-        victim = next((sequence for sequence in reversed(self.paused) if sequence is not exclude), None)
+    def _choose_victim(self, claimant: Sequence, *, loses_blocks: bool) -> Sequence | None:
+        if not claimant.flex and (victim := self._queues.flex.least_urgent()):
+            return victim
+        return self._queues[claimant.flex].choose_victim(claimant.tenant, loses_blocks=loses_blocks)
+
+    def _preempt_paused(self, claimant: Sequence) -> bool:
+        """One that is not flex keeps its blocks for as long as any flex sequence has some."""
+        others = [sequence for sequence in reversed(self.paused) if sequence is not claimant]
+        victim = next((sequence for sequence in others if sequence.flex), None)
+        if victim is None and others and self._queues.flex.least_urgent() is None and not claimant.flex:
+            victim = others[0]
         if victim is not None:
             self.preempt(victim)
         return victim is not None
 
     def _cheapest_to_preempt(self) -> Sequence:
-        """The youngest sequence of the tenant that holds the most blocks for its weight.
+        """The least urgent, youngest sequence of the tenant that holds the most blocks for its weight.
 
-        To ensure progress, one that is recomputing is not preempted again unless all are recomputing.
+        Flex sequences go first. To ensure progress, one that is recomputing is not preempted again unless
+        all in its tier are recomputing.
         """
-        candidates = [sequence for sequence in reversed(self.running) if not sequence.recomputing]
+        tier = [sequence for sequence in self.running if sequence.flex] or list(self.running)
+        candidates = [sequence for sequence in reversed(tier) if not sequence.recomputing]
         if not candidates:
-            return next(reversed(self.running))
+            return tier[-1]
         held: Counter[Tenant] = Counter()
-        for sequence in self.running:
+        for sequence in tier:
             held[sequence.tenant] += len(sequence.table.blocks)
-        return max(candidates, key=lambda sequence: held[sequence.tenant] / sequence.tenant.share.weight)
+        return max(candidates, key=lambda each: (held[each.tenant] / each.tenant.share.weight, each.priority))

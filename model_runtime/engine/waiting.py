@@ -4,34 +4,39 @@ import threading
 from collections import Counter
 
 from model_runtime.errors import Overloaded
-from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT
+from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, GenerationRequest
 
 
 class WaitingCounter:
-    """Thread-safe, so that a request can be refused without waiting for the engine's thread."""
+    """Thread-safe, so that a request can be refused without waiting for the engine's thread.
+
+    Flex requests are counted apart, so that they take no other request's place.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_tenant: Counter[str] = Counter()
-        self._total = 0
+        self._by_tenant: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+        self._total: Counter[bool] = Counter()
 
-    def enter(self, tenant: str, *, returning: bool = False) -> None:
+    def enter(self, request: GenerationRequest, *, returning: bool = False) -> None:
         """A request that is `returning` has lost its slot, and is never refused."""
+        tenant, by_tenant = request.share.tenant, self._by_tenant[request.flex]
         with self._lock:
-            if not returning and self._by_tenant[tenant] >= MAX_WAITING_PER_TENANT:
+            if not returning and by_tenant[tenant] >= MAX_WAITING_PER_TENANT:
                 raise Overloaded("tenant")
-            if not returning and self._total >= MAX_WAITING:
+            if not returning and self._total[request.flex] >= MAX_WAITING:
                 raise Overloaded("replica")
-            self._by_tenant[tenant] += 1
-            self._total += 1
+            by_tenant[tenant] += 1
+            self._total[request.flex] += 1
 
-    def leave(self, tenant: str) -> None:
+    def leave(self, request: GenerationRequest) -> None:
+        tenant, by_tenant = request.share.tenant, self._by_tenant[request.flex]
         with self._lock:
-            self._total -= 1
-            self._by_tenant[tenant] -= 1
-            if not self._by_tenant[tenant]:
-                del self._by_tenant[tenant]
+            self._total[request.flex] -= 1
+            by_tenant[tenant] -= 1
+            if not by_tenant[tenant]:
+                del by_tenant[tenant]
 
-    def by_tenant(self) -> dict[str, int]:
+    def by_tenant(self, *, flex: bool = False) -> dict[str, int]:
         with self._lock:
-            return dict(self._by_tenant)
+            return dict(self._by_tenant[flex])

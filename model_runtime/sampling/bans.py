@@ -38,14 +38,14 @@ class TokenSearch:
             found[np.searchsorted(ends, places, side="right")] = True
         return found
 
-    def starting_with(self, text: bytes) -> list[int]:
+    def starting_with(self, text: bytes) -> NDArray[np.int32]:
         texts, tokens = self.in_order
         return tokens[bisect_left(texts, text) : bisect_left(texts, text + b"\xff\xff")]
 
     @cached_property
-    def in_order(self) -> tuple[list[bytes], list[int]]:
+    def in_order(self) -> tuple[list[bytes], NDArray[np.int32]]:
         tokens = sorted(range(len(self.token_bytes)), key=self.token_bytes.__getitem__)
-        return [self.token_bytes[token] for token in tokens], tokens
+        return [self.token_bytes[token] for token in tokens], np.array(tokens, np.int32)
 
     @cached_property
     def _joined(self) -> tuple[bytes, NDArray[np.int64]]:
@@ -72,7 +72,7 @@ class Bans:
         search: TokenSearch,
         markers: frozenset[int] = frozenset(),
     ) -> None:
-        self._search, self._eos_ids, self._markers = search, sorted(eos_ids), markers
+        self._search, self._eos_ids, self._markers = search, np.array(sorted(eos_ids), np.int32), markers
         biases: dict[int, float] = {}
         for token, bias in settings.logit_bias:
             if not 0 <= token < len(search.token_bytes):
@@ -91,9 +91,11 @@ class Bans:
             for split in range(1, len(word)):
                 self._endings.setdefault(word[:split], []).append(word[split:])
         if words:
-            search.in_order  # noqa: B018 (sorted here, and not on the engine's thread)
+            search.in_order  # noqa: B018 (sorted here, and not for the first draw)
+            self._is_text = np.ones(len(search.token_bytes), bool)
+            self._is_text[list(search.control_ids | markers)] = False
             for token in search.containing_any(settings.bad_words).nonzero()[0].tolist():
-                if self._is_text(token) or search.token_bytes[token] in words:
+                if self._is_text[token] or search.token_bytes[token] in words:
                     biases[token] = -math.inf
         self._always = Edits(np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32))
         self._recent: dict[tuple[WordPrefixes, bool], Edits | None] = {}
@@ -114,21 +116,23 @@ class Bans:
 
     def edits(self, prefixes: WordPrefixes, ban_eos: bool) -> Edits | None:
         key = (prefixes, ban_eos)
-        if key not in self._recent:
+        try:
+            return self._recent[key]
+        except KeyError:
             if len(self._recent) >= 64:
                 self._recent.clear()
-            banned = list(self._eos_ids) if ban_eos else []
+        banned = [self._eos_ids if ban_eos else self._eos_ids[:0]]
+        if prefixes:
+            completes = np.zeros_like(self._is_text)
             for ending in {ending for start in prefixes for ending in self._endings[start]}:
-                banned += filter(self._is_text, self._search.starting_with(ending))
-            self._recent[key] = self._with_bans(banned)
-        return self._recent[key]
+                completes[self._search.starting_with(ending)] = True
+            banned.append(np.flatnonzero(completes & self._is_text).astype(np.int32))
+        edits = self._recent[key] = self._with_bans(np.concatenate(banned))
+        return edits
 
-    def _is_text(self, token: int) -> bool:
-        return token not in self._search.control_ids and token not in self._markers
-
-    def _with_bans(self, banned: list[int]) -> Edits | None:
+    def _with_bans(self, banned: NDArray[np.int32]) -> Edits | None:
         tokens, values = self._always
-        if not banned:
+        if not len(banned):
             return self._always if len(tokens) else None
         tokens, first = np.unique(np.concatenate((banned, tokens), dtype=np.int32), return_index=True)
         return Edits(tokens, np.concatenate((np.full(len(banned), -np.inf, np.float32), values))[first])

@@ -10,13 +10,17 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from model_runtime.errors import InvalidRequest
+from model_runtime.sampling.cpu_time import add_cpu_seconds
 from model_runtime.settings import Grammar
 
 if TYPE_CHECKING:
@@ -34,7 +38,8 @@ _FIELDS = {"json_schema": "json_schema", "regex": "regex", "gbnf": "grammar", "l
 _STACK_BYTES = 64 * 2**20  # more than a worker has, so that what passed there cannot overflow here
 _STACK_SIZE_LOCK = threading.Lock()
 _WORKER_LIMIT = threading.Semaphore(MAX_WORKERS)
-_idle_workers: list[subprocess.Popen[str]] = []
+# By niceness. A worker inherits it from the thread that starts it, and serves only threads of that priority.
+_idle_workers: defaultdict[int, list[subprocess.Popen[str]]] = defaultdict(list)
 
 
 def validate_grammar(grammar: Grammar) -> None:
@@ -44,7 +49,7 @@ def validate_grammar(grammar: Grammar) -> None:
 
 @dataclass(frozen=True, slots=True)
 class CompiledGrammar:
-    matcher: "LLMatcher"  # at the start; only ever copied
+    matcher: "LLMatcher"  # at the start; only ever copied. The copies share a lexer, and its lock.
     first_mask: bytes
     rolls_back: bool  # whether the matcher can undo tokens, which drafts need; some Lark features prevent it
     eos_ids: frozenset[int]
@@ -82,12 +87,14 @@ class GrammarCompiler:
         vocabulary = self._vocabulary
         with self._lock:
             if self._tokenizer is None:
+                began = time.thread_time()
                 size = max(vocabulary.size, len(vocabulary.pretrained))
                 try:
                     self._tokenizer = from_tokenizer(vocabulary.pretrained, size, sorted(vocabulary.eos_ids))
                 except ValueError as error:
                     message = f"this model's tokenizer cannot follow a grammar: {error}"
                     raise InvalidRequest(message, _FIELDS[grammar.kind]) from error
+                add_cpu_seconds(began - time.thread_time())  # it serves all requests, so none is charged
             return self._tokenizer
 
 
@@ -95,14 +102,21 @@ class GrammarCursor:
     """One choice's place in a grammar.
 
     The matcher stays ahead by the latest drafts, with their masks, so an accepted draft costs nothing more.
+    Only `masks` touches the matcher, since even copying it can wait for another choice's mask.
     """
 
     def __init__(self, grammar: CompiledGrammar, output: Sequence[int]) -> None:
-        self._grammar, self._matcher = grammar, grammar.matcher.deep_copy()
+        self._grammar, self._resumed = grammar, output
+        self._unread: list[int] = []  # accepted, but not yet given to the matcher
         self._drafts: list[int] = []
         self._masks = [] if output else [grammar.first_mask]  # before each of `_drafts`, and then after all
-        if output:
-            self._matcher.consume_tokens(list(output))
+
+    @cached_property
+    def _matcher(self) -> "LLMatcher":
+        matcher = self._grammar.matcher.deep_copy()
+        for token in self._resumed:  # one by one, since the library holds the GIL during each call
+            matcher.consume_token(token)
+        return matcher
 
     @property
     def failure(self) -> str | None:
@@ -113,6 +127,9 @@ class GrammarCursor:
 
     def masks(self, drafts: Sequence[int]) -> list[bytes]:
         """The next token's mask, then one after each draft up to the first that could not be drawn."""
+        for token in self._unread:
+            self._consume(token)
+        self._unread.clear()
         self._forget_drafts()
         if not self._masks:
             self._masks.append(self._mask())
@@ -125,6 +142,9 @@ class GrammarCursor:
         return list(self._masks)
 
     def accept(self, token: int) -> None:
+        self._unread.append(token)
+
+    def _consume(self, token: int) -> None:
         if self._drafts and self._drafts[0] == token:
             del self._drafts[0], self._masks[0]
         else:
@@ -149,25 +169,29 @@ def _compile_in_worker(grammar: Grammar) -> str:
     if len(grammar.source.encode(errors="replace")) > MAX_GRAMMAR_BYTES:
         raise _compile_error(grammar, f"it is larger than {MAX_GRAMMAR_BYTES // 1024} KiB")
     with _WORKER_LIMIT:
-        worker = _take_worker()
+        idle = _idle_workers[os.getpriority(os.PRIO_PROCESS, 0)]
+        worker = _take_worker(idle)
         assert worker.stdin is not None and worker.stdout is not None
         print(json.dumps([grammar.kind, grammar.source, COMPILE_LIMIT_S]), file=worker.stdin, flush=True)
         line = worker.stdout.readline()
         if not line:
             worker.communicate()
+            add_cpu_seconds(COMPILE_LIMIT_S)
             if worker.returncode == -signal.SIGPROF:
                 raise _compile_error(grammar, f"it takes more than {COMPILE_LIMIT_S:g} s")
             raise _compile_error(grammar, f"it ended the compiler (status {worker.returncode})")
-        _idle_workers.append(worker)
-    answer: dict[str, str] = json.loads(line)
+        idle.append(worker)
+    reply: tuple[dict[str, str], float] = json.loads(line)
+    answer, seconds = reply
+    add_cpu_seconds(seconds)
     if "error" in answer:
         raise _compile_error(grammar, answer["error"])
     return answer["grammar"]
 
 
-def _take_worker() -> subprocess.Popen[str]:
+def _take_worker(idle: list[subprocess.Popen[str]]) -> subprocess.Popen[str]:
     with suppress(IndexError):
-        while (worker := _idle_workers.pop()).poll() is not None:
+        while (worker := idle.pop()).poll() is not None:
             worker.communicate()
         return worker
     return subprocess.Popen(
@@ -177,24 +201,27 @@ def _take_worker() -> subprocess.Popen[str]:
         stderr=subprocess.DEVNULL,  # a crash there could quote the grammar
         text=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-        start_new_session=True,  # it ends with its input, and not on Ctrl-C
+        process_group=0,  # it ends with its input, and not on Ctrl-C
     )
 
 
 @atexit.register
 def _stop_workers() -> None:
-    while _idle_workers:
-        _idle_workers.pop().communicate()
+    for idle in list(_idle_workers.values()):
+        while idle:
+            idle.pop().communicate()
 
 
 def _run_with_large_stack(work: Callable[[], Result], grammar: Grammar) -> Result:
     outcome: Future[Result] = Future()
+    seconds: Future[float] = Future()
 
     def run() -> None:
         try:
             outcome.set_result(work())
         except BaseException as error:  # a panic in llguidance is no Exception
             outcome.set_exception(_compile_error(grammar, str(error)))
+        seconds.set_result(time.thread_time())
 
     with _STACK_SIZE_LOCK:
         usual = threading.stack_size(_STACK_BYTES)
@@ -202,6 +229,7 @@ def _run_with_large_stack(work: Callable[[], Result], grammar: Grammar) -> Resul
             threading.Thread(target=run, name="grammar", daemon=True).start()
         finally:
             threading.stack_size(usual)
+    add_cpu_seconds(seconds.result())
     return outcome.result()
 
 

@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import sys
+import time
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 
@@ -27,6 +28,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     for line in sys.stdin:
         kind, source, limit_s = json.loads(line)
+        began = time.process_time()
         signal.setitimer(signal.ITIMER_PROF, limit_s)
         try:
             text = _translate(kind, source)
@@ -36,7 +38,7 @@ def main() -> None:
         except Exception as error:
             answer = {"error": str(error)}
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
+        print(json.dumps([answer, time.process_time() - began]), flush=True)
 
 
 def _translate(kind: str, source: str) -> str:

@@ -8,10 +8,12 @@ from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from model_runtime.request import GenerationRequest, Resume
-from model_runtime.sampling.bans import Bans, TokenSearch, WordPrefixes
+from model_runtime.sampling.bans import TokenSearch, WordPrefixes
 from model_runtime.sampling.chain import bounded, build_chain
-from model_runtime.sampling.grammar import GrammarCompiler, GrammarCursor
+from model_runtime.sampling.cpu_time import cpu_seconds
+from model_runtime.sampling.grammar import GrammarCursor
 from model_runtime.sampling.repetition import DryRule, Repeats, SeenTokens
+from model_runtime.sampling.rules import LONG_HISTORY_TOKENS, RuleCompiler, is_slow_to_prepare
 from slotwise_kernels.sampling import Chain, Draw, Drawn, Kind
 
 if TYPE_CHECKING:
@@ -25,6 +27,15 @@ class _History(NamedTuple):
     repeats: Repeats | None = None
     prefixes: WordPrefixes = frozenset()
 
+    @property
+    def is_long(self) -> bool:
+        seen, repeats, _ = self
+        sizes = (
+            len(repeats.window) if repeats else 0,
+            len(seen.edits[0] if seen.window is None else seen.window) if seen else 0,
+        )
+        return max(sizes) > LONG_HISTORY_TOKENS
+
 
 class SamplerFactory:
     """One for each model. Any thread may call it."""
@@ -32,11 +43,14 @@ class SamplerFactory:
     def __init__(self, vocabulary: "Vocabulary") -> None:
         self.eos_ids = vocabulary.eos_ids
         self.search = TokenSearch(vocabulary.token_bytes, vocabulary.special_ids | vocabulary.eos_ids)
-        self.grammars = GrammarCompiler(vocabulary)
+        self.rules = RuleCompiler(vocabulary, self.search)
 
     def prepare(self, request: GenerationRequest) -> "RequestSampler":
         """Do the slow work, such as compiling a grammar, on the caller's thread. Raises InvalidRequest."""
-        return RequestSampler(request, self)
+        began = cpu_seconds()
+        sampler = RequestSampler(request, self)
+        sampler.prepare_s = cpu_seconds() - began if is_slow_to_prepare(request) else 0.0
+        return sampler
 
 
 class RequestSampler:
@@ -46,8 +60,9 @@ class RequestSampler:
         settings = request.settings
         self.request = request
         self.chain = build_chain(settings)
-        self.bans = Bans(settings, factory.eos_ids, factory.search, request.visible_tokens)
-        self.grammar = factory.grammars.compile(settings.grammar) if settings.grammar else None
+        self.rules = factory.rules.compile(request)
+        self.bans, self.grammar = self.rules.bans, self.rules.grammar
+        self.prepare_s = 0.0  # the processor time that building it took
         kinds = {stage.kind for stage in self.chain.stages}
         self._penalties = Kind.PENALTIES in kinds
         self._dry: DryRule | None = None
@@ -103,6 +118,9 @@ class ChoiceSampler:
         self._cursor, self._mirostat_mu = cursor, mirostat_mu
         self._follows_output = shared.reads_history or cursor is not None or mirostat_mu is not None
         self._min_tokens = settings.min_tokens
+        self._unread: list[int] = []  # accepted, but not yet in the history
+        # Whether `draws` can take long. `accept` never does.
+        self.is_costly = cursor is not None or self._bans.follow_text or history.is_long
         # From `min_tokens` on, draws that do not follow the output differ only in their position.
         bias = self._bans.edits(frozenset(), settings.ignore_eos)
         self._plain_draw = Draw(self._seed, index, position, self._chain, bias)
@@ -120,7 +138,7 @@ class ChoiceSampler:
         There are fewer if the grammar forbids a draft, and just one under Mirostat, whose state depends on
         the logits.
         """
-        history = self._history
+        history = self._catch_up()
         draws = [self._draw(0, history)]
         if self._mirostat_mu is not None:
             drafts = ()
@@ -139,10 +157,19 @@ class ChoiceSampler:
         self._position += 1
         if not self._follows_output:
             return
-        self._history = self._after(self._history, drawn.token)
+        if self._reads_history:
+            self._unread.append(drawn.token)
         self._mirostat_mu = drawn.mirostat_mu
         if self._cursor is not None:
             self._cursor.accept(drawn.token)
+
+    def _catch_up(self) -> _History:
+        if self._unread:
+            for token in self._unread:
+                self._history = self._after(self._history, token)
+            self._unread.clear()
+            self.is_costly = self.is_costly or self._history.is_long
+        return self._history
 
     def _draw(self, ahead: int, history: _History) -> Draw:
         position = self._position + ahead

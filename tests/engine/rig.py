@@ -74,6 +74,7 @@ class Answer:
 class Rig:
     def __init__(self, core, checked=True):
         self.core, self.checked, self.steps = core, checked, 0
+        core.draws.patient = True
         self.waiting_counter = WaitingCounter()
         self._samplers = SamplerFactory(core.vocabulary)
 
@@ -83,7 +84,7 @@ class Rig:
     def submit_request(self, request):
         core, answer = self.core, Answer(request)
         validate(request, core.config, core.vocabulary.size, core.adapters.names)
-        self.waiting_counter.enter(request.share.tenant)
+        self.waiting_counter.enter(request)
         core.jobs.add(Job(request, self._samplers.prepare(request), answer, self.waiting_counter))
         return answer
 
@@ -113,6 +114,7 @@ class Rig:
         assert all(pool.num_available == pool.num_blocks for pool in self.core.cache.pools)
         assert (
             not self.waiting_counter.by_tenant()
+            and not self.waiting_counter.by_tenant(flex=True)
             and not self.core.slots.running
             and not self.core.slots.paused
         )

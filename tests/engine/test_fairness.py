@@ -32,7 +32,7 @@ class Client:
 
     @property
     def service(self):
-        tenant = self.rig.core.queue.tenants.get(self.fields["tenant"])
+        tenant = self.rig.core.queues[self.fields.get("flex", False)].tenants.get(self.fields["tenant"])
         return tenant.prompt_tokens + 2 * tenant.output_tokens if tenant else 0
 
 
@@ -102,6 +102,21 @@ def test_a_flood_at_most_triples_another_tenants_time_to_first_token(prompt_toke
         answer = rig.submit(noise(prompt_tokens, next(SEEDS)), tenant="light", max_tokens=1)
         rig.run_until(lambda answer=answer: answer.tokens)
         assert decoder.now - arrived_at < 3 * small_cpu_cost(prompt_tokens)
+
+
+@pytest.mark.parametrize("flood_tokens", [128, 900])
+def test_a_light_tenant_that_keeps_coming_waits_for_a_short_step_and_costs_the_flood_little(flood_tokens):
+    rig = busy_rig(slots=16, speculation=False)
+    decoder, flood = rig.core.decoder, Client(rig, 64, flood_tokens, tenant="flood", max_tokens=64)
+    rig.generate(noise(128), tenant="light")
+    for steps in range(20, 40):
+        serve(steps, flood)
+        arrived_at = decoder.now
+        serve(1, flood)
+        answer = rig.submit(noise(128, next(SEEDS)), tenant="light", max_tokens=2)
+        rig.run_until(lambda answer=answer: answer.tokens)
+        assert decoder.now - arrived_at < 1.5 * small_cpu_cost(128)
+    assert sum(decoder.step_tokens) / decoder.now > 0.9 * 256 / small_cpu_cost(256)
 
 
 def test_a_lone_tenant_gets_everything_and_gives_half_back_without_losing_work():

@@ -60,13 +60,14 @@ class EngineMachine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([70, 0, 1, 20, 150]),
         tenant=st.sampled_from(list(WEIGHTS)),
         copies=st.integers(1, 3),
+        urgency=st.sampled_from([{}, {"flex": True}, {"priority": -1}, {"flex": True, "priority": 1}]),
         extra=st.sampled_from(
             [{}, {"n": 3}, {"prompt_logprobs": True}, {"cache_prompt": False}, {"repeat_penalty": 1.1},
              {"grp_attn_n": 4, "n_ctx": 48}, {"max_shifts": 2}, {"context_shift": False}]
         ),
     )  # fmt: skip
-    def arrive(self, context, stem, length, max_tokens, tenant, copies, extra):
-        fields = context | extra
+    def arrive(self, context, stem, length, max_tokens, tenant, copies, urgency, extra):
+        fields = context | urgency | extra
         for copy in range(copies):
             answer = self.rig.submit(
                 noise(min(length, fields["n_ctx"]), stem),
@@ -126,10 +127,12 @@ class EngineMachine(RuleBasedStateMachine):
     def limits_hold(self):
         self.rig.core.check_integrity()
         running = self.rig.core.slots.running
-        assert sum(sequence.tenant.share.tenant == "c" for sequence in running) <= 2
         in_slots = {sequence.job.sink for sequence in running}
-        waiting = [answer.request.share.tenant for answer in self.open_answers() if answer not in in_slots]
-        assert self.rig.waiting_counter.by_tenant() == Counter(waiting)
+        waiting = [answer.request for answer in self.open_answers() if answer not in in_slots]
+        for flex in (False, True):
+            assert sum(each.tenant.share.tenant == "c" for each in running if each.flex == flex) <= 2
+            tenants = [request.share.tenant for request in waiting if request.flex == flex]
+            assert self.rig.waiting_counter.by_tenant(flex=flex) == Counter(tenants)
 
     def teardown(self):
         if not hasattr(self, "rig"):
@@ -139,10 +142,10 @@ class EngineMachine(RuleBasedStateMachine):
             assert answer.done and not answer.late
             for choice in answer.choices.values():
                 self.check_choice(answer, choice)
-        for name, tenant in self.rig.core.queue.tenants.items():
+        for name, work in self.rig.core.queues.work().items():
             answers = [answer for answer in self.answers if answer.request.share.tenant == name]
             works = [astuple(choice.finish.work) for answer in answers for choice in answer.choices.values()]
-            assert tuple(map(sum, zip(*works, strict=True))) == astuple(tenant.work())
+            assert tuple(map(sum, zip(*works, strict=True))) == astuple(work)
 
     def check_choice(self, answer, choice):
         request, finish = answer.request, choice.finish

@@ -1,6 +1,7 @@
 """Constrained output, with a real tokenizer and random logits in place of a model."""
 
 import json
+import os
 import random
 import re
 from typing import Annotated, Literal
@@ -213,7 +214,7 @@ def test_a_schema_that_overflows_the_compilers_stack_is_refused(writer):
 
 def test_a_worker_that_has_died_is_replaced():
     validate_grammar(GRAMMARS[0])
-    for worker in grammars._idle_workers:
+    for worker in grammars._idle_workers[os.getpriority(os.PRIO_PROCESS, 0)]:
         worker.kill()
         worker.wait()
     validate_grammar(GRAMMARS[0])

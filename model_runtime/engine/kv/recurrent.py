@@ -47,6 +47,7 @@ class StateTable:
 
     def reserve_drafts(self, count: int) -> int:
         """Each draft needs a copy, since any may be the last accepted. Half the pool stays for the cache."""
+        self._release_reserved()  # those of a step that the sequence sat out
         count = min(count, self.pool.num_available - self.pool.num_blocks // 2)
         self._for_drafts = [self.pool.allocate() for _ in range(count)]
         return len(self._for_drafts)

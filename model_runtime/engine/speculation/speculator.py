@@ -1,6 +1,5 @@
 """Decides which guesses are worth a row of the step, from their chances and the row's measured cost."""
 
-import math
 from itertools import islice, takewhile
 
 from model_runtime.engine.plan import StepPlan
@@ -49,7 +48,7 @@ class Speculator:
         if sampled and (max_rows <= least_gain or not _drafts_could_pay(decoding[:SAMPLED_STREAMS])):
             self._back_off(len(decoding))
             return {}
-        guessing = _with_guesses(decoding, MOST_TOKENS_A_SEARCH if sampled else math.inf)
+        guessing = _with_guesses(decoding, MOST_TOKENS_A_SEARCH)
         if len(decoding) != self._plain_rows or self._steps_since_plain >= BASELINE_INTERVAL:
             return {}
 
@@ -102,7 +101,7 @@ class Speculator:
         self._steps_to_skip = min(streams // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
 
 
-def _with_guesses(sequences: list[Sequence], max_tokens: float) -> list[tuple[Sequence, Drafter]]:
+def _with_guesses(sequences: list[Sequence], max_tokens: int) -> list[tuple[Sequence, Drafter]]:
     """The sequences that have a guess. Their drafters read their new tokens, until `max_tokens` are read."""
     guessing = []
     for sequence in sequences:
