@@ -31,7 +31,7 @@ from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.cluster.wire import ReplicaUnhealthy, with_heartbeat
 from serve_app.config.server import ModelConfig, ServerConfig
 from serve_app.replica.base import Replica
-from serve_app.replica.embedding import EmbeddingReplica
+from serve_app.replica.embedding import CPU_TURN_TOKENS, GPU_TURN_TOKENS, EmbeddingReplica
 from serve_app.replica.generating import GeneratingReplica
 from serve_app.replica.service import EmbeddingRequest
 
@@ -92,6 +92,7 @@ class ModelReplica:
                 usage_log=config.usage_log,
                 database=database,
                 price=model.price,
+                turn_tokens=GPU_TURN_TOKENS if on_gpu else CPU_TURN_TOKENS,
             )
 
         from model_runtime.startup.build import start_engine
@@ -135,7 +136,7 @@ class ModelReplica:
 
     async def hand_back(self, keep: int, to_replica: object) -> None:
         """Give up queued requests until `keep` are left, so that several ingresses may ask at once."""
-        cast(GeneratingReplica, self._replica).hand_back(self._calls - keep)
+        cast(GeneratingReplica, self._replica).hand_back(self._calls - self._replica.flex_requests - keep)
 
     async def _answer(
         self, results: AsyncGenerator[object, None], *, acknowledge: bool
@@ -176,7 +177,8 @@ class ModelReplica:
 
     async def record_routing_stats(self) -> dict[str, int]:
         queued = len(self._replica.queued()) if isinstance(self._replica, GeneratingReplica) else 0
-        return {"requests": self._calls, "slots": self._replica.capacity, "queued": queued}
+        slots, flex = self._replica.capacity, self._replica.flex_requests
+        return {"requests": self._calls, "slots": slots, "queued": queued, "flex": flex}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         in_use = self._calls or time.monotonic() - self._last_used < scaling.SAMPLE_INTERVAL_S

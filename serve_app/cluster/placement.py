@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from model_runtime.request import GenerationRequest
 
@@ -18,6 +18,11 @@ class Candidate:
     requests: int  # running and waiting
     slots: int
     queued: int = 0  # requests that have waited for a while, and could move
+    flex: int = 0  # of `requests`
+
+    def without_flex(self) -> "Candidate":
+        """Its load as a request that is not flex finds it, since flex work makes way."""
+        return replace(self, requests=max(self.requests - self.flex, 0), flex=0)
 
 
 def prefix_keys(request: GenerationRequest) -> tuple[int, ...]:
@@ -50,8 +55,10 @@ class Placement:
     def __init__(self) -> None:
         self._holders: OrderedDict[int, str] = OrderedDict()
 
-    def rank(self, keys: Sequence[int], candidates: Sequence[Candidate]) -> list[str]:
+    def rank(self, keys: Sequence[int], candidates: Sequence[Candidate], *, flex: bool = False) -> list[str]:
         """Replicas, the best first."""
+        if not flex:
+            candidates = [item.without_flex() if item.flex else item for item in candidates]
         ranked = sorted(candidates, key=lambda item: item.requests / item.slots)
         if keys and ranked:
             preferred = self._preferred(keys, ranked)
@@ -86,8 +93,10 @@ def _worth_the_wait(preferred: Candidate, idlest: Candidate) -> bool:
 def rebalance(candidates: Sequence[Candidate]) -> dict[str, int]:
     """How many requests each replica should keep, of those that have a queue while another has room.
 
-    Each keeps the mean, since filling only the free slots would leave them idle again at once.
+    Each keeps the mean, since filling only the free slots would leave them idle again at once. Flex
+    requests neither count nor move.
     """
+    candidates = [item.without_flex() for item in candidates]
     with_room = [item.requests for item in candidates if item.requests < item.slots and not item.queued]
     if not with_room:
         return {}

@@ -23,14 +23,15 @@ class PrefixRouter(RoutingHooks, FIFOMixin, RequestRouter):  # type: ignore[misc
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
-        hints = {}
+        hints, flex = {}, False
         if pending_request is not None:
             pending_request.routing_context.should_backoff = True
             hints = pending_request.kwargs
+            flex = any(getattr(request, "flex", False) for request in pending_request.args[:1])
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         if hints.get("to_replica") in by_name:
             return [[by_name[hints["to_replica"]]]]
-        ranked = self._placement.rank(hints.get("prefix_keys", ()), self.answering())
+        ranked = self._placement.rank(hints.get("prefix_keys", ()), self.answering(), flex=flex)
         # The others come last, so that Ray's own probes still find out which of them have died.
         return [[by_name[name]] for name in (*ranked, *self._distrusted) if name in by_name]
 
@@ -77,4 +78,5 @@ class PrefixRouter(RoutingHooks, FIFOMixin, RequestRouter):  # type: ignore[misc
             stats.get("requests", 0) if requests is None else requests,
             stats.get("slots", 1),
             stats.get("queued", 0),
+            stats.get("flex", 0),
         )

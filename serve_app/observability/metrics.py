@@ -28,7 +28,7 @@ SLOTS = Metric("slots", "gauge", (*_REPLICA, "state"), "Slots that are idle, in 
 KV_BLOCKS = Metric("kv_blocks", "gauge", (*_REPLICA, "state"), "KV blocks that are free, cached or used.")
 STEP_AGE = Metric("step_age_seconds", "gauge", _REPLICA, "Time since work last advanced; 0 when idle.")
 REPLICAS = Metric("replicas", "gauge", _MODEL, "Replicas that are reporting.")
-WAITING = Metric("waiting_requests", "gauge", _TENANT, "Requests that wait for a slot.")
+WAITING = Metric("waiting_requests", "gauge", _TENANT, "Requests that wait for a slot, except flex ones.")
 TENANT_SLOTS = Metric("tenant_slots", "gauge", _TENANT, "Slots that a tenant holds.")
 FILE_OK = Metric("tenants_file_ok", "gauge", (), "0 while a broken tenants file is being ignored.")
 BUDGET_USED = Metric(
@@ -44,6 +44,7 @@ COST = Metric("cost_total", "counter", _TENANT, "What ended requests cost, at th
 DEVICE_SECONDS = Metric(
     "device_seconds_total", "counter", _TENANT, "The device's time that ended requests took."
 )
+BUSY = Metric("busy_seconds_total", "counter", _MODEL, "The time that replicas spent running the model.")
 USAGE_WRITE_FAILURES = Metric(
     "usage_write_failures_total",
     "counter",
@@ -81,7 +82,7 @@ SHIFTS_PER_REQUEST = Metric(
 METRICS = (
     SLOTS, KV_BLOCKS, STEP_AGE, REPLICAS, WAITING, TENANT_SLOTS, FILE_OK, REQUESTS, REJECTED, TOKENS, SHIFTS,
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
-    COST, DEVICE_SECONDS, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT,
+    COST, DEVICE_SECONDS, BUSY, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT,
 )  # fmt: skip
 
 

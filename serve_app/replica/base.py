@@ -37,6 +37,11 @@ class Replica(ReportSource, ABC):
     def capacity(self) -> int:
         """The number of open requests at which the router counts this replica as full."""
 
+    @property
+    @abstractmethod
+    def flex_requests(self) -> int:
+        """How many open requests are flex. The router passes over them when it places any other."""
+
     @abstractmethod
     def demand(self, open_calls: int) -> float:
         """How many replicas this one's present work would fill, for the autoscaler."""

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,17 +24,23 @@ from serve_app.config.price import Price
 from serve_app.observability import metrics
 from serve_app.replica.base import Replica, stall
 from serve_app.replica.service import EmbeddingRequest, Embeddings
+from serve_app.replica.turns import Ticket, TurnMissed, Turns
 
+Result = TypeVar("Result")
+Inputs = Sequence[str] | Sequence[Sequence[int]]
+
+# The size of a turn. It depends on no measured time, since a vector's last bits depend on its batch.
+CPU_TURN_TOKENS, GPU_TURN_TOKENS = 512, 16384
 _INPUTS_PER_TURN = 32
+_CHARACTERS_PER_TOKEN = 4  # roughly, since a text is tokenized only in its turn
+_COUNTED_TURNS = 16  # counting tokens is so much quicker that one turn counts those of this many
 _WAIT_FOR_BUDGET_S = 30.0  # while the tenant's other requests hold what this one needs
 
 
 class Embedder(Protocol):
-    def count(self, inputs: Sequence[str] | Sequence[Sequence[int]]) -> int: ...
+    def count(self, inputs: Inputs) -> int: ...
 
-    def embed(
-        self, inputs: Sequence[str] | Sequence[Sequence[int]], dimensions: int | None
-    ) -> tuple[NDArray[np.float32], int]: ...
+    def embed(self, inputs: Inputs, dimensions: int | None) -> tuple[NDArray[np.float32], int]: ...
 
 
 class EmbeddingReplica(Replica):
@@ -51,41 +58,42 @@ class EmbeddingReplica(Replica):
         usage_log: str | Path | None = None,
         database: Database | None = None,
         price: Price | None = None,
+        turn_tokens: int = CPU_TURN_TOKENS,
     ) -> None:
         super().__init__(model, replica, ledger, usage_log, database, price)
-        self._embedder = embedder
-        self._turn = asyncio.Lock()
-        self._turn_began: float | None = None
-        self._tenant_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._open: Counter[str] = Counter()  # requests, by tenant
+        self._embedder, self._turn_tokens = embedder, turn_tokens
+        self._turns = Turns()
+        self._open: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}  # by `flex` and tenant
+        self._reported_busy_s = 0.0
 
     @property
-    def _step_age_s(self) -> float:
-        return 0.0 if self._turn_began is None else time.monotonic() - self._turn_began
+    def flex_requests(self) -> int:
+        return self._open[True].total()
 
     def demand(self, open_calls: int) -> float:
-        return open_calls / self.capacity
+        return max(open_calls - self.flex_requests, 0) / self.capacity
 
     def fault(self, stall_timeout_s: float) -> str | None:
-        return stall(self._step_age_s, stall_timeout_s)
+        return stall(self._turns.age_s, stall_timeout_s)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         self.start()
-        if self._open[request.share.tenant] > MAX_WAITING_PER_TENANT:
+        tier = self._open[request.flex]
+        if tier[request.share.tenant] > MAX_WAITING_PER_TENANT:
             raise Overloaded("tenant")
-        if self._open.total() > MAX_WAITING:
+        if tier.total() > MAX_WAITING:
             raise Overloaded("replica")
-        self._open[request.share.tenant] += 1
-        disconnected = asyncio.Event()
+        tier[request.share.tenant] += 1
+        ticket = Ticket(request.share, request.priority, request.flex, request.deadline)
         try:
             # The model's thread cannot be cancelled, so a turn that has begun is finished and charged.
-            return await asyncio.shield(run_to_end(self._run_and_record(request, disconnected)))
+            return await asyncio.shield(run_to_end(self._run_and_record(request, ticket)))
         finally:
-            disconnected.set()
+            ticket.abandoned.set_result(None)
 
-    async def _run_and_record(self, request: EmbeddingRequest, disconnected: asyncio.Event) -> Embeddings:
+    async def _run_and_record(self, request: EmbeddingRequest, ticket: Ticket) -> Embeddings:
         tenant, arrived = request.share.tenant, time.monotonic()
-        labels, tokens, device_seconds = (self._model, tenant), 0, 0.0
+        labels, tokens = (self._model, tenant), 0
         vectors: list[bytes] = []
         reason: StopReason | None = "error"
         meter: Meter | None = None
@@ -101,62 +109,76 @@ class EmbeddingReplica(Replica):
                 model=self._model,
                 replica=self._replica,
                 prompt_tokens=tokens,
-                device_seconds=device_seconds,
+                device_seconds=ticket.device_seconds,
                 stop_reason=reason or "error",
                 duration_s=time.monotonic() - arrived,
             )
 
+        embed = partial(self._embedder.embed, dimensions=request.dimensions)
         with self._usage.open_request(so_far, request.deadline):
             try:
-                async with self._tenant_locks[tenant]:  # one request of each tenant competes for turns
-                    self._reporter.counts.observe(metrics.QUEUE, labels, time.monotonic() - arrived)
-                    if budgets_of(request.share) and not disconnected.is_set():
-                        meter = await self._meter(request)
-                        if await self._grants.reserve(meter, asyncio.Future()):
-                            raise Overloaded("tenant")
-                    while len(vectors) < len(request.inputs) and not disconnected.is_set():
-                        rows, used, seconds = await self._take_turn(request, len(vectors))
-                        vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
-                        tokens, device_seconds = tokens + used, device_seconds + seconds
-                reason = "cancelled" if disconnected.is_set() else "eos"
+                if budgets_of(request.share):
+                    meter = await self._meter(request, ticket)
+                    if await self._grants.reserve(meter, ticket.abandoned):
+                        raise TurnMissed if ticket.abandoned.done() else Overloaded("tenant")
+                for part in _parts(request.inputs, self._turn_tokens):
+                    rows, used = await self._take_turn(ticket, embed, request.inputs, part)
+                    vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
+                    tokens += used
+                reason = "cancelled" if ticket.abandoned.done() else "eos"
+            except TurnMissed:
+                reason = "cancelled" if ticket.abandoned.done() else "timeout"
             except (InvalidRequest, BudgetRefusal, Overloaded):
                 reason = "error" if tokens else None  # a refusal leaves no record, unless work was done
                 raise
             finally:
-                self._open -= Counter([tenant])
+                self._open[request.flex] -= Counter([tenant])
                 if reason:
+                    queue_s = (ticket.first_turn_at or time.monotonic()) - arrived
+                    self._reporter.counts.observe(metrics.QUEUE, labels, queue_s)
                     self._reporter.counts.add(metrics.TOKENS, (*labels, "prompt"), tokens)
                     self._usage.record(so_far())
                 if meter:
                     self._grants.finish(meter, so_far() if reason else None)
         await self._deliver_charges(request.share)
+        if reason == "timeout":
+            raise Overloaded("replica")
         return Embeddings(vectors, tokens)
 
-    async def _meter(self, request: EmbeddingRequest) -> Meter:
+    async def _meter(self, request: EmbeddingRequest, ticket: Ticket) -> Meter:
         """All inputs are counted first, since a part of the vectors would be of no use."""
-        tokens = await asyncio.to_thread(self._embedder.count, request.inputs)
+        tokens = 0
+        for part in _parts(request.inputs, _COUNTED_TURNS * self._turn_tokens):
+            tokens += await self._take_turn(ticket, self._embedder.count, request.inputs, part)
         deadline = time.time() + _WAIT_FOR_BUDGET_S
         return Meter(
             request.request_id, request.share, self._price, deadline, prompt_tokens=tokens, cached_tokens=0
         )
 
     async def _take_turn(
-        self, request: EmbeddingRequest, start: int
-    ) -> tuple[NDArray[np.float32], int, float]:
-        """Returns the vectors, their inputs' tokens, and the seconds that the model took."""
-        inputs = request.inputs[start : start + _INPUTS_PER_TURN]
-        async with self._turn:
-            began = self._turn_began = time.monotonic()
-            try:
-                rows, tokens = await asyncio.to_thread(self._embedder.embed, inputs, request.dimensions)
-                return rows, tokens, time.monotonic() - began
-            except InvalidRequest as refusal:
-                where = f" (Inputs are counted from {start}.)" if start else ""
-                raise InvalidRequest(refusal.message + where, refusal.param, refusal.code) from None
-            finally:
-                self._turn_began = None
+        self, ticket: Ticket, call: Callable[[Inputs], Result], inputs: Inputs, part: slice
+    ) -> Result:
+        try:
+            return await self._turns.run(ticket, partial(call, inputs[part]))
+        except InvalidRequest as refusal:
+            where = f" (Inputs are counted from {part.start}.)" if part.start else ""
+            raise InvalidRequest(refusal.message + where, refusal.param, refusal.code) from None
 
     def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
-        waiting = {tenant: requests - 1 for tenant, requests in self._open.items() if requests > 1}
-        age_s = self._step_age_s
+        self._reporter.counts.add(metrics.BUSY, (self._model,), self._turns.busy_s - self._reported_busy_s)
+        self._reported_busy_s = self._turns.busy_s
+        waiting = {tenant: requests - 1 for tenant, requests in self._open[False].items() if requests > 1}
+        age_s = self._turns.age_s
         return ReplicaState(model=self._model, replica=self._replica, waiting=waiting, step_age_s=age_s), {}
+
+
+def _parts(inputs: Inputs, most_tokens: int) -> Iterator[slice]:
+    """Runs of inputs with about that many tokens at most. A longer input is a run of its own."""
+    start, tokens = 0, 0.0
+    for index, entry in enumerate(inputs):
+        size = len(entry) / (_CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1)
+        if index > start and (tokens + size > most_tokens or index - start == _INPUTS_PER_TURN):
+            yield slice(start, index)
+            start, tokens = index, 0.0
+        tokens += size
+    yield slice(start, len(inputs))

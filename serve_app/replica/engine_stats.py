@@ -32,6 +32,7 @@ def count_work(counts: metrics.Counts, model: str, before: EngineStatus | None, 
     counts.add(metrics.PREEMPTIONS, (model,), now.preemptions - (before.preemptions if before else 0))
     faults = now.sampler_faults - (before.sampler_faults if before else 0)
     counts.add(metrics.SAMPLER_FAULTS, (model,), faults)
+    counts.add(metrics.BUSY, (model,), now.busy_s - (before.busy_s if before else 0))
     nothing = TenantWork()
     for tenant, work in now.work.items():
         old = before.work.get(tenant, nothing) if before else nothing
@@ -46,10 +47,11 @@ def engine_demand(status: EngineStatus) -> float:
     """How many replicas this engine's work would fill, by its slots or by its KV pool.
 
     Requests that wait for their tenant's `max_slots` are left out, since another replica would not help them.
+    So is flex work, which only uses what is spare.
     """
     blocks = status.free_blocks + status.cached_blocks + status.used_blocks
-    kv_pressure = status.used_blocks / blocks / KV_TARGET
-    running, served_at_once = len(status.slots), status.num_slots
+    kv_pressure = (status.used_blocks - status.flex_blocks) / blocks / KV_TARGET
+    running, served_at_once = len(status.slots) - status.flex_slots, status.num_slots
     if running and kv_pressure > 0.5:
         served_at_once = min(served_at_once, max(1, int(running / kv_pressure)))
     if status.short_of_blocks:  # no request may overtake the one that lacks blocks, so free slots are useless

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from serve_app.replica import engine_stats
 from serve_app.replica.base import Replica, stall
 from serve_app.replica.budget import BudgetGuard
 from serve_app.replica.job import FIRST_BATCH_S, Job
+from serve_app.replica.preparing import Preparing
 from serve_app.replica.service import HandedBack, Unavailable
 from serve_app.replica.streams import Flusher
 from serve_app.replica.submitted import Submitted
@@ -74,9 +76,11 @@ class GeneratingReplica(Replica):
         self._engine, self._interval_s = engine, stream_interval_ms / 1000
         self._leases = Leases()
         self._submitted = Submitted()
+        self._preparing = Preparing()
         self._reported_demands: dict[str, SlotDemand] = {}
         self._reported_status: EngineStatus | None = None
         self._closing = False
+        self._flex_requests = 0
 
     @cached_property
     def _flusher(self) -> Flusher:
@@ -85,6 +89,10 @@ class GeneratingReplica(Replica):
     @property
     def capacity(self) -> int:
         return self._engine.status().num_slots
+
+    @property
+    def flex_requests(self) -> int:
+        return self._flex_requests
 
     def demand(self, open_calls: int) -> float:
         return engine_stats.engine_demand(self._engine.status())
@@ -96,6 +104,7 @@ class GeneratingReplica(Replica):
     async def close(self) -> None:
         """Stop the engine. Requests that are still open get Unavailable."""
         self._closing = True
+        self._preparing.close()
         await asyncio.to_thread(self._engine.close)
         await super().close()
 
@@ -123,6 +132,7 @@ class GeneratingReplica(Replica):
         job = Job(request, self._replica, choices, outbox, earlier.copy() if earlier else UsageCounter())
         last_batch = run_to_end(self._run_noted(job, lease))
         last_batch.add_done_callback(lambda _: outbox.due.set())
+        self._flex_requests += request.flex
         try:
             while True:
                 await outbox.due.wait()
@@ -133,6 +143,7 @@ class GeneratingReplica(Replica):
                 if (batch := self._next_batch(job)) is not None:
                     yield batch
         finally:
+            self._flex_requests -= request.flex
             job.disconnected.set_result(None)
 
     def _next_batch(self, job: Job) -> list[Delta] | None:
@@ -227,8 +238,8 @@ class GeneratingReplica(Replica):
         request, sink = (budget.limited_request(), budget.put) if budget else (job.request, job.outbox.put)
         while True:
             try:
-                await _call_engine(partial(self._engine.submit, sink=sink), request)
-                return None
+                submit = partial(self._engine.submit, sink=sink)
+                return await self._preparing.call(submit, request, job.disconnected)
             except Overloaded:
                 if not job.answered:
                     raise
@@ -250,9 +261,12 @@ class GeneratingReplica(Replica):
             if (left_s := job.request.deadline - time.time()) <= 0:
                 break
             if time.monotonic() >= check_at:
-                # Refuse bad input before the stream begins. This compiles a grammar a second time,
+                # Refuse bad input before the stream begins. This may compile a grammar a second time,
                 # so it is done only for requests that have to wait.
-                await _call_engine(self._engine.check, job.request)
+                try:
+                    await self._preparing.call(self._engine.check, job.request, job.disconnected)
+                except EngineStopped:
+                    raise Unavailable(_STOPPED) from None
                 job.begin_stream()
                 check_at = math.inf
             either = [lease.granted, job.disconnected]
@@ -274,7 +288,8 @@ class GeneratingReplica(Replica):
         status = self._engine.status()
         engine_stats.count_work(self._reporter.counts, self._model, self._reported_status, status)
         self._reported_status, self._reported_demands = status, self._leases.demands()
-        state = engine_stats.replica_state(self._model, self._replica, status, self._leases.waiting())
+        outside = Counter(self._leases.waiting()) + self._preparing.waiting()
+        state = engine_stats.replica_state(self._model, self._replica, status, outside)
         if state.slots or state.waiting:
             self._reporter.report_soon()
         return state, self._reported_demands
@@ -283,12 +298,3 @@ class GeneratingReplica(Replica):
         self._leases.grant(reply.slots, self._reported_demands)
         if self._leases.waiting():
             self._reporter.report_soon(_LEASE_POLL_S)
-
-
-async def _call_engine(call: Callable[[GenerationRequest], None], request: GenerationRequest) -> None:
-    """Use a thread only for settings that must be compiled, which would block the event loop."""
-    settings = request.settings
-    if settings.grammar or settings.bad_words or settings.dry_multiplier:
-        await asyncio.to_thread(call, request)
-    else:
-        call(request)

@@ -28,13 +28,13 @@ class EmbeddingRequest:
     request_id: str
     inputs: Sequence[str] | Sequence[Sequence[int]]
     share: Share
+    deadline: float  # Unix time, after which it gets no further turn
     priority: int = 0  # as in `GenerationRequest`
     flex: bool = False
     key_name: str | None = None
     user: str | None = None
     client_request_id: str | None = None
     dimensions: int | None = None
-    deadline: float = 0.0  # Unix time by which no replica is tried any more
 
 
 @dataclass(frozen=True, slots=True)

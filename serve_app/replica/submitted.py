@@ -34,13 +34,14 @@ class Submitted:
             self._jobs.pop(request_id)[1].set_result(None)
 
     def movable(self, status: EngineStatus) -> list[Job]:
-        """Those that wait for their first slot here, the newest first."""
+        """Those that wait for their first slot here and are not flex, the newest first."""
         running = {slot.request_id for slot in status.slots}
         arrived_by = time.monotonic() - MOVABLE_AFTER_S
         return [
             job
             for request_id, (job, _) in reversed(self._jobs.items())
             if request_id not in running
+            and not job.request.flex
             and job.arrived <= arrived_by
             and job.outbox.first_token_at is None
             and not job.hand_back.done()

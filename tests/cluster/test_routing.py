@@ -105,6 +105,13 @@ def test_a_queue_is_shared_out_when_another_replica_has_room(replicas, keep):
     assert rebalance([Candidate(name, load, 16, queued) for name, (load, queued) in replicas.items()]) == keep
 
 
+def test_flex_work_counts_as_load_only_for_more_flex_work():
+    replicas = [Candidate("batch", 200, 16, flex=198), Candidate("chats", 30, 16, queued=14)]
+    assert Placement().rank((), replicas) == ["batch", "chats"]
+    assert Placement().rank((), replicas, flex=True) == ["chats", "batch"]
+    assert rebalance(replicas) == {"chats": 16}
+
+
 def replicas_wanted(*demands, requests=0, target=1):
     metrics = {scaling.DEMAND: dict(enumerate(demands))} if demands else None
     context = SimpleNamespace(
@@ -144,10 +151,9 @@ def test_demand_follows_slots_waiting_requests_and_the_pool(running, waiting, us
     assert replicas_wanted(engine_demand(status)) == wanted
 
 
-@pytest.mark.parametrize(("behind", "wanted"), [(0, 2), (40, 4)])
-def test_a_request_that_lacks_blocks_asks_for_a_replica_beside_free_slots(behind, wanted):
-    rig = fake_rig(slots=16, window=1024, blocks=66, speculation=False)
-    engine = object.__new__(Engine)  # without its thread, so that the test takes the steps
+def engine_without_thread(rig):
+    """So that the test takes the steps."""
+    engine = object.__new__(Engine)
     vars(engine).update(
         _core=rig.core,
         _waiting_counter=rig.waiting_counter,
@@ -155,6 +161,23 @@ def test_a_request_that_lacks_blocks_asks_for_a_replica_beside_free_slots(behind
         _advanced_at=None,
         _failure=None,
     )
+    return engine
+
+
+def test_flex_work_adds_no_replica_and_keeps_the_last():
+    rig = fake_rig(slots=16, window=1024, blocks=66, speculation=False)
+    engine = engine_without_thread(rig)
+    for seed in range(100):
+        rig.submit(noise(200, seed), max_tokens=100, flex=True)
+    rig.step(30)
+    assert engine.status().used_blocks > 50 and engine_demand(engine.status()) == 0
+    assert replicas_wanted(scaling.IN_USE) == replicas_wanted(1, scaling.IN_USE) == 1
+
+
+@pytest.mark.parametrize(("behind", "wanted"), [(0, 2), (40, 4)])
+def test_a_request_that_lacks_blocks_asks_for_a_replica_beside_free_slots(behind, wanted):
+    rig = fake_rig(slots=16, window=1024, blocks=66, speculation=False)
+    engine = engine_without_thread(rig)
     rig.submit(noise(380, 1), max_tokens=100)
     rig.step(10)
     large = rig.submit(noise(900, 2))

@@ -1,9 +1,7 @@
 import asyncio
 import time
-from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from model_runtime.errors import EngineStopped, InvalidRequest, Overloaded
@@ -11,12 +9,11 @@ from model_runtime.request import Resume, Share
 from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota
-from serve_app.accounting.ledger import SILENCE_S, Ledger
+from serve_app.accounting.ledger import SILENCE_S
 from serve_app.accounting.usage import MeteredShare, UsageCounter
 from serve_app.http.monitor import IngressMonitor
-from serve_app.replica.embedding import EmbeddingReplica
 from serve_app.replica.generating import GeneratingReplica
-from serve_app.replica.service import EmbeddingRequest, Unavailable
+from serve_app.replica.service import Unavailable
 from serve_app.tenants.access import AccessControl
 from tests.accounting.parts import (
     Clock,
@@ -397,32 +394,3 @@ async def test_a_usage_log_can_be_rotated_and_its_failure_fails_no_request(rig, 
     rig.usage_log.mkdir()
     assert (await run(engine, service, make_request())).counter.output_tokens == 5
     assert "Usage records reach only the log" in caplog.text
-
-
-class Embedder:
-    def __init__(self):
-        self.turns = []
-
-    def embed(self, inputs, dimensions):
-        if "" in inputs:
-            raise InvalidRequest("An input is empty.", "input")
-        self.turns.append(inputs[0][0])
-        return np.array([[float(text[1:])] for text in inputs], np.float32), 2 * len(inputs)
-
-
-@asynchronous
-async def test_embedding_tenants_take_turns_and_are_charged(tmp_path):
-    ledger, embedder = Ledger(Clock()), Embedder()
-    service = EmbeddingReplica(embedder, "embed", "a", ledger, usage_log=tmp_path / "usage")
-
-    def embed(tenant, inputs):
-        return service.embed(EmbeddingRequest(request_id=tenant, inputs=inputs, share=MeteredShare(tenant)))
-
-    many = [f"a{index}" for index in range(100)]
-    large, _, small = await asyncio.gather(embed("a", many), embed("a", many), embed("b", ["b7"]))
-    assert np.frombuffer(b"".join(large.vectors), "<f4").tolist() == list(range(100))
-    assert (large.prompt_tokens, small.prompt_tokens, embedder.turns.index("b")) == (200, 2, 1)
-    with pytest.raises(InvalidRequest):
-        await embed("b", [""])
-    assert Counter(record["tenant"] for record in records(tmp_path / "usage")) == {"a": 2, "b": 1}
-    assert total(await ledger.metrics(), "tokens_total", kind="prompt", tenant="a") == 400

@@ -122,7 +122,7 @@ async def test_queued_flex_work_and_cancelled_prompts_hold_nothing_back(rig):
 @asynchronous
 async def test_embedding_inputs_go_in_parts_only_if_they_must(rig):
     def embed(inputs):
-        request = EmbeddingRequest(request_id="e", inputs=inputs, share=CALLER.share)
+        request = EmbeddingRequest(request_id="e", inputs=inputs, share=CALLER.share, deadline=0)
         return embed_gated(rig.gate, CALLER, rig, request, 600)
 
     inputs = [[index] * 10 for index in range(200)]
