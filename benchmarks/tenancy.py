@@ -111,9 +111,9 @@ async def flood(bench: Bench) -> None:
         beside = await first_tokens(bench.seconds)
     ratio = p95(beside) / p95(alone)
     bench.findings.check(
-        ratio <= 3,
+        ratio <= 1.6,
         f"time to first token at p95: {p95(alone) * 1e3:.0f} ms alone, {p95(beside) * 1e3:.0f} ms beside "
-        f"{10 * SLOTS} streams of another tenant ({len(beside)} requests): {ratio:.2f}x (limit 3)",
+        f"{10 * SLOTS} streams of another tenant ({len(beside)} requests): {ratio:.2f}x (limit 1.6)",
     )
 
 

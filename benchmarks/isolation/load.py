@@ -10,9 +10,12 @@ from typing import Any
 
 import aiohttp
 
+from benchmarks.features import NUM_ADAPTERS
+
 SLOTS = 16
 WINDOW = 2048
 EMBEDDER = "embedder"  # the name of the embedding model
+ADAPTERS = [f"adapter{number}" for number in range(NUM_ADAPTERS)]
 
 
 class Sender:
@@ -55,6 +58,7 @@ class Row:
     limits: Mapping[str, Any] = field(default_factory=dict)  # the sender's entry in the tenants file
     victim: Mapping[str, Any] = field(default_factory=dict)  # further fields of the victim's requests
     needs_embedder: bool = False
+    needs_adapters: bool = False
 
 
 def repeat(path: str, make_body: Callable[[], Any], at_once: int = 4, *, fresh: bool = False) -> Load:

@@ -18,7 +18,9 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
+import yaml
 
+from benchmarks.features import write_adapters
 from benchmarks.isolation import ingress_rows, replica_rows
 from benchmarks.isolation.load import EMBEDDER, FLOOD, SLOTS, WINDOW, Row, Sender, plain_body
 from benchmarks.tenant_load import ADMIN, Findings, allow_many_sockets, connect, write_tenants
@@ -139,6 +141,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         entries = {"victim": {}} | {row.name: row.limits for row in ROWS.values()}
         tenants = write_tenants(Path(folder) / "tenants.yaml", entries)
+        if any(row.needs_adapters for row in rows):  # with memory for half of them, so that they are evicted
+            adapters = yaml.safe_load(write_adapters(options.model, Path(folder)).read_text())
+            models[0] |= adapters | {"adapter_memory_mb": 80}
         config = Path(folder) / "config.yaml"
         config.write_text(json.dumps({"models": models}))
         with Server("--config", config, "--tenants", tenants, key=f"key-{ADMIN}") as server:
