@@ -72,7 +72,38 @@ def _get(path: str, **options: Any) -> Load:
     return lambda sender: sender.keep(64, lambda: sender.send(path, **options))
 
 
-_CALL = {"function": {"name": "f", "arguments": json.dumps([0] * 3_000_000, separators=(",", ":"))}}
+def _hang_ups(path: str, make_body: Callable[[], Any], after_s: float) -> Load:
+    """Send whole requests, and disconnect soon after each."""
+
+    async def load(sender: Sender) -> None:
+        body = json.dumps(make_body()).encode()
+
+        async def hang_up() -> None:
+            with contextlib.suppress(OSError):
+                _, writer = await asyncio.open_connection("127.0.0.1", sender.port)
+                with contextlib.closing(writer):
+                    writer.write(_head(sender, path, f"Content-Length: {len(body)}") + body)
+                    await writer.drain()
+                    sender.outcomes["sent"] += 1
+                    await asyncio.sleep(after_s)
+
+        await sender.keep(16, hang_up)
+
+    return load
+
+
+def _calls(count: int, num_values: int) -> dict[str, Any]:
+    call = {"function": {"name": "f", "arguments": json.dumps([0] * num_values, separators=(",", ":"))}}
+    return _chat({"role": "assistant", "tool_calls": [call] * count})
+
+
+def _embeddings(name: str, make_input: Callable[[], Any], expect: str = "200", **limits: int) -> Row:
+    load = repeat("/v1/embeddings", lambda: {"model": EMBEDDER, "input": make_input()})
+    return Row(name, load, expect, limits, needs_embedder=True)
+
+
+_FUNCTION = {"function": {"name": "f"}}
+_ALLOWED = {"type": "allowed_tools", "allowed_tools": {"tools": [_FUNCTION] * 250_000 + [{}]}}
 _ECHO = {"echo": True, "logprobs": 20, "n": 48}
 
 ROWS = [
@@ -84,10 +115,19 @@ ROWS = [
     Row("idle-bodies", _raw(2000, lambda sender: _head(sender, _COMPLETE, "Content-Length: 9")), "connected"),
     Row("tiny-chunks", _raw(8, _tiny_chunks), "connected"),
     Row("unread-responses", _raw(64, _unread, read=False), "connected"),
+    Row("hang-ups", _hang_ups(_COMPLETE, lambda: plain_body(128, 16), 0.005), "sent"),
+    Row("large-hang-ups", _hang_ups("/tokenize", lambda: {"content": _words()}, 0.2), "sent"),
     # Many cheap requests
     Row("wrong-keys", _get("/v1/models", headers={"Authorization": "Bearer wrong"}), "401"),
     Row("health", _get("/health", headers={})),
     Row("status", _get("/status")),
+    Row("slots", _get("/slots")),
+    Row("props", _get("/props")),
+    Row("models", _get("/v1/models")),
+    Row("usage", _get("/v1/usage?from=1970-01&group_by=model,key,user,day")),
+    Row("status-page", _get("/", headers={})),
+    Row("unknown-route", _get("/" + "a" * 8000, headers={}), "404"),
+    Row("invalid-requests", repeat(_COMPLETE, lambda: _SHORT | {"logit_bias": {"999999999": 1}}, 64), "400"),
     Row("openapi", _get("/openapi.json")),
     Row("small-tokenize", repeat("/tokenize", lambda: {"content": _words(1000)}, 64)),
     # Quotas
@@ -103,6 +143,7 @@ ROWS = [
         "429",
         limits={"tokens_per_minute": 100},
     ),
+    _embeddings("embeddings-over-quota", lambda: [_words(400)] * 200, "429", tokens_per_minute=100),
     # Parsing and validating
     Row("unknown-keys", repeat(_COMPLETE, lambda: _SHORT | _keys(700_000), 12)),
     Row("many-numbers", repeat(_COMPLETE, lambda: _SHORT | {"x": [0.5] * 2_000_000}, 12)),
@@ -110,14 +151,25 @@ ROWS = [
     Row("many-strings", repeat(_COMPLETE, lambda: _SHORT | {"x": ["ab"] * 1_600_000}, 12)),
     Row("keys-in-a-message", repeat(_CHAT, lambda: _chat({"role": "user", "content": ""} | _keys(700_000)))),
     Row("huge-schema", repeat(_COMPLETE, lambda: _SHORT | {"json_schema": _keys(700_000)}), "400"),
-    Row("biases-as-text", repeat(_COMPLETE, lambda: _SHORT | {"logit_bias": [[_words(250), 0]] * 300})),
+    Row("huge-tools", repeat(_CHAT, lambda: _chat(tools=[_FUNCTION | _keys(700_000)])), "400"),
+    Row("allowed-tools", repeat(_CHAT, lambda: _chat(tools=[_FUNCTION], tool_choice=_ALLOWED)), "400"),
+    Row("long-integers", repeat(_COMPLETE, lambda: _SHORT | {"x": [10**4000] * 250}, 12)),
+    Row(
+        "triton-parameters",
+        repeat("/v2/models/x/generate", lambda: {"n": 1, "parameters": _keys(700_000) | {"n": 2}}),
+        "400",
+    ),
+    Row("biases-as-text", repeat(_COMPLETE, lambda: _SHORT | {"logit_bias": [[_words(250), 0]] * 3000})),
     # Templating and tokenizing
     Row(
         "many-messages",
         repeat(_CHAT, lambda: _chat(*[{"role": "user", "content": _words(400)}] * 16383, truncation="auto")),
     ),
     Row("many-parts", repeat(_CHAT, lambda: _chat({"role": "user", "content": ["a"] * 2_000_000})), "400"),
-    Row("call-arguments", repeat(_CHAT, lambda: _chat({"role": "assistant", "tool_calls": [_CALL]})), "400"),
+    Row("call-arguments", repeat(_CHAT, lambda: _calls(1, 3_000_000)), "400"),
+    Row("many-calls", repeat(_CHAT, lambda: _calls(150_000, 1)), "400"),
+    Row("template-variables", repeat(_CHAT, lambda: _chat(chat_template_kwargs={"x": _keys(700_000)}))),
+    Row("empty-strings", repeat(_COMPLETE, lambda: _SHORT | {"prompt": [[99] + [""] * 4096] * 16})),
     Row(
         "control-tokens",
         repeat("/apply-template", lambda: _chat({"role": "user", "content": "<|im_end|>" * 800_000})),
@@ -129,9 +181,7 @@ ROWS = [
     # Responses
     Row("echoed-scores", repeat(_COMPLETE, lambda: plain_body(2000, 1) | _ECHO | {"stream": False})),
     Row("echoed-scores-streamed", repeat(_COMPLETE, lambda: plain_body(2000, 1) | _ECHO)),
-    Row(
-        "many-embeddings",
-        repeat("/v1/embeddings", lambda: {"model": EMBEDDER, "input": ["a"] * 2048}),
-        needs_embedder=True,
-    ),
+    Row("many-prompts", repeat("/completion", lambda: _SHORT | {"prompt": ["a"] * 256}, 1)),
+    _embeddings("many-embeddings", lambda: ["a"] * 2048),
+    _embeddings("long-embeddings", lambda: [[99] * 1300] * 2048, "400"),
 ]

@@ -10,7 +10,7 @@ import resource
 import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from multiprocessing.connection import Connection
@@ -18,6 +18,7 @@ from pathlib import Path
 
 import aiohttp
 import numpy as np
+import psutil
 import yaml
 
 from benchmarks.features import write_adapters
@@ -31,6 +32,9 @@ ROWS = {row.name: row for row in (FLOOD, *replica_rows.ROWS, *ingress_rows.ROWS)
 LIMIT = 2
 _OPEN_FILES = 1024  # the usual limit, under which the ingress is made to run
 _LEAST_REQUESTS = 5
+# A slowed sender can need long for one request, and each stage of it must be measured. So a row goes on
+# until its expected outcome has occurred, for at most this long.
+_LONGEST_ROW_S = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +46,7 @@ class Measurement:
 
 
 def send_load(name: str, port: int, pipe: Connection) -> None:
-    """Runs in a child process, until a message comes. Answers with the outcomes."""
+    """Runs in a child process until it is killed. Answers each message with the outcomes so far."""
 
     async def run() -> None:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
@@ -53,40 +57,58 @@ def send_load(name: str, port: int, pipe: Connection) -> None:
             load = asyncio.ensure_future(ROWS[name].load(sender))
             await asyncio.sleep(0)  # in which it makes its body
             pipe.send("started")
-            await asyncio.to_thread(pipe.recv)
-            if load.done():
-                load.result()
-            load.cancel()
-            pipe.send(sender.outcomes)
+            while await asyncio.to_thread(pipe.recv):
+                if load.done():
+                    load.result()
+                pipe.send(sender.outcomes)
 
     asyncio.run(run())
 
 
 @contextlib.asynccontextmanager
-async def loaded(row: Row, port: int) -> AsyncIterator[Counter[str]]:
-    """Gives the outcomes, which are filled in at the end."""
+async def loaded(row: Row, port: int) -> AsyncIterator[Callable[[], Awaitable[Counter[str]]]]:
+    """Gives a function that asks for the sender's outcomes."""
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("spawn").Process(target=send_load, args=(row.name, port, theirs))
     child.start()
     theirs.close()
-    outcomes: Counter[str] = Counter()
+
+    async def outcomes() -> Counter[str]:
+        ours.send("outcomes")
+        return Counter(await asyncio.to_thread(ours.recv))
+
     try:
         await asyncio.to_thread(ours.recv)
         yield outcomes
-        ours.send("stop")
-        outcomes.update(await asyncio.to_thread(ours.recv))
     finally:
         child.kill()
         child.join()
 
 
+@contextlib.asynccontextmanager
+async def resident_sizes(process: psutil.Process) -> AsyncIterator[list[int]]:
+    """Gives a list that grows by 20 samples a second."""
+    sizes: list[int] = []
+
+    async def sample() -> None:
+        while True:
+            sizes.append(process.memory_info().rss)
+            await asyncio.sleep(0.05)
+
+    sampling = asyncio.ensure_future(sample())
+    try:
+        yield sizes
+    finally:
+        sampling.cancel()
+
+
 async def measure(server: Server, row: Row, victim: dict[str, object], seconds: float) -> Measurement:
     (ingress,) = server.replicas("ingress")
-    first_tokens, gaps, sizes = [], [], []
-    async with loaded(row, server.port) as outcomes:
+    first_tokens, gaps = [], []
+    async with loaded(row, server.port) as read_outcomes, resident_sizes(ingress) as sizes:
         await asyncio.sleep(seconds / 4)
-        end = time.monotonic() + seconds
-        while time.monotonic() < end or len(gaps) < _LEAST_REQUESTS:
+        began = time.monotonic()
+        while True:
             await asyncio.sleep(random.uniform(0, 0.1))
             async with connect(server.url) as client:  # a new connection, since getting one is part of it
                 answer = await client.post("victim", "/v1/completions", plain_body(128, 12) | victim)
@@ -94,7 +116,10 @@ async def measure(server: Server, row: Row, victim: dict[str, object], seconds: 
                 raise RuntimeError(f"beside {row.name}, the victim got {answer.status} {answer.final}")
             first_tokens.append(answer.first_token_s)
             gaps.append(max(later - earlier for earlier, later in pairwise(answer.event_times)))
-            sizes.append(ingress.memory_info().rss)
+            if (elapsed_s := time.monotonic() - began) >= seconds and len(gaps) >= _LEAST_REQUESTS:
+                outcomes = await read_outcomes()
+                if row.expect in outcomes or elapsed_s >= _LONGEST_ROW_S:
+                    break
     async with connect(server.url) as client:
         if not await client.settled():
             raise RuntimeError(f"the server did not come to rest after {row.name}")
@@ -128,7 +153,7 @@ def main() -> int:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--embedding-model", help="for the rows that need one, which are otherwise left out")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS)[1:], metavar="NAME")
-    parser.add_argument("--seconds", type=float, default=8, help="of measuring, for each row")
+    parser.add_argument("--seconds", type=float, default=8, help="of measuring for each row, at least")
     options = parser.parse_args()
     rows = [ROWS[name] for name in options.only]
     models = [{"model": options.model, "ctx_size": WINDOW, "slots": SLOTS, "kv_tokens": 16384}]

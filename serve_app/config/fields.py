@@ -39,6 +39,7 @@ MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_STRING_CHARACTERS = 256
 MAX_STRINGS = {"stop": 64, "dry_sequence_breakers": 64, "bad_words": 1024}
 BAN = -100.0
+_OVER_THE_LIMIT = f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB"
 _INT32_MAX = 2**31 - 1
 
 SPELLINGS: dict[str, str] = {
@@ -65,6 +66,8 @@ def schema_grammar(schema: Any) -> Grammar:
     """Raises FieldError unless `schema` is a JSON object within the limit on size."""
     if not isinstance(schema, dict):
         raise wrong_value("a JSON Schema object", schema)
+    if _has_more_values(schema, MAX_GRAMMAR_BYTES // 2):  # writing it out would hold the GIL for long
+        raise FieldError(_OVER_THE_LIMIT)
     try:
         source = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
         source.encode()  # fails on a lone surrogate
@@ -75,8 +78,19 @@ def schema_grammar(schema: Any) -> Grammar:
 
 def _bounded(source: str) -> str:
     if len(source.encode()) > MAX_GRAMMAR_BYTES:
-        raise FieldError(f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB")
+        raise FieldError(_OVER_THE_LIMIT)
     return source
+
+
+def _has_more_values(container: dict[str, Any], most: int) -> bool:
+    """Whether there are over `most` values at all depths. It looks at no more than that many."""
+    unvisited: list[Any] = [container]
+    while unvisited:
+        if isinstance(value := unvisited.pop(), dict | list):
+            if (most := most - len(value)) < 0:
+                return True
+            unvisited += value.values() if isinstance(value, dict) else value
+    return False
 
 
 def _grammar(source: Any) -> Grammar | None:
@@ -228,12 +242,14 @@ class SettingFields(_DeclaredFields):
     """Every generation setting, under each of its spellings."""
 
     _spellings: dict[str, str] = PrivateAttr()
+    _sent_settings: list[str] = PrivateAttr()  # apart, since a body may have a million other fields
 
     @model_validator(mode="wrap")
     @classmethod
     def _remember_spellings(cls, data: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
         model = handler(data)
-        given = [field for field in model._sent if field in SPELLINGS and data[field] not in ("", {})]
+        model._sent_settings = [field for field in model._sent if field in SPELLINGS]
+        given = [field for field in model._sent_settings if data[field] not in ("", {})]
         model._spellings = {SPELLINGS[field]: field for field in given}
         return model
 
@@ -246,7 +262,7 @@ class SettingFields(_DeclaredFields):
 
         None unsets a default: `seed: -1` gives it, as do `max_tokens: -1` and `logprobs: false`.
         """
-        sent = {field: getattr(self, field) for field in self._sent if field in SPELLINGS}
+        sent = {field: getattr(self, field) for field in self._sent_settings}
         switch = sent.pop("logprobs") if isinstance(sent.get("logprobs"), bool) else None
         values: dict[str, Any] = {}
         spelled: dict[str, str] = {}

@@ -22,6 +22,7 @@ from serve_app.generation.planning import Plan
 from serve_app.generation.prompts import PlainPrompts
 from serve_app.generation.request import Request
 from serve_app.generation.service import Generation
+from serve_app.generation.workers import checkpoint
 from serve_app.http.body import RequestBody
 from serve_app.http.context import RequestContext
 from serve_app.http.encoding import encode_event, encode_json
@@ -67,7 +68,11 @@ class Writer(ABC):
         return reported(self.generation.ends[choice], self.ignored)
 
     def encode(self, updates: list[Update]) -> bytes:
-        return b"".join([encode_event(event) for update in updates for event in self.events(update)])
+        events: list[bytes] = []
+        for update in updates:
+            checkpoint()
+            events += map(encode_event, self.events(update))
+        return b"".join(events)
 
 
 B = TypeVar("B", bound=GenerationBody)
@@ -102,16 +107,20 @@ async def answer(
 
 async def _send_stream(context: RequestContext, writer: Writer) -> None:
     generation, response = writer.generation, context.response
+
+    async def send(events: bytes) -> None:
+        if generation.finished:
+            await response.stream(events + writer.end_of_stream, last=True)
+        elif events or not generation.failure:  # a failure before any output still gets its own status
+            await response.stream(events)
+
     async with aclosing(generation.stream()) as batches:
         async for updates in batches:
             if writer.has_logprobs and _count_logprobs(updates) > _INLINE_LOGPROBS:
-                events = await context.in_thread(partial(writer.encode, updates))
+                async with context.built(partial(writer.encode, updates)) as events:
+                    await send(events)
             else:
-                events = writer.encode(updates)
-            if generation.finished:
-                await response.stream(events + writer.end_of_stream, last=True)
-            elif events or not generation.failure:  # a failure before any output still gets its own status
-                await response.stream(events)
+                await send(writer.encode(updates))
 
 
 async def _send_whole(context: RequestContext, writer: Writer) -> None:

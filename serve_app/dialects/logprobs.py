@@ -7,6 +7,7 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from model_runtime.request import TokenLogprobs
+from serve_app.generation.workers import checked
 
 _FLOOR = -9999.0  # OpenAI's stand-in for a probability of zero, since JSON has no infinity
 
@@ -65,7 +66,7 @@ def chat_logprobs(token_bytes: Sequence[bytes], scores: Sequence[TokenLogprobs])
         return {"token": token_text(piece), "logprob": finite(logprob), "bytes": list(piece)}
 
     content: list[ChatLogprob] = [
-        {**entry(s.token, s.logprob), "top_logprobs": [entry(*top) for top in s.top]} for s in scores
+        {**entry(s.token, s.logprob), "top_logprobs": [entry(*top) for top in s.top]} for s in checked(scores)
     ]
     return {"content": content, "refusal": None}
 
@@ -80,7 +81,9 @@ def llama_logprobs(
         value = math.exp(finite(logprob)) if as_probabilities else finite(logprob)
         return {"id": token, "token": token_text(piece), "bytes": list(piece), key: value}
 
-    return [entry(s.token, s.logprob) | {f"top_{key}s": [entry(*top) for top in s.top]} for s in scores]
+    return [
+        entry(s.token, s.logprob) | {f"top_{key}s": [entry(*top) for top in s.top]} for s in checked(scores)
+    ]
 
 
 class CompletionLogprobsBuilder:
@@ -96,7 +99,7 @@ class CompletionLogprobsBuilder:
         self._add(token, None, None)
 
     def add(self, scores: Sequence[TokenLogprobs]) -> None:
-        for score in scores:
+        for score in checked(scores):
             top: dict[str, float] = {}
             # The chosen token is always among them. Of two that are spelled alike, the likelier stays.
             for token, logprob in (*score.top, (score.token, score.logprob)):

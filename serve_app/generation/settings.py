@@ -1,6 +1,6 @@
 """Work out the settings in force for a request, and which of those that it sent have no effect."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from model_runtime.errors import InvalidRequest
@@ -12,6 +12,7 @@ from serve_app.config.fields import MAX_STRING_CHARACTERS, sum_biases
 from serve_app.generation.catalog import ModelText
 from serve_app.generation.request import Request
 from serve_app.generation.tokenizing import Codec
+from serve_app.generation.workers import checked
 
 _NEUTRAL = Settings()
 
@@ -62,17 +63,17 @@ def unused_settings(request: Request, settings: Settings) -> list[str]:
     return [request.spelling(name) for name in (*ineffective_settings(settings), *unused)]
 
 
-def _biases_by_id(biases: list[Any] | dict[str, Any], codec: Codec) -> list[Any] | dict[str, Any]:
+def _biases_by_id(biases: list[Any] | dict[str, Any], codec: Codec) -> Iterable[Any]:
     """In a list, llama.cpp also takes text in place of an id, and biases each of its tokens."""
     if len(biases) > (size := codec.vocabulary.size):
         raise InvalidRequest(f"`logit_bias` has more entries than the {size} tokens there are.", "logit_bias")
     if isinstance(biases, dict):
         return biases
-    pairs: list[Any] = []
-    for pair in biases:
-        match pair:
-            case [str() as text, bias] if len(text) <= MAX_STRING_CHARACTERS:
-                pairs += [(token, bias) for token in codec.encode(text)]
-            case _:
-                pairs.append(pair)
-    return pairs
+    return (each for pair in checked(biases) for each in _pairs_by_id(pair, codec))
+
+
+def _pairs_by_id(pair: Any, codec: Codec) -> list[Any]:
+    match pair:
+        case [str() as text, bias] if len(text) <= MAX_STRING_CHARACTERS:
+            return [(token, bias) for token in codec.encode(text)]
+    return [pair]

@@ -10,6 +10,7 @@ from typing import Any
 from model_runtime.errors import InvalidRequest
 from model_runtime.text.vocabulary import Vocabulary
 from serve_app.config.validation import show
+from serve_app.generation.workers import checked, checkpoint
 
 # A tokenizer needs over a hundred times its input in memory, so long text goes through it in slices,
 # cut where no token can span the cut.
@@ -57,11 +58,14 @@ class Codec:
         return sum(map(len, encode_slices(self.backend, text)))
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return b"".join(map(self.vocabulary.token_bytes.__getitem__, tokens)).decode(errors="replace")
+        text = bytearray()  # `join` would hold the GIL, and take 80 bytes for each token
+        for token in checked(tokens):
+            text += self.vocabulary.token_bytes[token]
+        return text.decode(errors="replace")
 
     def check_ids(self, tokens: Iterable[Any], param: str) -> None:
         size = self.vocabulary.size
-        for token in tokens:
+        for token in checked(tokens):
             if type(token) is not int or not 0 <= token < size:
                 message = f"`{param}` holds {show(token)}, but token ids go from 0 to {size - 1}."
                 raise InvalidRequest(message, param)
@@ -93,9 +97,9 @@ class ControlTokens:
         if isinstance(value, str):
             return self._escape_text(value)
         if isinstance(value, dict):
-            return {self._escape_text(key): self.escape(item) for key, item in value.items()}
+            return {self._escape_text(key): self.escape(item) for key, item in checked(value.items())}
         if isinstance(value, list):
-            return [self.escape(item) for item in value]
+            return [self.escape(item) for item in checked(value)]
         return value
 
     def restore(self, text: str) -> str:
@@ -141,6 +145,7 @@ class ControlTokens:
 
 def encode_slices(backend: Any, text: str, add_special: bool = False) -> Iterator[list[int]]:
     def encode(piece: str, special: bool = False) -> list[int]:
+        checkpoint()
         # Unlike `encode`, the batch call lets go of the GIL.
         return list(backend.encode_batch_fast([piece], add_special_tokens=special)[0].ids)
 

@@ -24,13 +24,15 @@ MAX_CONTAINERS = 2**19
 _PLAIN_BYTES = 2**20
 _PLAIN_OBJECT_BYTES = 8 * 2**20
 
+_SLICE_BYTES = 256 * 1024
+
 
 def object_bytes(text: bytes | bytearray) -> int:
     """About the most memory that the values in `text` take as Python objects, apart from their characters.
 
     Signs within strings count too, since a tool call's arguments are JSON within a string.
     """
-    return 64 * (text.count(b",") + text.count(b":")) + 96 * _count_openings(text)
+    return 64 * _count(text, b",:") + 96 * _count_openings(text)
 
 
 def is_bulky(text: bytes | bytearray) -> bool:
@@ -95,7 +97,13 @@ class _FrameReader:
 
 
 def _count_openings(text: bytes | bytearray) -> int:
-    return text.count(b"[") + text.count(b"{")
+    return _count(text, b"[{")
+
+
+def _count(text: bytes | bytearray, signs: bytes) -> int:
+    """Counts a slice at a time, since each call holds the GIL."""
+    starts = range(0, len(text), _SLICE_BYTES)
+    return sum(text.count(sign, start, start + _SLICE_BYTES) for start in starts for sign in signs)
 
 
 def _without_strings(text: bytes | bytearray) -> bytes:

@@ -11,6 +11,7 @@ from serve_app.dialects.fields import Unchecked, UncheckedItems, UncheckedValues
 from serve_app.dialects.openai.messages import Messages
 from serve_app.generation.chat.conversation import Chat
 from serve_app.generation.chat.tools import TOOL_NAME, Tool, ToolUse
+from serve_app.generation.workers import checked
 
 MAX_TOOLS = 128
 
@@ -113,7 +114,8 @@ class ToolFields(JsonObject):
             return ToolUse(offered, (find(choice),), required=True, parallel=False)
         allowed, required = offered, choice == "required"
         if isinstance(choice, AllowedToolsChoice):
-            named = (find(validate(NamedTool, item, "tool_choice")) for item in choice.allowed_tools.tools)
+            items = checked(choice.allowed_tools.tools)
+            named = (find(validate(NamedTool, item, "tool_choice")) for item in items)
             allowed = tuple({tool.name: tool for tool in named}.values())
             required = choice.allowed_tools.mode == "required"
         if required and not allowed:

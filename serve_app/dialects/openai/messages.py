@@ -8,6 +8,7 @@ from model_runtime.errors import InvalidRequest
 from serve_app.config.validation import FieldError, JsonObject, show, wrong_value
 from serve_app.dialects.fields import TEXT_ONLY, Unchecked, Unsupported, refused
 from serve_app.generation.chat.messages import Message
+from serve_app.generation.workers import checkpoint
 from serve_app.http.body import parse_json
 
 MAX_MESSAGES = 16384
@@ -27,6 +28,7 @@ class RefusalPart(JsonObject):
 
 
 def _part_text(part: Any) -> str:
+    checkpoint()
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else None
@@ -63,6 +65,7 @@ class PastToolCall(JsonObject):
     id: str = ""
 
     def for_template(self) -> dict[str, Any]:
+        checkpoint()
         arguments = {} if self.function.arguments is None else self.function.arguments
         if isinstance(text := arguments, str):
             try:
@@ -98,6 +101,7 @@ class AssistantMessage(_BaseMessage):
 
 
 def _read_message(given: Any) -> Message:
+    checkpoint()
     is_assistant = isinstance(given, dict) and given.get("role") == "assistant"
     sent = AssistantMessage.model_validate(given) if is_assistant else ChatMessage.model_validate(given)
     fields = vars(sent)
