@@ -65,7 +65,12 @@ def local_server(config, *, engines=None, ledger=None):
             stack.callback(database.close)
             database.prepare()
         access_control = AccessControl(
-            ledger, tenants_file=config.tenants, api_keys=config.api_keys, poll_s=0.05
+            ledger,
+            tenants_file=config.tenants,
+            api_keys=config.api_keys,
+            poll_s=0.05,
+            database=database,
+            model_names=config.model_names,
         )
         stack.callback(access_control.close)
         monitor = IngressMonitor(

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 
 from serve_app.dialects.app import ROUTES
 
-_KEYS = {"admin": "`admin`", "open": "none", "tenant": "tenant", "metrics": "`admin` or `metrics_only`"}
+_KEYS = {
+    "manage": "`manage`",
+    "admin": "`admin`",
+    "open": "none",
+    "tenant": "tenant",
+    "metrics": "`admin` or `metrics_only`",
+}
 
 
 def routes() -> Iterator[tuple[str, ...]]:

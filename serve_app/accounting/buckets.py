@@ -22,6 +22,15 @@ class RateDecision:
     spent_tokens: float
 
 
+@dataclass(frozen=True, slots=True)
+class Level:
+    """How full an account's buckets were at some moment."""
+
+    quota: Quota
+    spent_requests: float
+    spent_tokens: float
+
+
 @dataclass(slots=True)
 class _Bucket:
     """Counts what is spent, which drains at the limit's rate; a new limit thus applies at once."""
@@ -75,6 +84,23 @@ class Buckets:
         """Take over the levels of the buckets that made `decision`."""
         self._requests.spent, self._tokens.spent = decision.spent_requests, decision.spent_tokens
         self._updated = now
+
+    def level(self, now: float) -> Level:
+        self._drain(now)
+        quota = Quota(self._requests.limit, self._tokens.limit)
+        return Level(quota, self._requests.spent, self._tokens.spent)
+
+    def restore(self, level: Level, age_s: float, now: float) -> None:
+        """Add what is left today of a level that an earlier ledger saved `age_s` ago."""
+        if not self._knows_quota:
+            self.set_quota(level.quota, now)
+        self._drain(now)
+        for bucket, saved in (
+            (self._requests, _Bucket(level.quota.requests_per_minute, level.spent_requests)),
+            (self._tokens, _Bucket(level.quota.tokens_per_minute, level.spent_tokens)),
+        ):
+            saved.drain(age_s)
+            bucket.spent += saved.spent
 
     def _drain(self, now: float) -> None:
         if self._updated is None:

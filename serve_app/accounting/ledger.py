@@ -1,17 +1,17 @@
 """The one place that knows every replica's state and every tenant's spending.
 
-All of it is soft state. A restart zeroes counters and refills buckets, and reports bring back the rest.
+A restart zeroes the counters. `SavedBuckets` brings back the buckets, and reports bring back the rest.
 """
 
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from serve_app.accounting import series
-from serve_app.accounting.buckets import Buckets, Quota, RateDecision
+from serve_app.accounting.buckets import Buckets, Level, Quota, RateDecision
 from serve_app.accounting.reports import (
     IngressState,
     ReplicaOverview,
@@ -21,7 +21,7 @@ from serve_app.accounting.reports import (
     SlotDemand,
 )
 from serve_app.observability.exposition import Exposition
-from serve_app.observability.metrics import Counts
+from serve_app.observability.metrics import LEDGER_METRICS, Counts
 
 SILENCE_S = 6.0  # after which a source counts as gone
 _WARM_UP_S = 3.0  # by when every live source has reported to a new ledger
@@ -65,9 +65,11 @@ class Ledger:
         self._sources: dict[str, _Source] = {}
         self._tenants_by_model: dict[str, tuple[str, ...]] = {}
         self._counts = Counts()
-        self._exposition = Exposition()
+        self._exposition = Exposition(LEDGER_METRICS)
+        self.changed_accounts: set[str] = set()  # whose buckets have been filled since they were saved
 
     async def admit(self, tenant: str, quota: Quota) -> RateDecision:
+        self.changed_accounts.add(tenant)
         return self._buckets[tenant].admit(quota, self._clock())
 
     async def admit_all(self, admissions: list[tuple[str, Quota]]) -> list[RateDecision]:
@@ -88,6 +90,7 @@ class Ledger:
             self._counts.merge(report.increments.counts)
             for tenant, tokens in report.increments.charges.items():
                 self._buckets[tenant].charge(tokens, now)
+                self.changed_accounts.add(tenant)
         if report.number > source.report_number:
             source.seen_at, source.report_number = now, report.number
             source.state, source.demands = report.state, report.demands
@@ -106,6 +109,14 @@ class Ledger:
         ingresses = [source.state for source in self._live() if isinstance(source.state, IngressState)]
         gauges = series.gauges(self._replicas(), ingresses, self._tenants_by_model)
         return await self._exposition.render(self._counts.series | gauges.series)
+
+    def levels(self, accounts: Iterable[str]) -> dict[str, Level]:
+        """The levels of those accounts that have a rate limit."""
+        levels = {account: self._buckets[account].level(self._clock()) for account in accounts}
+        return {account: level for account, level in levels.items() if level.quota != Quota()}
+
+    def restore(self, account: str, level: Level, age_s: float) -> None:
+        self._buckets[account].restore(level, age_s, self._clock())
 
     def _live(self) -> list[_Source]:
         since = self._clock() - SILENCE_S

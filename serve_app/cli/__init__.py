@@ -7,11 +7,10 @@ from collections.abc import Sequence
 
 from model_runtime.errors import StartError
 from serve_app.cli.check import run_check
+from serve_app.cli.keys import run_keys
 from serve_app.cli.parser import parse_arguments
 from serve_app.config.sources import ConfigError, load_config
 from serve_app.config.yaml_files import FileError
-from serve_app.tenants.file import check_tenant_name
-from serve_app.tenants.keys import hash_key, new_key
 
 WRONG_USAGE, FAILED, INTERRUPTED = 2, 1, 130
 
@@ -20,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = {
         "serve": _serve,
         "chat": _chat,
-        "keys": _new_key,
+        "keys": run_keys,
         "check": run_check,
         "replay": _replay,
         "usage": _usage,
@@ -55,17 +54,6 @@ def _usage(arguments: argparse.Namespace) -> int:
     from serve_app.cli.usage import run_usage
 
     return run_usage(arguments)
-
-
-def _new_key(arguments: argparse.Namespace) -> int:
-    try:
-        tenant = check_tenant_name(arguments.tenant)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-    key = new_key()
-    print(f"Key, shown only this once:\n\n{key}\n\nFor the tenants file:\n")
-    print(f'tenants:\n  {tenant}:\n    keys: ["{hash_key(key)}"]')
-    return 0
 
 
 def _replay(arguments: argparse.Namespace) -> int:

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from serve_app.config.database_url import NO_DATABASE
 from serve_app.config.server import ServerConfig
-from serve_app.config.sources import load_config
-from serve_app.config.yaml_files import read_document
-from serve_app.tenants.file import load_tenants
+from serve_app.config.sources import ConfigError, load_config
+from serve_app.config.yaml_files import FileError, read_document
+from serve_app.tenants.checks import check_for_server
+from serve_app.tenants.file import Tenant
 
 
 def run_check(arguments: argparse.Namespace) -> int:
@@ -18,8 +20,9 @@ def run_check(arguments: argparse.Namespace) -> int:
     data = read_document(path).data
     # In a config file `tenants` is a path, and in a tenants file it holds the tenants.
     if isinstance(data.get("tenants"), dict | list) or data == {"tenants": None}:
-        print(f"{path}: a valid tenants file, with {_count(len(load_tenants(path).tenants), 'tenant')}")
-        return 0
+        return _check_tenants_file(path, arguments.config)
+    if arguments.config:
+        raise ConfigError(f"--config goes with a tenants file, and {path} is not one")
     loaded = load_config(file=path, environ={})
     config = loaded.config
     absent = [f"{file} is not on this machine, so it was not checked." for file in _check_files(config, path)]
@@ -33,12 +36,29 @@ def run_check(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _check_tenants_file(path: Path, config_file: Path | None) -> int:
+    tenants = _check_tenants(path, load_config(file=config_file, environ={}).config if config_file else None)
+    if not config_file and any(each.models for one in tenants.values() for each in (one, *one.keys)):
+        print("slotwise: the names in `models` were not checked; add --config FILE.", file=sys.stderr)
+    print(f"{path}: a valid tenants file, with {_count(len(tenants), 'tenant')}")
+    return 0
+
+
+def _check_tenants(path: Path, config: ServerConfig | None) -> dict[str, Tenant]:
+    """A config that names no database may be given one by a variable, so only `none` rules budgets out."""
+    names, has_database = (config.model_names, config.database != NO_DATABASE) if config else (None, True)
+    tenants, unknown_models = check_for_server(read_document(path), names, has_database=has_database)
+    if unknown_models:
+        raise FileError("\n".join(unknown_models))
+    return tenants
+
+
 def _check_files(config: ServerConfig, path: Path) -> list[str]:
     """Check the files that a config names. Return those that are absent: it may be for another machine."""
     named = (config.tenants, *(model.chat_template for model in config.models))
     absent = [str(file) for file in named if file and not file.exists()]
     if config.tenants and config.tenants.exists():
-        load_tenants(config.tenants)
+        _check_tenants(config.tenants, config)
     from serve_app.cli.adapters import absent_adapters, check_adapters  # imports the Hub's client
 
     for model in config.models:

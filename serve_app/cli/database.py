@@ -37,7 +37,6 @@ def with_database(config: ServerConfig, config_file: Path | None) -> ServerConfi
             if url.startswith(SQLITE):  # unlike a server that is down, a bad file will not mend itself
                 raise StartError(str(error)) from None
             logger.warning("Starting, although %s", error)
-        logger.info("The database is %s", database.name)
     return replace(config, database=url)
 
 

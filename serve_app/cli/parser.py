@@ -95,11 +95,21 @@ def _build() -> argparse.ArgumentParser:
     usage.add_argument("--model", "-m", help="Only this model.")
     usage.add_argument("--format", choices=("table", "csv", "json"), default="table")
 
-    keys = commands.add_parser("keys", help="make API keys").add_subparsers(dest="action", required=True)
+    keys = commands.add_parser("keys", help="make, list and revoke API keys").add_subparsers(
+        dest="action", required=True
+    )
     keys.add_parser("new", help="print a new key, and its lines for the tenants file").add_argument("tenant")
+    listing = keys.add_parser("list", help="list a running server's keys")
+    _add_server_flags(listing)
+    listing.add_argument("tenant", nargs="?", help="Only this tenant's.")
+    listing.add_argument("--format", choices=("table", "json"), default="table")
+    revoke = keys.add_parser("revoke", help="revoke a key of a running server, and end its open requests")
+    _add_server_flags(revoke)
+    revoke.add_argument("key", help="The key's id, its hash, or the key itself.")
 
     check = commands.add_parser("check", help="validate a config or tenants file")
     check.add_argument("file", type=Path)
+    check.add_argument("--config", type=Path, metavar="FILE", help="The config that a tenants file must fit.")
     check.add_argument("--print", action="store_true", help="Print a config as it was understood, in JSON.")
 
     replay = commands.add_parser("replay", help="run a saved sampler fault again")

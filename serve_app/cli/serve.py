@@ -13,11 +13,14 @@ from serve_app.cli.embedded import serve_embedded
 from serve_app.cli.terminal import Terminal
 from serve_app.cluster import console
 from serve_app.cluster.settings import bind
+from serve_app.config.database_url import without_password
 from serve_app.config.server import ModelConfig, Replicas, ServerConfig
 from serve_app.config.sources import ConfigError
-from serve_app.config.yaml_files import read_bytes
+from serve_app.config.yaml_files import read_bytes, read_document
 from serve_app.observability.logs import configure_logging
-from serve_app.tenants.file import load_tenants
+from serve_app.tenants.checks import check_for_server
+
+logger = logging.getLogger(__name__)
 
 
 def serve(config: ServerConfig, notices: Iterable[str], config_file: Path | None) -> int:
@@ -34,9 +37,13 @@ def serve(config: ServerConfig, notices: Iterable[str], config_file: Path | None
             return 0 if len(started) == len(config.models) else 1
         _check_machine(config)
         config = with_database(config, config_file)
+        if config.tenants:
+            check_for_server(read_document(config.tenants), None, has_database=config.has_database)
         _fetch_models(config.models, terminal)
     finally:
         terminal.end_progress()
+    if config.database:
+        logger.info("The database is %s", without_password(config.database))
     serve_embedded(config, terminal)
 
 
@@ -45,8 +52,6 @@ def _check_machine(config: ServerConfig) -> None:
     if config.ingress_replicas != Replicas():
         raise ConfigError("ingress-replicas needs --ray-address: embedded, one ingress owns the port")
     bind(config.host, config.port).close()
-    if config.tenants:
-        load_tenants(config.tenants)
     for model in config.models:
         if model.chat_template:
             read_bytes(model.chat_template)

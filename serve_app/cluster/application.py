@@ -48,7 +48,7 @@ def compose(config: ServerConfig, target: DeployTarget) -> Any:
     # Ray keeps a deployment's arguments in its store, so keys go there as hashes.
     config = replace(config, api_keys=tuple(map(as_hash, config.api_keys)))
     ledger = serve.deployment(LedgerReplica, name=LEDGER, **_common(config, target)).bind(
-        target, config.verbose
+        target, config.verbose, config.database if config.has_keys else None
     )
     models = [_model(config, model, target).bind(config, model, target, ledger) for model in config.models]
 

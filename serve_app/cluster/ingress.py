@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from serve_app.accounting.background import in_background
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.retention import keep_deleting_expired
+from serve_app.accounting.saved_buckets import SavedBuckets
 from serve_app.accounting.store.database import DatabaseUnavailable, open_database
 from serve_app.cluster.console import Console
 from serve_app.cluster.failed_starts import FailedStarts
@@ -30,9 +31,15 @@ _GIL_TURN_S = 0.0005  # how long the event loop waits for a busy thread, after e
 
 
 class LedgerReplica:
-    def __init__(self, target: DeployTarget, verbose: bool) -> None:
+    async def __init__(  # type: ignore[misc]
+        self, target: DeployTarget, verbose: bool, database_url: str | None
+    ) -> None:
         Console(target.console, verbose=verbose)
         self._ledger = Ledger()
+        if database := open_database(database_url):
+            saved = SavedBuckets(self._ledger, database)
+            await saved.sync()
+            in_background(saved.run())
 
     async def call(self, method: str, *arguments: object) -> Any:
         return await getattr(self._ledger, method)(*arguments)
@@ -58,8 +65,13 @@ class Ingress:
                     DatabaseUnavailable
                 ):  # an outage stops no start; a newer schema does
                     await asyncio.to_thread(database.prepare)
-            access_control = AccessControl(
-                RemoteLedger(ledger), tenants_file=config.tenants, api_keys=config.api_keys
+            access_control = await asyncio.to_thread(
+                AccessControl,
+                RemoteLedger(ledger),
+                tenants_file=config.tenants,
+                api_keys=config.api_keys,
+                database=database,
+                model_names=config.model_names,
             )
             self._monitor = IngressMonitor(
                 access_control,

@@ -209,6 +209,11 @@ class ServerConfig:
     models: Annotated[list[ModelConfig], Field(min_length=1)] = field(default_factory=lambda: [ModelConfig()])
 
     @property
+    def model_names(self) -> list[str]:
+        """Every name that a request may give as its `model`: those of the models and of their adapters."""
+        return [name for model in self.models for name in (*model.names, *model.adapters)]
+
+    @property
     def has_keys(self) -> bool:
         return self.tenants is not None or bool(self.api_keys)
 
@@ -236,7 +241,7 @@ class ServerConfig:
             raise ValueError("--no-auth contradicts --tenants and --api-key")
         if self.ingress_replicas.min < 1:
             raise ValueError("ingress-replicas cannot go below 1")
-        names = Counter(name for model in self.models for name in (*model.names, *model.adapters))
+        names = Counter(self.model_names)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"the name {repeated[0]!r} is given to more than one model or adapter")
         return self

@@ -1,7 +1,7 @@
 """The ingress's ASGI app, with the routes of every dialect. A new module of routes is listed here."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -10,6 +10,7 @@ from serve_app.accounting.store.database import Database
 from serve_app.batches.runner import BatchRunner
 from serve_app.config.server import ServerConfig
 from serve_app.dialects import operations, usage
+from serve_app.dialects.admin import tenants
 from serve_app.dialects.llama import completion, server, tokens
 from serve_app.dialects.openai import batches, chat, completions, embeddings, files, models
 from serve_app.dialects.triton import generate
@@ -40,6 +41,7 @@ _MODULES = (
     generate,
     operations,
     usage,
+    tenants,
 )
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
 
@@ -47,12 +49,17 @@ ROUTES = Routes(route for module in _MODULES for route in module.routes)
 @ROUTES.get("/openapi.json", dict[str, Any])
 async def openapi(context: RequestContext) -> None:
     """Describe every route and field in OpenAPI 3.1."""
-    await context.response.send(await context.in_thread(_document))
+    await context.response.send(await context.in_thread(partial(_document, context.app.config.has_keys)))
+
+
+def offered_routes(has_keys: bool) -> Routes:
+    """A server without keys has no admin routes."""
+    return Routes(route for route in ROUTES if has_keys or route.access != "manage")
 
 
 @cache
-def _document() -> bytes:
-    return encode_json(build_document(ROUTES))
+def _document(has_keys: bool) -> bytes:
+    return encode_json(build_document(offered_routes(has_keys)))
 
 
 def create_app(
@@ -71,6 +78,6 @@ def create_app(
     memory = BodyMemory(config.body_memory_mb * 2**20, config.client_timeout)
     generation = GenerationService(workers, TokenGate(access_control.breaker))
     state = AppState(config, catalog, access_control, monitor, workers, memory, generation, database)
-    app = build_app(state, ROUTES)
+    app = build_app(state, offered_routes(config.has_keys))
     app.state.batch_runner = database and BatchRunner(state, database.turns, ROUTES)
     return app

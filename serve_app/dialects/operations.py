@@ -1,14 +1,20 @@
 """Routes for operators, which belong to no dialect."""
 
+from datetime import UTC, datetime
+
 from pydantic import BaseModel, Field
 
+from serve_app.accounting.budgets import BudgetName
 from serve_app.accounting.reports import ReplicaState
+from serve_app.accounting.usage import as_text
 from serve_app.http.context import RequestContext
 from serve_app.http.errors import ApiError
 from serve_app.http.routing import Routes
 from serve_app.observability.exposition import CONTENT_TYPE
 
 routes = Routes()
+
+_INLINE_BUDGETS = 100  # more would hold up the event loop
 
 
 class LiveResponse(BaseModel):
@@ -25,9 +31,20 @@ class FailedModel(BaseModel):
     reason: str | None = Field(description="Only for an admin.")
 
 
+class BudgetStatus(BaseModel):
+    tenant: str
+    key: str | None = Field(description="A key's id, or null for the tenant's own budget.")
+    budget: BudgetName
+    limit: str = Field(description="An exact decimal.")
+    used: str | None = Field(description="An exact decimal, or null while the database does not answer.")
+    renews: datetime
+
+
 class StatusResponse(BaseModel):
     replicas: list[ReplicaState]
     failed_models: list[FailedModel]
+    budgets: list[BudgetStatus]
+    problems: list[str]
 
 
 @routes.get("/health", HealthResponse, access="open")
@@ -55,7 +72,7 @@ async def metrics(context: RequestContext) -> None:
 
 @routes.get("/status", StatusResponse)
 async def status(context: RequestContext) -> StatusResponse:
-    """Show each replica's slots, queue and KV blocks, and failed models, as far as the caller may see."""
+    """Show replicas' slots, queues and KV blocks, failed models and budgets, as far as the caller may see."""
     catalog, caller = context.app.catalog, context.caller
     visible = {target.model.config.name for target in catalog.visible(caller).values()}
     failed = [
@@ -63,4 +80,23 @@ async def status(context: RequestContext) -> StatusResponse:
         for name, reason in (await catalog.failures()).items()
         if name in visible or caller.admin
     ]
-    return StatusResponse(replicas=await context.app.monitor.replicas(caller), failed_models=failed)
+    monitor, today = context.app.monitor, datetime.now(UTC).date()
+    replicas, budgets = await monitor.replicas(caller), await monitor.budgets(caller)
+
+    def build() -> StatusResponse:
+        rows = [
+            BudgetStatus(
+                tenant=budget.tenant,
+                key=budget.key_id,
+                budget=budget.name,
+                limit=as_text(budget.limit),
+                used=None if used is None else as_text(used),
+                renews=budget.renews(today),
+            )
+            for budget, used in budgets
+        ]
+        return StatusResponse(
+            replicas=replicas, failed_models=failed, budgets=rows, problems=monitor.problems(caller)
+        )
+
+    return await context.in_thread(build) if len(budgets) > _INLINE_BUDGETS else build()

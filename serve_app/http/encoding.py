@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel
@@ -16,12 +17,14 @@ def set_fields(model: BaseModel) -> dict[str, Any]:
     return {name: value for name, value in model if name in given}
 
 
-def _as_object(value: Any) -> dict[str, Any]:
+def _as_plain(value: Any) -> dict[str, Any] | str:
+    if isinstance(value, datetime):
+        return value.isoformat().replace("+00:00", "Z")
     return set_fields(value) if isinstance(value, BaseModel) else asdict(value)
 
 
 _to_json = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, check_circular=False, default=_as_object
+    separators=(",", ":"), allow_nan=False, check_circular=False, default=_as_plain
 ).encode
 _SLICE_ITEMS = 64
 

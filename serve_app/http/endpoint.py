@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -52,9 +52,10 @@ class Endpoint:
             # A scrape is no reason to slow a tenant that is otherwise alone.
             counts = self.route.access not in ("open", "metrics")
             with self.app.workers.host_time.active(context.tenant) if counts else nullcontext():
-                if not self.route.metered:
-                    await context.pace(REQUEST_S)
-                await (self._with_json(context) if self.route.request else self._without_json(context))
+                async with self._until_revoked(context):
+                    if not self.route.metered:
+                        await context.pace(REQUEST_S)
+                    await (self._with_json(context) if self.route.request else self._without_json(context))
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -70,6 +71,15 @@ class Endpoint:
         if self.route.access == "admin" and not caller.admin:
             message = "This route needs an admin's key."
             raise ApiError(403, message, code="route_not_allowed", rejection="forbidden")
+        if self.route.access == "manage" and not caller.manage:
+            message = "This route needs the key of a tenant with `manage: true`."
+            raise ApiError(403, message, code="route_not_allowed", rejection="forbidden")
+
+    def _until_revoked(self, context: RequestContext) -> AbstractAsyncContextManager[None]:
+        """The admin routes check the key again before they act, and a key that revokes itself is answered."""
+        if self.route.access in ("open", "manage"):
+            return nullcontext()
+        return self.app.access_control.until_revoked(context.caller)
 
     def _claim_connection(self, context: RequestContext) -> None:
         connection = context.request.scope.get(CONNECTION)

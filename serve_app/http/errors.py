@@ -21,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 STATUSES = {
     400: "The request is wrong; `param` names the field.",
-    401: "The key is missing, wrong or expired.",
+    401: "The key is missing, wrong, expired or revoked.",
     403: "The key or the page's origin may not do this.",
-    404: "There is no such model, file or batch, or the caller may not use it.",
+    404: "There is no such model, file, batch, tenant or key, or the caller may not use it.",
     408: "The body came too slowly.",
-    409: "The file or batch is not in a state that allows this.",
+    409: "The file, batch or tenant is not in a state that allows this.",
     413: "The body is over its limit, which for JSON is 8 MiB.",
     429: "The tenant is over a quota; see Retry-After.",
     503: "The model is loading, has failed or is overloaded; see Retry-After.",

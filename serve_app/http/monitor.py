@@ -4,10 +4,12 @@ import contextlib
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from pathlib import Path
 
 from model_runtime.request import GenerationRequest, StopReason
-from serve_app.accounting.budgets import account_of
+from serve_app.accounting.budget_reports import BudgetReports
+from serve_app.accounting.budgets import Budget, account_of
 from serve_app.accounting.circuit_breaker import LedgerDown
 from serve_app.accounting.recorder import UsageRecorder
 from serve_app.accounting.reporter import Reporter
@@ -17,7 +19,8 @@ from serve_app.accounting.usage import UsageCounter
 from serve_app.config.price import Price
 from serve_app.http.replica_probe import ReplicaProbe
 from serve_app.observability import metrics
-from serve_app.observability.metrics import Rejection
+from serve_app.observability.exposition import Exposition
+from serve_app.observability.metrics import Counts, Rejection
 from serve_app.replica.service import Unavailable
 from serve_app.tenants.access import AccessControl, Caller
 from serve_app.tenants.registry import TenantSnapshot
@@ -25,6 +28,7 @@ from serve_app.tenants.registry import TenantSnapshot
 logger = logging.getLogger(__name__)
 
 _SCRAPE_S = 20.0  # a large scrape on a starved machine is slow, and most wanted then
+_MAX_WARNINGS = 10
 _NO_LEDGER = "Statistics are unavailable while the ledger restarts."
 
 
@@ -54,6 +58,8 @@ class IngressMonitor:
         self._usage = UsageRecorder(self._reporter, usage_log, database, prices or {})
         self._replicas: tuple[ReplicaState, ...] = ()  # as last known
         self.probe = ReplicaProbe()  # on Ray, replaced by one that knows the models
+        self._budget_reports = BudgetReports(database)
+        self._exposition = Exposition(metrics.BUDGET_METRICS)
         self._ledger_id = ""
         self._reported: TenantSnapshot | None = None
         self._acknowledged: TenantSnapshot | None = None
@@ -92,9 +98,34 @@ class IngressMonitor:
         self.start()
         await self._reporter.flush()
         try:
-            return await self._breaker.call(lambda ledger: ledger.metrics(), _SCRAPE_S)
+            text = await self._breaker.call(lambda ledger: ledger.metrics(), _SCRAPE_S)
         except LedgerDown:
             raise Unavailable(_NO_LEDGER) from None
+        gauges = Counts()
+        for budget, used in await self.budgets():
+            labels = (budget.tenant, budget.key_id or "", budget.name)
+            gauges.touch(metrics.BUDGET_LIMIT, labels)[0] = float(budget.limit)
+            if used is not None:
+                gauges.touch(metrics.BUDGET_USED, labels)[0] = float(used)
+        return text + await self._exposition.render(gauges.series)
+
+    async def budgets(self, caller: Caller | None = None) -> list[tuple[Budget, Decimal | None]]:
+        """The budgets that bind a caller, with their use if it is known. An operator gets everyone's."""
+        every = self._registry.snapshot.budgets
+        shown = every if caller is None or caller.is_operator else caller.budgets
+        use = await self._budget_reports.use(every) if shown else {}
+        return [(budget, use.get((budget.account, budget.name))) for budget in shown]
+
+    def problems(self, caller: Caller) -> list[str]:
+        """What keeps changes to tenants and keys from taking effect. Only an operator is told the details."""
+        registry = self._registry
+        ignored = "The tenants file has a mistake, so its last good version is in force, less removed keys."
+        problems = [] if registry.file_ok else [ignored]
+        if caller.is_operator:
+            problems += registry.file_errors + registry.file_warnings[:_MAX_WARNINGS]
+            if not registry.database_ok:
+                problems.append("The database does not answer, so the last known keys are in force.")
+        return problems
 
     async def health(self) -> Health:
         """While the ledger is down, or has just restarted, answer from the last known state.

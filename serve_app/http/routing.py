@@ -11,7 +11,7 @@ from serve_app.http.body import RequestBody
 from serve_app.http.context import RequestContext
 from serve_app.http.query import Query
 
-Access = Literal["open", "tenant", "admin", "metrics"]
+Access = Literal["open", "tenant", "admin", "metrics", "manage"]
 Method = Literal["GET", "POST", "PUT", "DELETE"]
 B = TypeVar("B", bound=RequestBody)
 Q = TypeVar("Q", bound=Query)

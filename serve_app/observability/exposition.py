@@ -7,7 +7,7 @@ yields between slices of the others: it takes 0.2 s for the first scrape, and 0.
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -26,13 +26,16 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class Exposition:
-    def __init__(self) -> None:
+    def __init__(self, metrics: Sequence[Metric] = METRICS) -> None:
+        self._metrics = metrics
         self._written: dict[str, dict[Labels, tuple[list[float], bytes]]] = {}
         self._one_at_a_time = asyncio.Lock()
 
     async def render(self, values: Mapping[str, Mapping[Labels, list[float]]]) -> bytes:
         async with self._one_at_a_time:
-            return b"".join([await self._family(metric, values.get(metric.name, {})) for metric in METRICS])
+            return b"".join(
+                [await self._family(metric, values.get(metric.name, {})) for metric in self._metrics]
+            )
 
     async def _family(self, metric: Metric, values: Mapping[Labels, list[float]]) -> bytes:
         before = self._written.get(metric.name, {})

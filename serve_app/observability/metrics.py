@@ -84,6 +84,9 @@ METRICS = (
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
     COST, DEVICE_SECONDS, BUSY, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT,
 )  # fmt: skip
+# The ingress that is scraped reads these from the database. The ledger has all the others.
+BUDGET_METRICS = (BUDGET_USED, BUDGET_LIMIT)
+LEDGER_METRICS = tuple(metric for metric in METRICS if metric not in BUDGET_METRICS)
 
 
 @dataclass(slots=True)

@@ -1,9 +1,10 @@
 """Access control at the ingress: who is calling, and whether their request may start."""
 
+import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,9 +12,13 @@ from pathlib import Path
 from serve_app.accounting.buckets import Buckets, Quota, RateDecision
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
 from serve_app.accounting.ledger import LedgerClient
+from serve_app.accounting.store.database import Database
 from serve_app.observability.metrics import Rejection
 from serve_app.tenants.caller import Caller as Caller
 from serve_app.tenants.file import DEFAULT_TENANT, Key
+from serve_app.tenants.keys import hash_key
+from serve_app.tenants.keys import key_id as id_of
+from serve_app.tenants.open_requests import KeyRevoked, OpenRequests
 from serve_app.tenants.registry import POLL_S, TenantRegistry, TenantSnapshot
 
 TENANT_HEADER = "slotwise-tenant"
@@ -45,9 +50,12 @@ class AccessControl:
         tenants_file: str | Path | None = None,
         api_keys: Sequence[str] = (),
         poll_s: float = POLL_S,
+        database: Database | None = None,
+        model_names: Collection[str] | None = None,
     ) -> None:
         self.breaker = LedgerCircuitBreaker(ledger)
-        self.registry = TenantRegistry(tenants_file, api_keys, poll_s)
+        self.registry = TenantRegistry(tenants_file, api_keys, poll_s, database, model_names)
+        self._open_requests = OpenRequests(self.registry)
         # Copies of the ledger's buckets. They refuse a flood without a call, and serve while it is down.
         self._cached_buckets: defaultdict[str, Buckets] = defaultdict(Buckets)
 
@@ -61,21 +69,31 @@ class AccessControl:
             raise _unauthorized("No API key was given. Send it as `Authorization: Bearer KEY`.")
         found = snapshot.find(secret.strip())
         if found is None:
-            raise _unauthorized("The API key is not valid.")
+            raise self._unknown_key(id_of(hash_key(secret.strip())), "The API key is not valid.")
         owner, key = found
         return _caller(snapshot, owner, key, headers.get(TENANT_HEADER, owner).strip())
 
     def caller_for(self, key_id: str | None, tenant: str) -> Caller:
         """What an earlier caller's `key_id` and `tenant` allow now, for work that runs later.
 
-        Raises RequestDenied if the key is no longer valid, or may no longer act for that tenant.
+        Raises RequestDenied if the key is no longer valid, or may no longer act for that tenant. Its status
+        is 503 if that cannot be known yet.
         """
         snapshot = self.registry.snapshot
         if not self.registry.needs_keys and tenant == DEFAULT_TENANT:
             return self.authenticate({})
         if key_id not in snapshot.keys:
-            raise _unauthorized("The API key is no longer valid.")
+            raise self._unknown_key(key_id, "The API key is no longer valid.")
         return _caller(snapshot, *snapshot.keys[key_id], tenant)
+
+    @contextlib.asynccontextmanager
+    async def until_revoked(self, caller: Caller) -> AsyncIterator[None]:
+        """Cancel the block if the caller's key is revoked, and then raise RequestDenied."""
+        try:
+            async with self._open_requests.until_revoked(caller.key_id):
+                yield
+        except KeyRevoked:
+            raise key_revoked(caller.tenant) from None
 
     def precheck(self, caller: Caller) -> None:
         """Refuse a request that is known to be over a limit, without counting it. Raises RequestDenied."""
@@ -95,6 +113,14 @@ class AccessControl:
 
     def close(self) -> None:
         self.registry.close()
+
+    def _unknown_key(self, key_id: str | None, message: str) -> RequestDenied:
+        if key_id in self.registry.snapshot.stored.revoked:
+            return key_revoked()
+        if self.registry.knows_stored:
+            return _unauthorized(message)
+        message = "The API key cannot be checked now, since the database does not answer. Try again shortly."
+        return RequestDenied(503, message, "server_error", "database_unavailable", "unavailable", {})
 
     async def _count_request(self, account: str, quota: Quota) -> RateDecision:
         cached = self._cached_buckets[account]
@@ -118,6 +144,10 @@ def _caller(snapshot: TenantSnapshot, owner: str, key: Key, named: str) -> Calle
         message = "This key may not act for the tenant in the Slotwise-Tenant header."
         raise RequestDenied(403, message, "permission_error", "tenant_not_allowed", "forbidden", {}, owner)
     return Caller(named, f"{owner}/{key.name or ''}", other, key=key)
+
+
+def key_revoked(tenant: str | None = None) -> RequestDenied:
+    return _unauthorized("The API key has been revoked.", tenant)
 
 
 def _unauthorized(message: str, tenant: str | None = None) -> RequestDenied:

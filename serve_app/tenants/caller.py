@@ -29,6 +29,10 @@ class Caller:
         return self.limits.metrics_only
 
     @property
+    def is_operator(self) -> bool:
+        return self.admin or self.manage
+
+    @property
     def reads_metrics(self) -> bool:
         return self.admin or self.metrics_only
 

@@ -164,7 +164,10 @@ def load_tenants(path: str | Path) -> TenantsFile:
 
 
 def parse_tenants(content: bytes, name: str) -> TenantsFile:
-    document = parse_document(content, name)
+    return validate_tenants(parse_document(content, name))
+
+
+def validate_tenants(document: Document) -> TenantsFile:
     parsed = document.validate(TenantsFile)
     _check_references(parsed, document)
     return parsed

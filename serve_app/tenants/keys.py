@@ -1,6 +1,7 @@
 """API keys. Only their hashes are stored."""
 
 import hashlib
+import re
 import secrets
 
 HASH_PREFIX = "sha256:"
@@ -23,3 +24,7 @@ def as_hash(key_or_hash: str) -> str:
 def key_id(key_hash: str) -> str:
     """A key's public name, for records and routes. It follows from the hash, so a file need not state it."""
     return "key_" + hashlib.sha256(key_hash.encode()).hexdigest()[:16]
+
+
+def is_key_id(text: str) -> bool:
+    return bool(re.fullmatch("key_[0-9a-f]{16}", text))

@@ -42,6 +42,19 @@ def test_a_new_key_comes_with_a_tenants_file_that_accepts_it(run, tmp_path):
     assert run("keys", "new", "a: b")[0] == 2
 
 
+def test_check_finds_a_model_that_the_config_does_not_serve(run, tmp_path):
+    (tmp_path / "c.yaml").write_text("tenants: t.yaml\nmodels:\n  - {model: org/model, aliases: [chat]}")
+    (tmp_path / "t.yaml").write_text("tenants:\n  acme:\n    models: [chatt]")
+    for arguments in (["c.yaml"], ["t.yaml", "--config", "c.yaml"]):
+        status, _, error = run("check", *arguments)
+        assert status == 2 and "t.yaml:3: tenants.acme.models[0]: " in error and "did you mean chat?" in error
+    assert "`models` were not checked" in run("check", "t.yaml")[2]
+    (tmp_path / "t.yaml").write_text("tenants:\n  acme:\n    models: [chat]\n    tokens_per_day: 5")
+    assert run("check", "c.yaml")[0] == 0
+    status, _, error = run("serve", "--config", "c.yaml", "--database", "none", "--port", free_port())
+    assert status == 2 and "t.yaml:4: tenants.acme.tokens_per_day: a budget needs a database" in error
+
+
 def test_check_names_the_line_in_either_kind_of_file(run, tmp_path):
     (tmp_path / "t.yaml").write_text("tenants:\n  acme:\n    wieght: 2\n")
     (tmp_path / "c.yaml").write_text("port: 1\nslots: few\n")

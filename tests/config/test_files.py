@@ -82,6 +82,12 @@ def test_expiry(written, meant):
     ("old", "new", "message"),
     [
         ("weight", "wieght", "t.yaml:4: tenants.acme.wieght: unknown key; did you mean weight?"),
+        (
+            "expires: 2027-06-30",
+            "weight: 2",
+            "keys[0].weight: unknown key here; it belongs under tenants.NAME",
+        ),
+        ("weight: 2", "expires: 2027-06-30", "it belongs under tenants.NAME.keys[]"),
         ("weight: 2", "weight: 0", "t.yaml:4: tenants.acme.weight: should be greater than"),
         ("weight: 2", "weight: true", "t.yaml:4: tenants.acme.weight: expected a number"),
         ("weight: 2", "weight: nan", "t.yaml:4: tenants.acme.weight:"),

@@ -20,7 +20,7 @@ from schemathesis.specs.openapi.checks import (
 
 from model_runtime.settings import DECLARATIONS
 from serve_app.config.fields import SPELLINGS
-from serve_app.dialects.app import ROUTES
+from serve_app.dialects.app import offered_routes
 from serve_app.http.body import INERT_FIELDS
 from tests.api_fixtures import model_config, serving
 from tests.api_support import CHAT, CLOCK, MARKERS, WEATHER, answer_of, ask, events_of, user
@@ -77,7 +77,7 @@ def test_the_document_lists_every_route_and_spelling(target):
 def test_schemathesis_finds_no_fault(target, examples):
     schema = schemathesis.openapi.from_url(f"{target.url}/openapi.json")
     with bystander(target):
-        for route in ROUTES:
+        for route in offered_routes(has_keys=False):
             operation = schema[route.path.replace(":path", "")][route.method]
             has_input = route.method == "POST" or "{" in route.path
             for mode in list(GenerationMode) if route.method == "POST" else [GenerationMode.POSITIVE]:

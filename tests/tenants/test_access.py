@@ -151,7 +151,9 @@ async def test_reload_follows_a_kubernetes_symlink_swap(open_control, path, tmp_
     assert status(control, bearer("aaa")) == 401
 
 
-@pytest.mark.parametrize("damage", ["tenants:\n  acme: {wieght: 1}", "", None], ids=["typo", "empty", "gone"])
+@pytest.mark.parametrize(
+    "damage", [tenants_text(acme={"wieght": 1}), "", "tenants: [", None], ids=["typo", "empty", "cut", "gone"]
+)
 @asynchronous
 async def test_a_broken_file_keeps_the_last_good_one_and_says_so(open_control, path, damage, caplog):
     control = open_control(acme={})
@@ -167,6 +169,51 @@ async def test_a_broken_file_keeps_the_last_good_one_and_says_so(open_control, p
     await until(lambda: control.registry.file_ok)
     text = await monitor.metrics()
     assert (total(text, "tenants_file_ok"), total(text, "shift_loops_total", tenant="bob")) == (1, 0)
+
+
+OLD, KEPT = hash_key("key-old"), hash_key("key-kept")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("edited", "kept"),
+    [
+        (f"tenants:\n  acme:\n    keys: ['{KEPT}']\n    wieght: 2", 200),
+        (f"tenants:\n  acme:\n    keys:\n    # - {OLD}\r    - {KEPT.upper()}\n\tweight: 2", 200),
+        (f"tenants:\n  acme:\n    keys: [{{name: 'ci #2', hash: '{KEPT}'}}  # was '{OLD}'", 200),
+        ("tenants:\n  acme: {wieght: 2}", 401),
+    ],
+    ids=["typo", "commented-out", "unclosed", "all-removed"],
+)
+@asynchronous
+async def test_a_removed_key_is_refused_although_the_file_is_broken(
+    open_control, path, edited, kept, encoding
+):
+    control = open_control(acme={"keys": [OLD, KEPT]}, api_keys=["key-flag"])
+    path.write_bytes(edited.encode(encoding))
+    await until(lambda: not control.registry.file_ok)
+    assert [status(control, bearer(name)) for name in ("old", "kept", "flag")] == [401, kept, 200]
+
+    errors = control.registry.file_errors
+    path.unlink()
+    await until(lambda: control.registry.file_errors != errors)
+    assert status(control, bearer("old")) == 401
+
+
+def test_a_budget_needs_a_database(open_control):
+    with pytest.raises(
+        FileError, match=r"tenants\.acme\.keys\[0\]\.spend_per_month: a budget needs a database"
+    ):
+        open_control(acme={"keys": [{"hash": OLD, "spend_per_month": 0}]})
+
+
+@asynchronous
+async def test_a_key_has_its_own_rate_within_its_tenants(open_control):
+    control = open_control(
+        acme={"requests_per_minute": 3, "keys": [{"hash": OLD, "requests_per_minute": 1}, KEPT]}
+    )
+    assert [await admitted(control, "old") for _ in range(3)] == [True, False, False]
+    assert [await admitted(control, "kept") for _ in range(3)] == [True, True, False]
 
 
 @asynchronous

@@ -127,6 +127,9 @@ class _Books:
                 self._held[budget] += sign * held
                 self._returning[budget] += sign * returning
 
+    def spent(self, budget: Budget) -> Decimal:
+        return self._use.of(budget) + self._held[budget] - self._returning[budget]
+
     def grant(self, ask: Ask, request: _Request) -> Grant:
         """Decide an ask, while its own request is taken out of the sums."""
         room = room_later = UNLIMITED
@@ -188,6 +191,12 @@ def reserve(connection: Connection, asks: Sequence[Ask], now: float) -> list[Gra
         if rows:
             connection.execute(statement, rows)
     return grants
+
+
+def spent(connection: Connection, budgets: set[Budget], now: float) -> dict[Budget, Decimal]:
+    """What each budget has lost for good: its recorded use, and what its holds will not give back."""
+    books = _Books(connection, budgets, now)
+    return {budget: books.spent(budget) for budget in budgets}
 
 
 def settle(connection: Connection, usages: Iterable[Usage]) -> None:

@@ -9,3 +9,15 @@ export function element(tag, className, ...children) {
 }
 
 export const whole = (value) => Math.round(value).toLocaleString("en-US");
+export const badge = (tone, text) => element("span", `badge ${tone}`, text);
+
+/** A table cell with a bar, whose segments have the names in `sizes` as their classes. */
+export function bar(sizes, room) {
+  const parts = Object.entries({ ...sizes, room }).filter(([, size]) => size > 0);
+  const segments = parts.map(([name, size]) => {
+    const segment = element("i", name);
+    segment.style.flex = `${size} 1 0`;
+    return segment;
+  });
+  return element("td", "context", element("div", "bar", ...segments));
+}

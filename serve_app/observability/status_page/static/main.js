@@ -1,6 +1,7 @@
 import { ApiError, get, storedKey, storeKey } from "./api.js";
+import { showBudgets } from "./budgets.js";
 import { offerModels, startChat } from "./chat.js";
-import { byId } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { StatusView } from "./status.js";
 
 const POLL_MS = 1000;
@@ -16,6 +17,13 @@ function showConnection(tone, label, notice = "") {
   byId("status").classList.toggle("stale", tone !== "good");
 }
 
+function showProblems(problems) {
+  const list = byId("problems");
+  list.hidden = !problems.length;
+  // Written only on a change, so that the text can be selected and copied.
+  if (list.textContent !== problems.join("")) list.replaceChildren(...problems.map((text) => element("li", "", text)));
+}
+
 async function watch() {
   const turn = ++watching;
   const view = new StatusView();
@@ -28,6 +36,8 @@ async function watch() {
         if (!models) offerModels(listed.data.map((model) => model.id));
         models = listed;
         view.show(status.replicas);
+        showBudgets(status.budgets);
+        showProblems(status.problems);
         showConnection("good", "Live");
       }
     } catch (error) {
@@ -35,6 +45,8 @@ async function watch() {
       if (error.status === 401 || error.status === 403) {
         // Asking again would only add a refusal to the server's log and metrics each second.
         new StatusView().show([]);
+        showBudgets([]);
+        showProblems([]);
         byId("no-replicas").hidden = byId("no-tenants").hidden = true;
         showConnection("warn", "Key needed", storedKey() ? error.message : "This server needs an API key.");
         return;

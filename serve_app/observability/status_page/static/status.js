@@ -1,4 +1,4 @@
-import { byId, element, whole } from "./dom.js";
+import { badge, bar, byId, element, whole } from "./dom.js";
 import { Throughput } from "./throughput.js";
 
 const STALLED_FROM_S = 30; // as the alert SlotwiseEngineStalled
@@ -7,20 +7,9 @@ const TREND_POINTS = 61;
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const percent = (part, all) => `${whole(all ? (100 * part) / all : 0)}%`;
-const badge = (tone, text) => element("span", `badge ${tone}`, text);
 const number = (value, tone = "") => element("td", `number ${value ? tone : "faint"}`, whole(value));
 const blocks = (state) => state.used_blocks + state.cached_blocks + state.free_blocks;
 const waiting = (state) => sum(Object.values(state.waiting));
-
-function bar(sizes, room) {
-  const parts = Object.entries({ ...sizes, room }).filter(([, size]) => size > 0);
-  const segments = parts.map(([name, size]) => {
-    const segment = element("i", name);
-    segment.style.flex = `${size} 1 0`;
-    return segment;
-  });
-  return element("td", "context", element("div", "bar", ...segments));
-}
 
 function wideRow(tag, className, ...children) {
   const cell = element(tag, className, ...children);

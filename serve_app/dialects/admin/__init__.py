@@ -1,0 +1,1 @@
+"""The routes under /admin, which manage tenants and keys."""
