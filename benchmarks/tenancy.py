@@ -1,6 +1,6 @@
 """What tenants do to each other, on a real server on Ray with 1,000 tenants.
 
-python -m benchmarks.tenancy [--only cost flood weights scrape crowd] [--model ID]
+python -m benchmarks.tenancy [--only cost budgets flood weights scrape crowd] [--model ID]
 """
 
 import argparse
@@ -39,6 +39,7 @@ TENANTS = {
     "one": {"weight": 1},
     "three": {"weight": 3},
     "limited": NEVER_REACHED | {"max_slots": SLOTS},
+    "budgeted": {"tokens_per_day": 10**12, "tokens_per_month": 10**12, "spend_per_month": 10**9},
     **dict.fromkeys(CROWD, NEVER_REACHED),
 }
 _random = random.Random(0)
@@ -211,7 +212,15 @@ async def crowd(bench: Bench) -> None:
 
 
 async def cost(bench: Bench) -> None:
-    """The workload "sixteen", for a tenant with no quota, which needs no ledger, and for one with all.
+    await _cost_of(bench, "limited", "all three quotas", limit=0.03)
+
+
+async def budgets(bench: Bench) -> None:
+    await _cost_of(bench, "budgeted", "all three budgets", limit=0.02)
+
+
+async def _cost_of(bench: Bench, limited: str, what: str, limit: float) -> None:
+    """The workload "sixteen", for a tenant with no limits and for the tenant `limited`.
 
     Both do the same requests, in turns. The machine's speed changes by more than the limit from one run to
     the next, so the second figure counts each run's time in seconds that the kernels' threads got to run.
@@ -231,13 +240,13 @@ async def cost(bench: Bench) -> None:
     losses = []
     for pair in range(bench.pairs):
         bodies = WORKLOADS["sixteen"].bodies(pair)
-        order = ("quiet", "limited") if pair % 2 else ("limited", "quiet")
+        order = ("quiet", limited) if pair % 2 else (limited, "quiet")
         runs = {tenant: await run(tenant, bodies) for tenant in order}
-        losses.append(np.log(runs["limited"]) - np.log(runs["quiet"]))
+        losses.append(np.log(runs[limited]) - np.log(runs["quiet"]))
     means, errors = np.mean(losses, 0), np.std(losses, 0, ddof=1) / np.sqrt(bench.pairs)
     for how, mean, error in zip(("by the clock", "by the kernels' time"), means, errors, strict=True):
-        finding = f'all three quotas cost "sixteen" {mean:.1%} {how}, with a standard error of {error:.1%}'
-        bench.findings.check(mean < 0.03, f"{finding} (limit 3%)")
+        finding = f'{what} cost "sixteen" {mean:.1%} {how}, with a standard error of {error:.1%}'
+        bench.findings.check(mean < limit, f"{finding} (limit {limit:.0%})")
 
 
 def thread_seconds(process: psutil.Process) -> Counter[int]:
@@ -245,7 +254,7 @@ def thread_seconds(process: psutil.Process) -> Counter[int]:
 
 
 PARTS: dict[str, Callable[[Bench], Awaitable[None]]] = {
-    part.__name__: part for part in (cost, flood, weights, scrape, crowd)
+    part.__name__: part for part in (cost, budgets, flood, weights, scrape, crowd)
 }
 
 
@@ -265,7 +274,7 @@ def main() -> int:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--seconds", type=float, default=12, help="of measuring, for flood and for weights")
-    parser.add_argument("--pairs", type=int, default=40, help="of runs, for cost")
+    parser.add_argument("--pairs", type=int, default=40, help="of runs, for cost and for budgets")
     parser.add_argument("--active", type=int, default=len(CROWD), help="tenants, for scrape and for crowd")
     options = parser.parse_args()
     allow_many_sockets()
