@@ -71,7 +71,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: The tenants file is invalid and ignored, so keys that it revokes still work.
+          summary: The tenants file is invalid and ignored, so its new keys and limits do not apply.
           runbook: docs/alerts.md#slotwisetenantsfilebroken
 
       - alert: SlotwiseTenantThrottled
