@@ -12,6 +12,7 @@ from serve_app.accounting.store.usage_writes import as_usage, store_records
 from serve_app.accounting.usage import Usage
 
 NEW_YEAR = datetime(2027, 1, 1, tzinfo=UTC)
+ALWAYS = (datetime(2000, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC))
 
 
 def usage(request_id="r", **fields):

@@ -16,9 +16,7 @@ from serve_app.accounting.store.usage_reads import Group, Selection, read_totals
 from serve_app.accounting.usage import Usage
 from serve_app.config.price import Price
 from tests.resources import ROOT
-from tests.store.records import NEW_YEAR, plain_totals, random_usage, store, stored, usage
-
-ALWAYS = (datetime(2000, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC))
+from tests.store.records import ALWAYS, NEW_YEAR, plain_totals, random_usage, store, stored, usage
 
 
 def totals(database, selection):
