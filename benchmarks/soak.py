@@ -1,6 +1,10 @@
-"""Bots that talk to themselves through a small window, with hang-ups mixed in, against a real server on Ray.
+"""Many requests against a real server on Ray, while its processes are killed and its disk fills.
 
-python -m benchmarks.soak [--requests 20000] [--model ID]
+python -m benchmarks.soak [--requests 100000] [--seed 0] [--faults kill freeze disk tenants hangup]
+python -m benchmarks.soak --calm [--requests 20000]
+
+The faults are in `benchmarks.chaos`. This file has the calm soak: bots that talk to themselves through a
+small window. No process restarts in it, so it can also show memory that grows, and metrics that drift.
 """
 
 import argparse
@@ -18,6 +22,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.chaos import faults, run
 from benchmarks.tenant_load import ADMIN, Answer, Client, Findings, connect, write_tenants
 from tests.servers import Server
 from tests.tiny_models import write_tiny_model
@@ -168,14 +173,10 @@ def log_bytes(server: Server) -> int:
     return len(server.log.encode()) + sum(path.stat().st_size for path in files)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--requests", type=int, default=20_000)
-    parser.add_argument("--model", help="by default a tiny random one")
-    options = parser.parse_args()
-    findings, memory, began = Findings(), [], time.monotonic()
+def run_calm(requests: int, chosen_model: str | None, findings: Findings) -> None:
+    memory, began = [], time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        model = options.model or write_tiny_model(Path(folder) / "tiny", tokenizer=True)
+        model = chosen_model or write_tiny_model(Path(folder) / "tiny", tokenizer=True)
         tenants = write_tenants(Path(folder) / "tenants.yaml", TENANTS)
         flags = ["--ctx-size", WINDOW, "--slots", SLOTS, "--kv-tokens", KV_TOKENS, "--tenants", tenants]
         with Server(model, *flags, key=f"key-{ADMIN}") as server:
@@ -186,15 +187,48 @@ def main() -> int:
                 print(f"      {sent} requests after {time.monotonic() - began:.0f} s: {sizes}", flush=True)
 
             at_start = log_bytes(server)
-            asyncio.run(
-                soak(server.url, options.requests, server.usage_records, findings, measure, rounds=10)
-            )
+            asyncio.run(soak(server.url, requests, server.usage_records, findings, measure, rounds=10))
             logged = log_bytes(server) - at_start
     for name, size in memory[-1].items():
         growth = size / memory[0][name] - 1
         findings.check(growth < MAX_GROWTH, f"memory of {name} grew {growth:.1%} after the first tenth")
-    limit = MAX_LOG_BYTES_PER_REQUEST * options.requests
+    limit = MAX_LOG_BYTES_PER_REQUEST * requests
     findings.check(logged < limit, f"logs grew by {logged / 1e6:.2f} MB (limit {limit / 1e6:.2f})")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--requests", type=int, help="by default 100,000, or 20,000 with --calm")
+    parser.add_argument("--model", help="by default a tiny random one")
+    parser.add_argument("--calm", action="store_true", help="cause no faults, and watch memory and logs")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the requests and the order of the faults")
+    parser.add_argument("--faults", nargs="+", choices=faults.FAULTS, default=faults.FAULTS)
+    processes = list(faults.PROCESSES)
+    parser.add_argument(
+        "--processes", nargs="+", choices=processes, default=processes, help="to kill or freeze"
+    )
+    parser.add_argument(
+        "--fault-every", type=int, default=2000, help="requests from a recovery to the next fault"
+    )
+    parser.add_argument("--keep-log", type=Path, help="a file for the server's log")
+    options, findings = parser.parse_args(), Findings()
+    if options.requests is not None and options.requests < 100:
+        parser.error("--requests must be at least 100")
+    if options.calm:
+        run_calm(options.requests or 20_000, options.model, findings)
+    else:
+        if "disk" in options.faults:
+            faults.enter_mount_namespace()
+        plan = run.Plan(
+            options.requests or 100_000,
+            options.seed,
+            options.faults,
+            options.processes,
+            options.fault_every,
+            options.model,
+            options.keep_log,
+        )
+        run.run(plan, findings)
     return bool(findings.missed)
 
 

@@ -204,10 +204,25 @@ async def crowd(bench: Bench) -> None:
     finding = "memory: {:.0f} MB before, {:.0f} MB with those open, {:.0f} MB with the next (limit 5% more)"
     check(sizes[2] < 1.05 * sizes[1], finding.format(*(size / 1e6 for size in sizes)))
 
-    statuses = await open_streams(["flood"] * (MAX_WAITING_PER_TENANT + SLOTS + 50))
+    async def overflow(burst: list[str], more: list[str]) -> Counter[Any]:
+        """A burst, and then single requests until one is refused.
+
+        A burst alone may meet no refusal: on a slow machine, a stream that has waited 10 s for a replica
+        begins, and then waits for room.
+        """
+        statuses = await open_streams(burst)
+        for tenant in more:
+            statuses += (last := await open_streams([tenant]))
+            if 200 not in last:
+                break
+        return statuses
+
+    statuses = await overflow(["flood"] * (MAX_WAITING_PER_TENANT + SLOTS + 10), ["flood"] * 100)
     check(set(statuses) == {200, 429}, f"one tenant overflows its queue: {dict(statuses)}")
-    statuses = await open_streams(CROWD[: MAX_WAITING - MAX_WAITING_PER_TENANT + 100])
+    statuses = await overflow(CROWD[: MAX_WAITING - MAX_WAITING_PER_TENANT + 20], CROWD[-100:])
     check(set(statuses) == {200, 503}, f"many more overflow the replica: {dict(statuses)}")
+    waiting = (await bench.client.scrape()).total("waiting_requests")
+    check(waiting <= MAX_WAITING + SLOTS, f"{waiting:.0f} wait (limit {MAX_WAITING}, and the preempted)")
     check(await hang_up(), "none was cut, and after their hang-up all gauges are back at zero")
 
 
