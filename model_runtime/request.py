@@ -6,6 +6,7 @@ from typing import Literal
 from model_runtime.context import ContextPolicy
 from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
+from model_runtime.text.thought import ThoughtMarkers
 
 # Limits on requests that hold no slot, on each replica.
 MAX_WAITING_PER_TENANT = 256
@@ -36,6 +37,15 @@ class Resume:
     characters_sent: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class ThinkingLimit:
+    """Once the output's thought has `budget` tokens, `closing_tokens` come next."""
+
+    markers: ThoughtMarkers
+    budget: int
+    closing_tokens: tuple[int, ...]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
     """One prompt, and `settings.n` choices for it."""
@@ -61,6 +71,7 @@ class GenerationRequest:
     adapter: str | None = None
     prompt_logprobs: bool = False
     visible_tokens: frozenset[int] = frozenset()  # control tokens to keep in the text, such as <tool_call>
+    thinking_limit: ThinkingLimit | None = None
     resume: tuple[Resume, ...] = ()  # if not empty, only these choices run
 
 

@@ -92,6 +92,13 @@ class Settings:
         "n_predict",
         low=-1,
     )
+    thinking_budget: int | None = _setting(
+        None,
+        "Tokens after which a thought is closed; -1 is no cap.",
+        "thinking_token_budget",
+        "--reasoning-budget",
+        low=-1,
+    )
     stop: tuple[str, ...] = _setting((), "Text that ends the output, and is left out of it.", "stop_words")
     n: int = _setting(1, "Choices for each prompt.", "n_cmpl", low=1, high=256)
     top_logprobs: int | None = _setting(

@@ -48,6 +48,12 @@ class TokenSearch:
         return [self.token_bytes[token] for token in tokens], np.array(tokens, np.int32)
 
     @cached_property
+    def continuation_bytes(self) -> list[int]:
+        """The tokens that are one byte of a UTF-8 character, other than its first."""
+        texts = enumerate(self.token_bytes)
+        return [token for token, text in texts if len(text) == 1 and 0x80 <= text[0] < 0xC0]
+
+    @cached_property
     def _joined(self) -> tuple[bytes, NDArray[np.int64]]:
         # No UTF-8 text holds 0xff, so none is found across two tokens.
         return b"\xff".join(self.token_bytes), np.cumsum([len(text) + 1 for text in self.token_bytes])

@@ -14,6 +14,7 @@ from model_runtime.sampling.cpu_time import cpu_seconds
 from model_runtime.sampling.grammar import GrammarCursor
 from model_runtime.sampling.repetition import DryRule, Repeats, SeenTokens
 from model_runtime.sampling.rules import LONG_HISTORY_TOKENS, RuleCompiler, is_slow_to_prepare
+from model_runtime.sampling.thinking import ThinkingProgress, ThinkingRule
 from slotwise_kernels.sampling import Chain, Draw, Drawn, Kind
 
 if TYPE_CHECKING:
@@ -26,10 +27,11 @@ class _History(NamedTuple):
     seen: SeenTokens | None = None
     repeats: Repeats | None = None
     prefixes: WordPrefixes = frozenset()
+    thinking: ThinkingProgress | None = None
 
     @property
     def is_long(self) -> bool:
-        seen, repeats, _ = self
+        seen, repeats = self.seen, self.repeats
         sizes = (
             len(repeats.window) if repeats else 0,
             len(seen.edits[0] if seen.window is None else seen.window) if seen else 0,
@@ -69,7 +71,9 @@ class RequestSampler:
         if Kind.DRY in kinds:
             size = settings.dry_penalty_last_n if settings.dry_penalty_last_n > 0 else request.context.n_ctx
             self._dry = DryRule(settings, size, factory.search.containing_any(settings.dry_sequence_breakers))
-        self.reads_history = self._penalties or self._dry is not None or self.bans.follow_text
+        limit = request.thinking_limit
+        self.thinking = ThinkingRule(limit, factory.search) if limit else None
+        self.reads_history = bool(self._penalties or self._dry or self.bans.follow_text or self.thinking)
         self._at_start = self._history(())
         self._resumed = {resume: self._start(resume.choice, resume) for resume in request.resume}
 
@@ -95,6 +99,7 @@ class RequestSampler:
             SeenTokens.of(prompt, output, settings, n_ctx) if self._penalties else None,
             Repeats.of([*prompt, *output], self._dry) if self._dry else None,
             prefixes,
+            self.thinking.progress(output) if self.thinking else None,
         )
 
 
@@ -113,7 +118,7 @@ class ChoiceSampler:
         settings = shared.request.settings
         self._seed, self._chain, self._bans = shared.request.seed, shared.chain, shared.bans
         self._eos_banned_until = float("inf") if settings.ignore_eos else settings.min_tokens
-        self._reads_history = shared.reads_history
+        self._reads_history, self._thinking = shared.reads_history, shared.thinking
         self._index, self._position, self._history = index, position, history
         self._cursor, self._mirostat_mu = cursor, mirostat_mu
         self._follows_output = shared.reads_history or cursor is not None or mirostat_mu is not None
@@ -138,19 +143,22 @@ class ChoiceSampler:
         There are fewer if the grammar forbids a draft, and just one under Mirostat, whose state depends on
         the logits.
         """
-        history = self._catch_up()
-        draws = [self._draw(0, history)]
+        histories = [self._catch_up()]
         if self._mirostat_mu is not None:
             drafts = ()
         if self._cursor is not None:
             masks = self._cursor.masks(drafts)
             drafts = drafts[: len(masks) - 1]
         for token in drafts:
-            history = self._after(history, token)
-            draws.append(self._draw(len(draws), history))
+            histories.append(self._after(histories[-1], token))
+        draws = [self._draw(ahead, history) for ahead, history in enumerate(histories)]
         if self._cursor is not None:
             for draw, mask in zip(draws, masks, strict=True):
                 draw.mask, draw.dead_end = mask, self._cursor.failure or draw.dead_end
+        if self._thinking is not None:
+            for draw, history in zip(draws, histories, strict=True):
+                assert history.thinking
+                self._thinking.restrict(draw, history.thinking)
         return draws
 
     def accept(self, drawn: Drawn) -> None:
@@ -173,7 +181,7 @@ class ChoiceSampler:
 
     def _draw(self, ahead: int, history: _History) -> Draw:
         position = self._position + ahead
-        seen, repeats, prefixes = history
+        seen, repeats, prefixes, _ = history
         return Draw(
             self._seed,
             self._index,
@@ -189,11 +197,12 @@ class ChoiceSampler:
     def _after(self, history: _History, token: int) -> _History:
         if not self._reads_history:
             return history
-        seen, repeats, prefixes = history
+        seen, repeats, prefixes, thinking = history
         return _History(
             seen.after(token) if seen else None,
             repeats.after(token) if repeats else None,
             self._bans.prefixes_after(prefixes, token) if self._bans.follow_text else prefixes,
+            self._thinking.after(thinking, token) if self._thinking and thinking else None,
         )
 
 

@@ -55,6 +55,7 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # those of `output_tokens` that lie within a thought
 
 
 @dataclass(slots=True)

@@ -7,26 +7,30 @@ from dataclasses import dataclass, replace
 
 from model_runtime.context import resolve_context
 from model_runtime.errors import InvalidRequest
-from model_runtime.request import GenerationRequest
+from model_runtime.request import GenerationRequest, ThinkingLimit
 from model_runtime.settings import Settings
+from model_runtime.text.thought import ThoughtMarkers
 from serve_app.generation.catalog import ModelText
 from serve_app.generation.chat.conversation import Chat, Conversation, start_conversation
 from serve_app.generation.chat.grammar import shape_reply
 from serve_app.generation.chat.reply import ReplyShape
+from serve_app.generation.chat.thinking import closing_text, thinking_after, thought_markers
 from serve_app.generation.prompts import Prompt, PromptLimit, encode_plain
 from serve_app.generation.request import Request
 from serve_app.generation.settings import check_grammar, resolve_settings, unused_settings
 
 MAX_CHOICES = 256
+_PROMPT_END_TOKENS = 64  # enough to hold a thought's marker, and the whitespace after it
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Plan:
-    """A request that is checked and tokenized. The three sequences have one item for each prompt."""
+    """A request that is checked and tokenized. The four sequences have one item for each prompt."""
 
     prompts: Sequence[Prompt]
     requests: Sequence[GenerationRequest]
     adjusted: Sequence[dict[str, int]]  # the settings that were clamped
+    thoughts: Sequence[ThoughtMarkers | None]  # None if the answer cannot begin with a thought
     settings: Settings
     unused_settings: list[str]
     conversation: Conversation | None  # of a chat
@@ -54,6 +58,10 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
         prompt, thinking = conversation.to_prompt(text.codec, limit)
         prompts, param = [prompt], request.spelling("grammar")
         shape, grammar = shape_reply(conversation, thinking, settings.grammar, param)
+        thought = conversation.template.thought
+        thoughts = [thought_markers(thought, thinking)]
+        if conversation.effort_budget is not None and "thinking_budget" not in request.settings:
+            settings = replace(settings, thinking_budget=conversation.effort_budget)
         if grammar:
             check_grammar(grammar, "tools" if shape.calls else param)
             settings = replace(settings, grammar=grammar)
@@ -67,6 +75,20 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
             raise InvalidRequest(f"`n` times the number of prompts must be at most {MAX_CHOICES}.", param)
         prompts = encode_plain(given, text.codec, limit)
         score_prompts = given.score and settings.top_logprobs is not None
+        thought = None if settings.grammar else text.template.thought  # it holds from the first token
+        ends = (text.codec.decode(prompt.tokens[-_PROMPT_END_TOKENS:]) for prompt in prompts)
+        thoughts = [thought_markers(thought, thinking_after(end, thought)) for end in ends]
+
+    limits: list[ThinkingLimit | None] = [None] * len(prompts)
+    unused, budget = unused_settings(request, settings), settings.thinking_budget
+    if budget is not None and budget >= 0:
+        if thought and any(thoughts):
+            closing = text.codec.encode_continuation(
+                closing_text(thought, has_grammar=bool(settings.grammar))
+            )
+            limits = [ThinkingLimit(markers, budget, closing) if markers else None for markers in thoughts]
+        elif "thinking_budget" in request.settings:
+            unused.append(request.spelling("thinking_budget"))
 
     ceiling = min(config.max_output_tokens, request.caller.max_output_tokens or config.max_output_tokens)
     max_tokens = min(
@@ -98,14 +120,16 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
                 adapter=request.target.adapter,
                 prompt_logprobs=score_prompts,
                 visible_tokens=visible_tokens,
+                thinking_limit=limits[index],
             )
         )
     return Plan(
         prompts=prompts,
         requests=requests,
         adjusted=adjusted,
+        thoughts=thoughts,
         settings=settings,
-        unused_settings=unused_settings(request, settings),
+        unused_settings=unused,
         conversation=conversation,
         reply_shape=shape,
     )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from model_runtime.request import Delta, Finish
+from model_runtime.text.thought import ThoughtCounter
 from serve_app.generation.catalog import Target
 from serve_app.generation.chat.reply import ReplyParser, ReplyShape
 from serve_app.generation.deltas import joined, submit
@@ -27,6 +28,7 @@ from serve_app.tenants.token_gate import TokenGate
 
 T = TypeVar("T")
 
+_INLINE_TOKENS = 1024  # following a longer thought on the event loop would hold up other streams
 _CUT_SHORT = "The model stopped before it had answered."
 
 
@@ -68,6 +70,11 @@ class Generation:
         self._parsers = (
             [] if plan.reply_shape == ReplyShape() else [ReplyParser(plan.reply_shape) for _ in choices]
         )
+        self._thoughts = {
+            choice: ThoughtCounter(markers, codec.vocabulary.token_bytes)
+            for choice in choices
+            if (markers := plan.thoughts[choice // plan.settings.n])
+        }
         self._num_calls = [0 for _ in choices]
         self._tokens: list[list[int]] = [[] for _ in choices if plan.settings.return_tokens]
 
@@ -115,12 +122,17 @@ class Generation:
         def join() -> list[Update]:
             return [self._update(joined(deltas)) for deltas in choices]
 
-        return join() if len(choices) == 1 else await _in_thread(self._workers, self.request.caller, join)
+        is_short = not self._thoughts or sum(len(delta.tokens) for delta in choices[0]) <= _INLINE_TOKENS
+        if len(choices) == 1 and is_short:
+            return join()
+        return await _in_thread(self._workers, self.request.caller, join)
 
     def _update(self, delta: Delta) -> Update:
         choice, text = delta.choice, delta.text
         if self._tokens:
             self._tokens[choice] += delta.tokens
+        if choice in self._thoughts:
+            self._thoughts[choice].push(delta.tokens)
         content: list[Content] = self._parse(delta) if self._parsers else [Text(text)] if text else []
         update = Update(choice, content, text, delta.tokens, delta.logprobs, delta.prompt_logprobs)
         if delta.finish:
@@ -164,4 +176,5 @@ class Generation:
             prompt_tokens=sum(finish.prompt_tokens for finish in firsts),
             cached_tokens=sum(finish.cached_tokens for finish in firsts),
             output_tokens=sum(end.finish.output_tokens for end in self.ends.values()),
+            reasoning_tokens=sum(thought.num_tokens for thought in self._thoughts.values()),
         )

@@ -24,6 +24,15 @@ def test_a_template_is_stopped_after_too_many_iterations(name, monkeypatch):
     assert refusal.value.param == "messages"
 
 
+def test_a_template_is_stopped_after_too_much_time(monkeypatch):
+    source = source_of("deepseek")  # it copies the system prompt so far for each system message
+    messages = [{"role": "system", "content": "Be brief."}] * 64 + [user("Go.")]
+    assert Model(source).render(messages).count("Be brief.") == 64
+    monkeypatch.setattr(loop_limit, "RENDER_LIMIT_S", -1)
+    with pytest.raises(InvalidRequest, match="s to render"):
+        Model(source).render(messages)
+
+
 @pytest.mark.parametrize("start", ["", "\n", "  "])
 @pytest.mark.parametrize("end", ["{% endfor %}", "{%- endfor -%}", "{%+ endfor +%}", "{%endfor%}"])
 def test_counting_iterations_changes_nothing_that_a_template_writes(start, end):

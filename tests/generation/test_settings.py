@@ -53,6 +53,7 @@ EXAMPLES = {
     "min_tokens": (5, EAGER_TO_END),
     "grammar": ('root ::= "yes" | "no"', {}),
     "max_tokens": (3, {}),
+    "thinking_budget": (3, {}),
     "stop": (["b"], LETTERS),
     "n": (2, {}),
     "top_logprobs": (2, {}),
@@ -87,7 +88,8 @@ def comparable(answer):
     )
 
 
-@pytest.mark.parametrize("name", DECLARATIONS)
+# `thinking_budget` needs a model that thinks, so test_thinking.py holds this for it.
+@pytest.mark.parametrize("name", [name for name in DECLARATIONS if name != "thinking_budget"])
 def test_a_setting_reaches_the_engine_and_changes_the_answer_alike_everywhere(client, submitted, name):
     value, others = EXAMPLES[name]
     fields = BASE | ({"n_keep": 4} if "n_ctx" in {name, *others} else {}) | others

@@ -6,6 +6,8 @@ The result does not depend on where the text was cut into deltas, so a stream eq
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Literal
 
 from serve_app.generation.chat.arguments import read_arguments
@@ -56,6 +58,7 @@ class ReplyParser:
         self._steps = self._read()
 
     def feed(self, text: str, ended: bool) -> list[Piece]:
+        """The new pieces, with neighbours of one kind joined."""
         reader = self._reader
         reader.pieces = []
         # In slices, since the reader copies its pending text at each step.
@@ -63,7 +66,10 @@ class ReplyParser:
             reader.pending += text[start : start + LOOKAHEAD]
             reader.ended = ended and start + LOOKAHEAD >= len(text)
             next(self._steps)
-        return reader.pieces
+        pieces: list[Piece] = []
+        for kind, run in groupby(reader.pieces, key=itemgetter(0)):
+            pieces += run if kind == "call" else [(kind, "".join(text for _, text in run))]
+        return pieces
 
     def _read(self) -> Reading[None]:
         try:

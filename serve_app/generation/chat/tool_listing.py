@@ -20,7 +20,8 @@ def fit_tool(tool: dict[str, Any], support: ToolSupport) -> dict[str, Any]:
     if isinstance(properties := parameters.get("properties"), dict):
         for key in support.hidden_parameters:
             if key in properties:
-                need = "Required" if key in str(parameters.get("required")) else "Optional"
+                required = parameters.get("required")
+                need = "Required" if isinstance(required, list) and key in required else "Optional"
                 note = f"{need} parameter {key}: {json.dumps(properties[key], ensure_ascii=False)}"
                 function["description"] = f"{function.get('description', '')}\n{note}".lstrip()
         if support.fails_on_null_type or not support.follows_references:
