@@ -13,7 +13,7 @@ from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE, Chunk
 
 NUM_BLOCKS = 64
-NUM_STATES = 8  # feed i of a batch takes turns with the entries 2i and 2i + 1
+NUM_STATES = 16  # feed i of a batch takes turns with the entries 2i and 2i + 1
 NO_SHIFT = ContextPolicy(n_ctx=1 << 40, n_keep=0, n_discard=1)
 
 

@@ -128,7 +128,8 @@ def _in_float32(model: Any) -> Iterator[None]:
     """Widens each module's weights only while it runs, so a large model needs no more memory than in bf16."""
 
     def convert(module: torch.nn.Module, dtype: torch.dtype) -> None:
-        for parameter in module.parameters(recurse=False):
+        # A recurrent layer reads its convolution's weight without running that module.
+        for parameter in module.parameters(recurse=hasattr(module, "conv1d")):
             parameter.data = parameter.data.to(dtype)
 
     hooks = []

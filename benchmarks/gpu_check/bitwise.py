@@ -117,7 +117,7 @@ def _open(checkpoint: Checkpoint, sizes: Sizes, weights: WeightFormat, **options
     outputs = min(GPU_SLOTS + SPARE_OUTPUTS, sizes.step_tokens)
     chosen = DecoderOptions(weights, sizes.step_tokens, outputs, **options)
     decoder = GpuDecoder(checkpoint.spec, checkpoint.weights, chosen)
-    decoder.allocate(sizes.num_blocks)
+    decoder.allocate(sizes.num_blocks, num_states=2 * max(sum(map(len, sizes.prompts)), sizes.others + 1))
     return closing(decoder)
 
 
@@ -135,9 +135,9 @@ def _play_steps(
 
         def run(work: list[tuple[Feed, int]]) -> None:
             before = replay.call_count
-            step = _launch(
-                decoder, [replace(feed.next_chunk(size, free), num_outputs=1) for feed, size in work]
-            )
+            # A feed has the same place in the work of every step.
+            chunks = (feed.next_chunk(size, free, lane) for lane, (feed, size) in enumerate(work))
+            step = _launch(decoder, [replace(chunk, num_outputs=1) for chunk in chunks])
             logits.append(np.stack([step.logits(row) for row in range(len(work))]))
             replays.append(replay.call_count - before)
 
@@ -172,7 +172,10 @@ def _probe(
     first_compared = len(probe.tokens) - sizes.compared_tokens
     rows: list[Logits] = []
     while probe.done < len(probe.tokens):
-        chunks = [replace(feed.next_chunk(next(other_sizes), free), num_outputs=1) for feed in others]
+        chunks = [
+            replace(feed.next_chunk(next(other_sizes), free, lane), num_outputs=1)
+            for lane, feed in enumerate(others, 1)
+        ]
         size = next(own_sizes) if chunk_sizes else max(first_compared - probe.done, 1)
         chunk, place = probe.next_chunk(size, free), chance.randint(0, len(others))
         chunk.num_outputs = max(probe.done - max(chunk.start, first_compared), 0)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-STAGES = ("kernels", "engine", "speed", "tune")
+STAGES = ("kernels", "engine", "families", "speed", "tune")
 
 # Only "failed" fails the command. "met" and "missed" are for speed targets.
 Status = Literal["passed", "failed", "met", "missed", "measured", "skipped"]

@@ -25,9 +25,9 @@ from slotwise_kernels.layers.model import TorchModel
 
 # bfloat16 rounds a value by up to 2**-8 of it. The interpreter truncates, which doubles that.
 _TOLERANCE = {"bf16": 3e-2 if INTERPRETED else 1e-2, "fp32": 1e-4}
-_LONG_CONTEXT = 6000
+LONG_CONTEXT = 6000
 _STEP = {"max_step_tokens": 2048, "max_step_outputs": 320}
-_VARIANTS = {
+VARIANTS = {
     "bf16": DecoderOptions("bf16", **_STEP),
     "int8": DecoderOptions("int8", **_STEP),
     "deterministic": DecoderOptions("bf16", deterministic=True, **_STEP),
@@ -36,20 +36,30 @@ _VARIANTS = {
 
 def checks(options: Options) -> Iterator[Check]:
     if options.tiny:
-        yield Check(f"{TINY_MIXTURE}/bf16", partial(_layers, TINY_MIXTURE, DecoderOptions("bf16", 1, 1), 30))
+        yield Check(
+            f"{TINY_MIXTURE}/bf16",
+            partial(kernels_against_reference, TINY_MIXTURE, 1, DecoderOptions("bf16", 1, 1), 30),
+        )
         yield Check("sampler/64", partial(_sampler, 64, 2))
         return
     for model in (LLAMA, QWEN, MIXTURE):
-        for name, variant in _VARIANTS.items():
-            yield Check(f"{model}/{name}", partial(_layers, model, variant, _LONG_CONTEXT))
-    yield Check(f"{QWEN}/fp32", partial(_layers, QWEN, DecoderOptions("fp32", **_STEP), _LONG_CONTEXT))
+        for name, variant in VARIANTS.items():
+            yield Check(
+                f"{model}/{name}", partial(kernels_against_reference, model, 1, variant, LONG_CONTEXT)
+            )
+    yield Check(
+        f"{QWEN}/fp32",
+        partial(kernels_against_reference, QWEN, 1, DecoderOptions("fp32", **_STEP), LONG_CONTEXT),
+    )
     for vocab_size in sorted({SHAPES[model]["vocab_size"] for model in (LLAMA, QWEN)}):
         yield Check(f"sampler/{vocab_size}", partial(_sampler, vocab_size, None))
 
 
-def _layers(name: str, options: DecoderOptions, context: int) -> Iterator[Row]:
+def kernels_against_reference(
+    name: str, layers: int | None, options: DecoderOptions, context: int
+) -> Iterator[Row]:
     """The steps that a server checks itself with, at a longer context, and a full batch of decoding."""
-    checkpoint, device = random_checkpoint(name, layers=1), find_device(1.0)
+    checkpoint, device = random_checkpoint(name, layers), find_device(1.0)
     ops = GpuOps(Tiles(options.deterministic, device.tuned_tiles()))
     model = TorchModel[GpuStep](
         checkpoint.spec, checkpoint.weights, ops, options.weights, device.torch_device

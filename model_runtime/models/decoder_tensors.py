@@ -6,14 +6,14 @@ models. And a mixture has tensors for each expert, or stacks of them all.
 
 import logging
 import re
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from model_runtime.errors import StartError
 from model_runtime.models.families.family import Family, StackedExperts
-from model_runtime.models.safetensors_source import SafetensorsSource
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,15 @@ def text_name(stored: str) -> str | None:
     return None if _OTHER_MODELS.match(stored) else _TEXT_PREFIX.sub("", stored)
 
 
+class StoredTensors(Protocol):
+    """A `weights.TensorSource` that can also read just a part of a tensor's first axis."""
+
+    @property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
+
+    def read(self, name: str, rows: slice | None = None) -> Tensor: ...
+
+
 class _Slice(NamedTuple):
     """One expert's matrix or bias in a stack."""
 
@@ -40,7 +49,7 @@ class _Slice(NamedTuple):
 class DecoderTensors:
     """Implements `weights.TensorSource`."""
 
-    def __init__(self, files: SafetensorsSource, family: Family) -> None:
+    def __init__(self, files: StoredTensors, family: Family) -> None:
         self._files, self._family = files, family
         self._places: dict[str, str | _Slice] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}

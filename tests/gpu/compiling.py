@@ -20,7 +20,7 @@ from slotwise_kernels.gpu.tiles import ProductTile, Tiles, tuned_tiles
 from slotwise_kernels.layers.ops import Matrix
 from slotwise_kernels.layers.spec import Adapter, Experts
 from slotwise_kernels.sampling import Draw
-from tests.gpu.helpers import RandomWeights, small_spec
+from tests.gpu.helpers import RandomWeights, narrow_spec, small_spec
 from tests.gpu.loop_variables import refuse_lost_assignments
 
 _MIXTURE = Experts(2, 2, 128, renormalize=True)
@@ -37,6 +37,16 @@ MODELS = [
     ("fp32", 64, 576, _MIXTURE, False),
     ("fp32", 128, 4096, None, True),
     ("fp32", 256, 5376, None, False),
+]
+# Shapes of `gpu_check`, which between them have every other kernel and option: name, weights, deterministic.
+FAMILIES = [
+    ("qwen3.5-moe", "bf16", False),
+    ("gemma-2", "bf16", False),
+    ("gemma-4", "bf16", False),
+    ("gpt-oss", "bf16", False),
+    ("deepseek-v3", "bf16", False),
+    ("deepseek-v3", "int8", True),
+    ("ministral-3", "bf16", False),
 ]
 STEP_TOKENS, STEP_OUTPUTS = 96, 40
 VOCAB_SIZE = 2064  # the sampler treats all multiples of 16 alike
@@ -55,6 +65,14 @@ def random_step(lengths, rng):
     return chunks, [Draw(0, 0, 0)] * sum(chunk.num_outputs for chunk in chunks)
 
 
+def models():
+    for weights, head_dim, hidden_size, experts, deterministic in MODELS:
+        sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
+        yield small_spec(8, 2, head_dim, experts=experts, **sizes), weights, deterministic
+    for name, weights, deterministic in FAMILIES:
+        yield narrow_spec(name, VOCAB_SIZE), weights, deterministic
+
+
 def main(capability):
     refuse_lost_assignments()
     launched, reported = compile_instead_of_launching(capability), set()
@@ -64,14 +82,12 @@ def main(capability):
     torch.Tensor.new_empty = torch.Tensor.new_zeros
     gpu.refuse_mismatch, gpu.check_graphs = lambda dtype: None, lambda *arguments: None
     rng = random.Random(0)
-    for weights, head_dim, hidden_size, experts, deterministic in MODELS:
-        sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
-        spec = small_spec(8, 2, head_dim, experts=experts, **sizes)
+    for spec, weights, deterministic in models():
         options = DecoderOptions(weights, STEP_TOKENS, STEP_OUTPUTS, deterministic=deterministic)
         launched.clear()
         decoder = gpu.GpuDecoder(spec, RandomWeights(spec), options)
         at_start = set(launched)
-        decoder.allocate(1)
+        decoder.allocate(1, num_states=1)
         decoder.add_adapter("adapter", Adapter({"layers.0.o": (torch.ones(3, 4), torch.ones(4, 3))}))
         for lengths in CHUNK_LENGTHS:
             decoder.launch(*random_step(lengths, rng))

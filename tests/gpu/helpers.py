@@ -5,6 +5,9 @@ from dataclasses import fields, replace
 
 import torch
 
+from benchmarks.gpu_check.models import SHAPES
+from model_runtime.models.description import describe, parse_config
+from model_runtime.models.families import FAMILIES
 from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
 from slotwise_kernels.gpu.layout import LIST_HEADER, MERGE_WORDS, StepLayout
 from slotwise_kernels.gpu.step import StepPacker
@@ -14,6 +17,13 @@ from slotwise_kernels.layers.spec import Attention, AttentionKind, DecoderSpec, 
 
 # The interpreter truncates to bfloat16 where a GPU rounds, which doubles that error.
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 3e-2}
+_NARROWER = {
+    "qwen3.5-moe": {"num_experts": 16},
+    "gemma-4-moe": {"num_experts": 16},
+    "deepseek-v3": {"q_lora_rank": 128, "num_attention_heads": 16, "num_key_value_heads": 16},
+    "smollm3": {"head_dim": 128},
+    "olmo-3": {"head_dim": 128},
+}
 
 
 def assert_close(actual, expected, dtype=torch.float32):
@@ -47,6 +57,20 @@ def small_spec(
         trained_tokens=2048,
         **{"vocab_size": 96, "hidden_size": 64, "tied_head": True} | options,
     )
+
+
+def narrow_settings(name, vocab_size=96):
+    """A config of `gpu_check` with its heads as they are, but with small matrices and few experts."""
+    settings = SHAPES[name] | {"hidden_size": 128, "intermediate_size": 32, "moe_intermediate_size": 32}
+    settings |= dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), vocab_size)
+    settings |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    return settings | _NARROWER.get(name, {})
+
+
+def narrow_spec(name, vocab_size=96):
+    settings = narrow_settings(name, vocab_size)
+    family = FAMILIES[settings["model_type"]]
+    return describe(parse_config(settings, family), family)
 
 
 def shuffled_blocks(count, seed=0):

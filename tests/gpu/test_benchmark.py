@@ -8,15 +8,28 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks import gpu
-from benchmarks.gpu_check import ROOT, open_loop
+from benchmarks.gpu_check import ROOT, accuracy, open_loop
 from benchmarks.gpu_check.checks import STAGES, Row, error_row
 from benchmarks.gpu_check.client import PENALTIES
 from benchmarks.gpu_check.costs import Costs
-from benchmarks.gpu_check.models import LLAMA, MIXTURE, random_checkpoint
+from benchmarks.gpu_check.models import (
+    LLAMA,
+    MIXTURE,
+    SHAPES,
+    SHORTENED,
+    random_checkpoint,
+    transformers_model,
+)
 from benchmarks.gpu_check.report import Report
+from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.reference.decoder import ReferenceDecoder
+from tests.decoders import NUM_BLOCKS, NUM_STATES, logprob_error, random_tokens, run_sequence
+from tests.dense import transformers_logits
 from tests.gpu.conftest import ABSENT
+from tests.gpu.helpers import narrow_settings
 
 # Stands in for a stage. It is installed at start-up, so that each worker process finds it.
 FAULTY_STAGE = """
@@ -135,3 +148,17 @@ def test_the_benchmark_runs_the_speed_stage_for_its_models(monkeypatch):
         "--only",
         r"^(limits|sampler|qwen3\-0\.6b)",
     ]
+
+
+@pytest.mark.parametrize("name", SHORTENED)
+def test_a_random_checkpoint_is_the_model_that_transformers_is_given(monkeypatch, name):
+    monkeypatch.setitem(SHAPES, name, narrow_settings(name))
+    checkpoint, tokens = random_checkpoint(name), random_tokens(8, 96)
+    decoder = ReferenceDecoder(checkpoint.spec, checkpoint.weights, DecoderOptions("fp32"))
+    decoder.allocate(NUM_BLOCKS, num_states=NUM_STATES)
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers_model(name, None, torch.bfloat16, **eager)
+    with accuracy._in_float32(model):
+        expected = transformers_logits(model, tokens)
+    # transformers keeps Gemma's embedding scale in bfloat16.
+    assert logprob_error(run_sequence(decoder, tokens), expected) < (0.05 if "gemma" in name else 1e-3)

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
+from benchmarks.gpu_check.models import SHORTENED, TINY, TINY_MIXTURE
 from slotwise_kernels.backend import BackendError, DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import decoder as gpu
@@ -19,7 +20,7 @@ from slotwise_kernels.gpu.decoder import GpuDecoder
 from slotwise_kernels.gpu.device import CudaDevice, HostDevice
 from slotwise_kernels.gpu.limits import count_weights
 from slotwise_kernels.layers.spec import Adapter, Experts
-from tests.gpu.helpers import RandomWeights, small_spec
+from tests.gpu.helpers import RandomWeights, narrow_spec, small_spec
 
 GIB = 2**30
 LLAMA_70B = small_spec(
@@ -123,8 +124,9 @@ class _OnlyOnTheDevice(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("weights", "experts"), [("bf16", None), ("int8", Experts(4, 2, 32, True))])
-def test_a_captured_step_reads_no_value_and_touches_no_host_tensor(monkeypatch, weights, experts):
+@pytest.mark.parametrize("weights", ["bf16", "int8"])
+@pytest.mark.parametrize("name", [TINY, TINY_MIXTURE, *SHORTENED])
+def test_a_captured_step_reads_no_value_and_touches_no_host_tensor(monkeypatch, weights, name):
     """Meta tensors have no values, so anything that would wait for a GPU fails on them."""
     launches, captured = [], []
 
@@ -144,9 +146,9 @@ def test_a_captured_step_reads_no_value_and_touches_no_host_tensor(monkeypatch, 
     )
     monkeypatch.setattr(gpu, "find_device", lambda fraction: MetaDevice())
     monkeypatch.setattr(gpu, "INTERPRETED", True)  # and so no rehearsal
-    spec = small_spec(experts=experts)
+    spec = narrow_spec(name)
     decoder = GpuDecoder(spec, RandomWeights(spec), DecoderOptions(weights))
-    decoder.allocate(4)
+    decoder.allocate(4, num_states=1)
     decoder.add_adapter("a", Adapter({}))
     for start, adapter in [(0, None), (40, None), (0, "a"), (40, "a")]:
         decoder.launch([Chunk([1, -1, 2], start, [0, 1, 2], 1, adapter=adapter)], [])

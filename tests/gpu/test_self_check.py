@@ -1,5 +1,7 @@
 """The check that a replica runs at its start: it passes sound kernels, and names a faulty one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,7 +13,16 @@ from slotwise_kernels.gpu.layout import StepLayout
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.self_check import Rehearsal
 from slotwise_kernels.layers.model import TorchModel
-from slotwise_kernels.layers.spec import Experts
+from slotwise_kernels.layers.spec import (
+    Attention,
+    DeltaNet,
+    Experts,
+    KeysValues,
+    Latent,
+    LatentHeads,
+    LayerSpec,
+    Mlp,
+)
 from tests.gpu.helpers import RandomWeights, small_spec
 
 
@@ -23,13 +34,24 @@ def start(monkeypatch):
     monkeypatch.setattr(gpu, "variants", list)
     monkeypatch.setattr(Rehearsal, "steps", lambda rehearsal: list(steps(rehearsal, context=20))[-1:])
 
-    def start_with(weights="bf16", experts=None, edit=lambda weights: None):
-        spec = small_spec(2, 1, experts=experts)
+    def start_with(weights="bf16", experts=None, edit=lambda weights: None, spec=None):
+        spec = spec or small_spec(2, 1, experts=experts)
         edit(tensors := RandomWeights(spec))
         decoder = gpu.GpuDecoder(spec, tensors, DecoderOptions(weights, 2, 2))
-        decoder.allocate(1)
+        decoder.allocate(1, num_states=1)
 
     return start_with
+
+
+def spoil_a_row(monkeypatch, op):
+    sound = getattr(GpuOps(), op)
+
+    def faulty(*arguments):
+        result = sound(*arguments)
+        result[1] = result[1].roll(1, -1)
+        return result
+
+    monkeypatch.setattr(GpuOps, op, staticmethod(faulty))
 
 
 @pytest.mark.parametrize(("weights", "experts"), [("bf16", None), ("int8", Experts(3, 2, 32, True))])
@@ -57,16 +79,49 @@ def test_a_model_with_huge_attention_scores_passes(start):
     ],
 )
 def test_a_kernel_that_spoils_one_row_stops_the_start_by_name(start, monkeypatch, op, name):
-    sound = getattr(GpuOps(), op)
-
-    def faulty(*arguments):
-        result = sound(*arguments)
-        result[1] = result[1].roll(1, -1)
-        return result
-
-    monkeypatch.setattr(GpuOps, op, staticmethod(faulty))
+    spoil_a_row(monkeypatch, op)
     with pytest.raises(BackendError, match=f"the {name} kernel differs from its reference"):
         start(experts=Experts(3, 2, 32, True) if op == "mix" else None)
+
+
+def one_layer(mixer, cache, *before):
+    return replace(small_spec(2, 1), layers=(*before, LayerSpec(mixer, cache, Mlp(32))))
+
+
+NET = DeltaNet(1, 2, 16, 16, 4)
+HYBRID = one_layer(Attention(2, 0.2, gated=True), KeysValues(1, 32), LayerSpec(NET, NET.state, Mlp(32)))
+LATENT = one_layer(Attention(2, 0.2, latent=LatentHeads(16, 16)), Latent(32, 32))
+
+
+@pytest.mark.parametrize("spec", [HYBRID, LATENT], ids=["hybrid", "latent"])
+def test_sound_kernels_of_other_mixers_pass(start, spec):
+    start("int8", spec=spec)
+
+
+@pytest.mark.parametrize(
+    ("spec", "op", "name"),
+    [
+        (HYBRID, "recur", "recurrence"),
+        (HYBRID, "gate", "gate"),
+        (LATENT, "linear_by_head", "product by head"),
+    ],
+    ids=["recur", "gate", "by head"],
+)
+def test_a_faulty_kernel_of_another_mixer_stops_the_start(start, monkeypatch, spec, op, name):
+    spoil_a_row(monkeypatch, op)
+    with pytest.raises(BackendError, match=f"the {name} kernel differs from its reference"):
+        start(spec=spec)
+
+
+def test_a_recurrence_that_stores_no_state_stops_the_start(start, monkeypatch):
+    sound = GpuOps().recur
+
+    def forgetful(qkv, beta, decay, states, *others):
+        return sound(qkv, beta, decay, states.clone(), *others)
+
+    monkeypatch.setattr(GpuOps, "recur", staticmethod(forgetful))
+    with pytest.raises(BackendError, match="the recurrence kernel"):
+        start(spec=HYBRID)
 
 
 def test_adapters_that_do_nothing_stop_the_start(start, monkeypatch):

@@ -15,6 +15,9 @@ from tests.tiny_models import edit_json, write_tiny_adapter, write_tiny_model
 
 TOKENS = random_tokens(30)
 ATTENTION = {"target_modules": ["q_proj", "v_proj"]}
+# With an MLP among its targets, PEFT would also adapt a mixture's routed experts.
+MIXERS = {"target_modules": r".*\.(\w+_attn\.\w*proj\w*|shared_expert_gate)"}
+ALL_LAYERS = {"exclude_modules": ["per_layer_model_projection"]}
 PATTERNS = {
     "rank_pattern": {"k_proj": 7},
     "alpha_pattern": {r"layers\.1\.mlp\.up_proj": 20},
@@ -33,11 +36,17 @@ def adapter(tmp_path, base):
     return tmp_path / "adapter"
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "phi", "phi3", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("llama", "gpt_neox", "phi", "phi3", "gemma3_text", "qwen3_moe"),
+        *("qwen3_5_text", "qwen3_next", "gemma4_text", "gpt_oss", "deepseek_v3", "granite", "glm4"),
+    ],
+)
 def test_adapters_mixed_in_one_batch_equal_peft(tmp_path, decoder_for, family):
     path = write_tiny_model(tmp_path / "base", family)
     decoder, spec = decoder_for(path), open_checkpoint(path).spec
-    targets = ATTENTION if spec.experts else {}
+    targets = MIXERS if spec.experts else ALL_LAYERS if family == "gemma4_text" else {}
     expected = {None: transformers_logits(path, TOKENS)}
     for seed, options in enumerate([PATTERNS if family == "llama" else {}, {"r": 16}]):
         name = f"adapter{seed}"
@@ -49,6 +58,22 @@ def test_adapters_mixed_in_one_batch_equal_peft(tmp_path, decoder_for, family):
     names = [None, "adapter0", "adapter0", "adapter1", "adapter0"]  # neighbours share their products
     results = run_together(decoder, [Feed(TOKENS, adapter=name) for name in names])
     np.testing.assert_allclose(results, [expected[name] for name in names], atol=2e-4)
+
+
+def test_an_adapter_need_not_reach_a_last_layer_that_lacks_its_modules(tmp_path):
+    path = write_tiny_model(tmp_path / "base", "qwen3_5_text")
+    write_tiny_adapter(tmp_path / "adapter", path, **ATTENTION)
+    adapter = read_adapter(str(tmp_path / "adapter"), open_checkpoint(path).spec)
+    assert set(adapter.matrices) == {"layers.1.q", "layers.1.attn_gate", "layers.1.v"}
+
+
+@pytest.mark.parametrize("module", ["mlp.gate", "mlp.experts", "mlp.experts.0.up_proj"])
+def test_an_adapter_for_routed_experts_is_refused(tmp_path, adapter, module):
+    spec = open_checkpoint(write_tiny_model(tmp_path / "mixture", "qwen3_moe")).spec
+    name = f"base_model.model.model.layers.0.{module}.lora_A.weight"
+    save_file({name: torch.ones(4, 64)}, adapter / "adapter_model.safetensors")
+    with pytest.raises(StartError, match="a router and its experts cannot be adapted"):
+        read_adapter(str(adapter), spec)
 
 
 def test_an_adapter_for_some_layers_applies_to_a_gguf_of_its_base(tmp_path, base):

@@ -2,14 +2,26 @@
 
 import numpy as np
 import pytest
-import transformers
+import torch
 
 from model_runtime.context import ContextPolicy
 from model_runtime.models.loading import open_checkpoint
-from tests.decoders import NO_SHIFT, Feed, logprob_error, random_tokens, run_sequence, run_together
-from tests.dense import dense_logits, load_transformers, transformers_logits
+from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.reference.decoder import ReferenceDecoder
+from tests.decoders import (
+    NO_SHIFT,
+    NUM_BLOCKS,
+    NUM_STATES,
+    Feed,
+    logprob_error,
+    open_decoder,
+    random_tokens,
+    run_sequence,
+    run_together,
+)
+from tests.dense import dense_logits, transformers_logits
 from tests.models.rotary_configs import LLAMA3, LONGROPE, ORIGINAL, YARN_OPTIONS, scaled
-from tests.tiny_models import FAMILIES, GEMMA4_MIXTURE, randomize, write_tiny_model
+from tests.tiny_models import FAMILIES, GEMMA4_MIXTURE, edit_json, write_tiny_model
 
 TOKENS = random_tokens(90)
 POLICIES = [
@@ -60,7 +72,9 @@ def test_shift_and_self_extend_equal_the_dense_reference_in_one_batch(model, dec
         assert logprob_error(logits, dense) < 1e-3
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_neox", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt_neox", "gemma3_text", "qwen3_next", "deepseek_v3", "gpt_oss"]
+)
 def test_the_dense_reference_is_transformers_until_a_policy_applies(tmp_path, family):
     path = write_tiny_model(tmp_path, family)
     plain = transformers_logits(path, TOKENS)
@@ -87,11 +101,52 @@ def test_tables_that_depend_on_length_are_fixed_for_the_window(
     np.testing.assert_allclose(logits, transformers_logits(path, tokens), atol=2e-4)
 
 
-def test_a_multimodal_gemma_serves_its_text_model(tmp_path, decoder_for):
-    text = load_transformers(write_tiny_model(tmp_path / "text", "gemma3_text")).config
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
-    model = randomize(transformers.Gemma3ForConditionalGeneration(config)).eval()
-    model.save_pretrained(tmp_path / "whole")
-    logits = run_sequence(decoder_for(tmp_path / "whole"), TOKENS)
-    np.testing.assert_allclose(logits, transformers_logits(model, TOKENS), atol=2e-4)
+@pytest.mark.parametrize("spelling", ["attn_factor", "yarn_attn_factor"])
+def test_attn_factor_multiplies_the_amplitude_of_yarn(tmp_path, spelling):
+    """DeepSeek-R1-0528-Qwen3-8B has this value, which cancels the amplitude that its factor of 4 implies."""
+    path = write_tiny_model(tmp_path, "qwen3", **scaled("yarn", attention_factor=1.0, **ORIGINAL))
+    expected = transformers_logits(path, TOKENS)
+    edit_json(path / "config.json", rope_parameters=None, **scaled("yarn", **ORIGINAL))
+    assert logprob_error(run_sequence(open_decoder(path), TOKENS), expected) > 0.1
+    edit_json(path / "config.json", **scaled("yarn", **ORIGINAL, **{spelling: 0.8782488562869419}))
+    np.testing.assert_allclose(run_sequence(open_decoder(path), TOKENS), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gpt_oss", {"swiglu_limit": 100.0}),
+        ("gpt_oss", {"swiglu_alpha": 1.0}),
+        ("deepseek_v2", {"topk_method": "greedy"}),
+        ("deepseek_v3", {"topk_group": 4}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("deepseek_v3", {"routed_scaling_factor": 1.0}),
+        ("qwen3_next", {"norm_topk_prob": False}),
+        ("smollm3", {"no_rope_layers": [1, 1]}),
+        ("granite", {"rms_norm_eps": 0.0009}),  # as if the residual's scale had not reached the epsilon
+    ],
+    ids=str,
+)
+def test_the_tiny_models_show_a_wrong_option(tmp_path, model, changes):
+    path = write_tiny_model(tmp_path, model)
+    right = run_sequence(open_decoder(path), TOKENS[:30])
+    edit_json(path / "config.json", **changes)
+    assert np.abs(run_sequence(open_decoder(path), TOKENS[:30]) - right).max() > 0.01
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma4_text", "gpt_oss", "deepseek_v3"])
+def test_the_tiny_models_show_a_wrong_order_in_any_tensor(tmp_path, family):
+    checkpoint = open_checkpoint(write_tiny_model(tmp_path, family))
+    spec, tensors = checkpoint.spec, {name: checkpoint.weights[name] for name in checkpoint.spec.shapes()}
+
+    def logits(changes):
+        decoder = ReferenceDecoder(spec, tensors | changes, DecoderOptions("fp32"))
+        decoder.allocate(NUM_BLOCKS, num_states=NUM_STATES)
+        return run_sequence(decoder, TOKENS[:12], chunk_sizes=[12])
+
+    right = logits({})
+    for name in {name.rpartition(".")[2]: name for name in tensors}.values():  # one of each sort
+        if not torch.equal(swapped := tensors[name].flip(0), tensors[name]):
+            assert np.abs(logits({name: swapped}) - right).max() > 0.01, name
