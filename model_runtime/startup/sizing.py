@@ -1,11 +1,13 @@
 """Chooses a replica's window and step from its options and its model."""
 
+import math
+
 from model_runtime.context import MIN_WINDOW, reach
 from model_runtime.engine.scheduler import StepLimits
 from model_runtime.errors import StartError
 from model_runtime.options import RuntimeOptions
 from slotwise_kernels.batch import BLOCK_TOKENS
-from slotwise_kernels.layers.spec import DecoderSpec
+from slotwise_kernels.layers.spec import DecoderSpec, Experts
 
 CPU_SLOTS, GPU_SLOTS = 16, 256
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
@@ -40,7 +42,11 @@ def wanted_window(options: RuntimeOptions, trained_tokens: int) -> int:
 
 def doubling_context(spec: DecoderSpec) -> float:
     """The context at which a token's attention takes as long as its products, which run twice as fast."""
-    experts, width = spec.experts, spec.num_heads * spec.head_dim
-    inner = experts.active * experts.intermediate_size if experts else spec.intermediate_size
-    matrices = spec.hidden_size * (2 * width + 2 * spec.num_kv_heads * spec.head_dim + 3 * inner)
-    return matrices / 2 / (2 * width)
+    products = 0
+    for layer in spec.layers:
+        shapes = layer.shapes(spec.hidden_size)
+        products += sum(math.prod(shapes[name]) for name in shapes if not name.startswith("experts."))
+        if isinstance(experts := layer.feed_forward, Experts):
+            products += experts.active * sum(map(math.prod, experts.expert.shapes(spec.hidden_size).values()))
+    for_each_key = sum(mixer.num_heads * (cache.head_dim + cache.value_dim) for mixer, cache in spec.attention)
+    return products / 2 / for_each_key
