@@ -1,4 +1,4 @@
-# Slotwise, Prometheus and Grafana on one machine, each on loopback:
+# Slotwise, PostgreSQL, Prometheus and Grafana on one machine, open to no other:
 #   deploy/make-secrets && docker compose -f deploy/compose.yaml up --build
 name: slotwise
 
@@ -12,6 +12,9 @@ services:
     command: [slotwise, serve, --config, /etc/slotwise/config.yaml]
     environment:
       HF_TOKEN: # passed on if set
+      SLOTWISE_DATABASE: postgresql://slotwise@/slotwise?host=/var/run/postgresql
+    depends_on:
+      postgres: {condition: service_healthy}
     ports:
       - 127.0.0.1:8000:8000
     volumes:
@@ -23,6 +26,7 @@ services:
         read_only: true
         bind: {create_host_path: false}
       - model-cache:/cache
+      - postgres-socket:/var/run/postgresql
     init: true
     shm_size: 1gb
     stop_grace_period: 20s # time to write the usage records of open requests
@@ -31,6 +35,23 @@ services:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
       interval: 15s
       start_period: 10m # the first start downloads the model
+
+  # It has no network, and so needs no password: only a container that mounts its socket can reach it.
+  postgres:
+    image: postgres:17
+    network_mode: none
+    environment:
+      POSTGRES_USER: slotwise
+      POSTGRES_HOST_AUTH_METHOD: trust
+    volumes:
+      - postgres-data:/var/lib/postgresql/data
+      - postgres-socket:/var/run/postgresql
+    shm_size: 256mb
+    restart: unless-stopped
+    healthcheck:
+      # Over TCP, since the image's first start runs a temporary server on the socket alone.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, slotwise]
+      interval: 5s
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -62,5 +83,7 @@ secrets:
 
 volumes:
   model-cache:
+  postgres-data:
+  postgres-socket:
   prometheus-data:
   grafana-data:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
-from deploy.monitoring.panels import board, figure, graph
+from deploy.monitoring.panels import Panel, board, figure, graph
 
 MODELS = {"model": "slotwise_replicas"}
 TENANTS = {**MODELS, "tenant": 'slotwise_tokens_total{model=~"$model"}'}
@@ -124,12 +124,13 @@ def service() -> Dashboard:
         ),
         graph(
             "Faults",
-            "Failed requests, requests moved off a lost replica, and faults of the fast sampler.",
+            "Failed requests, failovers, faults of the fast sampler, and failed writes of usage records.",
             "ops",
             {
                 "errors": failed,
                 "failovers": q.rate("failovers_total"),
                 "sampler faults": q.rate("sampler_faults_total"),
+                "failed usage writes": Queries("").rate("usage_write_failures_total"),
             },
         ),
         graph(
@@ -279,7 +280,7 @@ def tenants() -> Dashboard:
     use = [
         graph(
             "Output tokens",
-            "For billing, read the usage log: these counters restart with the ledger.",
+            "For billing, use /v1/usage: these counters restart with the ledger.",
             "suffix: tok/s",
             _by_tenant(q.rate("tokens_total", OUTPUT, by="tenant")),
             stacked=True,
@@ -313,5 +314,34 @@ def tenants() -> Dashboard:
             _by_tenant(q.quantile(0.95, "time_to_first_token_seconds", by="tenant")),
         ),
     ]
-    description = "Who uses the service, who waits and who is refused. Graphs show the top ten."
-    return board("tenants", "Tenants", description, TENANTS, [summary, fairness, use, requests])
+    description = (
+        "Who uses the service, what it costs, who waits and who is refused. Graphs show the top ten."
+    )
+    return board("tenants", "Tenants", description, TENANTS, [summary, fairness, use, _costs(q), requests])
+
+
+def _costs(q: Queries) -> list[Panel]:
+    budgets = Queries('tenant=~"$tenant"')  # a budget covers all models
+    used, limit = (budgets.gauge(name, by="tenant, key, budget") for name in ("budget_used", "budget_limit"))
+    busy = Queries('model=~"$model"').rate("busy_seconds_total")
+    return [
+        graph(
+            "Cost per hour",
+            "At the models' prices, counted as requests end.",
+            "short",
+            _by_tenant(f"3600 * {q.rate('cost_total', by='tenant')}"),
+            stacked=True,
+        ),
+        graph(
+            "Devices in use",
+            "Device seconds a second, counted as requests end. All tenants together make up the busy line.",
+            "short",
+            _by_tenant(q.rate("device_seconds_total", by="tenant")) | {"busy": busy},
+        ),
+        graph(
+            "Budgets used",
+            "Share of each budget that this day or month has used. At 100% requests are refused.",
+            "percentunit",
+            {"{{tenant}} {{key}}: {{budget}}": f"topk(10, {used} / ({limit} > 0))"},
+        ),
+    ]

@@ -74,6 +74,24 @@ groups:
           summary: The tenants file is invalid and ignored, so its new keys and limits do not apply.
           runbook: docs/alerts.md#slotwisetenantsfilebroken
 
+      - alert: SlotwiseUsageWritesFailing
+        expr: sum by (namespace, destination) (increase(slotwise_usage_write_failures_total[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Usage records cannot be written to the {{ $labels.destination }}.
+          runbook: docs/alerts.md#slotwiseusagewritesfailing
+
+      - alert: SlotwiseBudgetNearlySpent
+        expr: |
+          max by (namespace, tenant, key, budget) (slotwise_budget_used / (slotwise_budget_limit > 0)) >= 0.8
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ with $labels.key }}Key {{ . }} of {{ end }}{{ $labels.tenant }} has used
+            {{ $value | humanizePercentage }} of its {{ $labels.budget }}.
+          runbook: docs/alerts.md#slotwisebudgetnearlyspent
+
       - alert: SlotwiseTenantThrottled
         expr: |
           sum by (namespace, tenant, reason) (

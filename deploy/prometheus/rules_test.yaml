@@ -122,6 +122,41 @@ tests:
         exp_samples: [{labels: '{alertname="SlotwiseTenantsFileBroken"}', value: 1}]
       - {expr: *firing, eval_time: 5m}
 
+  - name: a full disk fires, and a database that restarts does not
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'slotwise_usage_write_failures_total{destination="log"}', values: 0+60x20}
+      - {series: 'slotwise_usage_write_failures_total{destination="database"}', values: 0 0 0 9x17}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 5m
+        exp_samples: [{labels: '{alertname="SlotwiseUsageWritesFailing", destination="log"}', value: 1}]
+
+  - name: budgets at four fifths, and one that is set to nothing
+    interval: 1m
+    input_series:
+      - *up
+      - {series: 'slotwise_budget_used{tenant="a", budget="spend_per_month"}', values: 79 79 80x20}
+      - {series: 'slotwise_budget_limit{tenant="a", budget="spend_per_month"}', values: 100x22}
+      - {series: 'slotwise_budget_used{tenant="a", key="key_1", budget="tokens_per_day"}', values: 0 0 9x20}
+      - {series: 'slotwise_budget_limit{tenant="a", key="key_1", budget="tokens_per_day"}', values: 10x22}
+      - {series: 'slotwise_budget_used{tenant="shut", budget="tokens_per_day"}', values: 5x22}
+      - {series: 'slotwise_budget_limit{tenant="shut", budget="tokens_per_day"}', values: 0x22}
+    alert_rule_test:
+      - {alertname: SlotwiseBudgetNearlySpent, eval_time: 1m}
+      - alertname: SlotwiseBudgetNearlySpent
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: a, budget: spend_per_month}
+            exp_annotations:
+              summary: a has used 80% of its spend_per_month.
+              runbook: docs/alerts.md#slotwisebudgetnearlyspent
+          - exp_labels: {severity: warning, tenant: a, key: key_1, budget: tokens_per_day}
+            exp_annotations:
+              summary: Key key_1 of a has used 90% of its tokens_per_day.
+              runbook: docs/alerts.md#slotwisebudgetnearlyspent
+
   - name: a throttled tenant is no failure of the service
     interval: 1m
     input_series:

@@ -51,7 +51,7 @@ def test_overlays_and_components_apply_and_their_pods_are_admitted(tmp_path):
         *(f"{APPLY} -k '{folder}'" for folder in plain + full),
         # From here on a StatefulSet whose pods would be refused draws a warning.
         "kubectl label namespace slotwise pod-security.kubernetes.io/warn=restricted",
-        "kubectl delete --namespace slotwise statefulset slotwise-valkey",
+        "kubectl delete --namespace slotwise statefulset slotwise-valkey slotwise-postgres",
         f"{APPLY} -k '{full[0]}'",
         "kubectl create --namespace slotwise serviceaccount default",
         f"{create} -f pods.yaml",

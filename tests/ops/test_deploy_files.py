@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path, PurePosixPath
 
 import yaml
+from sqlalchemy import make_url
 
 from serve_app.config.sources import load_config
 from serve_app.tenants.file import load_tenants
@@ -69,7 +70,19 @@ def test_the_services_of_compose_find_their_files_and_each_other(secrets):
     assert job["static_configs"] == [{"targets": [f"slotwise:{config.port}"]}]
     assert job["authorization"]["credentials_file"] == f"/run/secrets/{services['prometheus']['secrets'][0]}"
     assert len(list(on_host("grafana", provider["options"]["path"]).glob("*.json"))) == 3
-    assert all(port.startswith("127.0.0.1:") for service in services.values() for port in service["ports"])
+    ports = [port for service in services.values() for port in service.get("ports", ())]
+    assert all(port.startswith("127.0.0.1:") for port in ports)
+
+
+def test_the_database_of_compose_is_reached_by_its_socket_alone():
+    services = COMPOSE["services"]
+    environ = {"SLOTWISE_DATABASE": services["slotwise"]["environment"]["SLOTWISE_DATABASE"]}
+    url = make_url(load_config(file=DEPLOY / "examples/one-model.yaml", environ=environ).config.database)
+
+    assert on_host("slotwise", url.query["host"]) == on_host("postgres", "/var/run/postgresql")
+    assert url.username == url.database == services["postgres"]["environment"]["POSTGRES_USER"]
+    assert services["postgres"]["network_mode"] == "none"
+    assert on_host("postgres", "/var/lib/postgresql/data").name in COMPOSE["volumes"]
 
 
 def test_make_secrets_makes_distinct_keys_and_never_replaces_them(secrets):

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 import pytest
 import yaml
 from packaging.version import Version
+from sqlalchemy import make_url
 
 from serve_app.config.sources import load_config
 from tests.local_server import eventually
@@ -76,6 +77,26 @@ def test_each_pod_finds_the_config_and_a_tenants_file_that_is_not_shipped(overla
         assert volume_holding(pod, "/dev/shm")["emptyDir"]["medium"] == "Memory"
         assert "persistentVolumeClaim" in volume_holding(pod, "/cache/huggingface")
         assert pod["spec"]["enableServiceLinks"] is False
+
+
+@each_overlay
+def test_each_pod_finds_the_database_and_has_its_password(overlay):
+    manifests = render(overlay, ("database",))
+    server, service = manifests.one("StatefulSet")["spec"]["template"], manifests.one("Service")
+    (rule,) = manifests.one("NetworkPolicy", "slotwise-postgres")["spec"]["ingress"]
+
+    def source(pod, name):
+        (variable,) = (variable for variable in container(pod)["env"] if variable["name"] == name)
+        return variable["valueFrom"]
+
+    assert service["spec"]["selector"] == server["metadata"]["labels"]
+    for pod in manifests.pods:
+        file = ROOT / "k8s/overlays" / overlay / "config.yaml"
+        url = make_url(load_config(file=file, environ=environment(pod)).config.database)
+        assert url.host == service["metadata"]["name"]
+        assert url.username == url.database == environment(server)["POSTGRES_USER"]
+        assert source(pod, "PGPASSWORD") == source(server, "POSTGRES_PASSWORD")
+        assert selects(rule["from"][0]["podSelector"], pod["metadata"]["labels"])
 
 
 def test_a_change_of_config_is_a_change_of_cluster(tmp_path):

@@ -22,9 +22,15 @@ LOOP = {"prompt": "Go", "n_ctx": 32, "max_tokens": 2000, "temperature": 0, "logi
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, secrets):
-    model = ModelConfig(model=str(tiny_model), aliases=["chat"], slots=2, kv_tokens=4096, threads=1)
-    with local_server(ServerConfig(models=[model], tenants=secrets.tenants)) as running:
+def server(tiny_model, secrets, tmp_path_factory):
+    model = ModelConfig(
+        model=str(tiny_model), aliases=["chat"], slots=2, kv_tokens=4096, threads=1, price="output=1"
+    )
+    tenants = yaml.safe_load(secrets.tenants.read_text())
+    tenants["tenants"]["app"]["spend_per_month"] = 1000
+    secrets.tenants.write_text(yaml.safe_dump(tenants))
+    database = f"sqlite:///{tmp_path_factory.mktemp('state')}/slotwise.db"
+    with local_server(ServerConfig(models=[model], tenants=secrets.tenants, database=database)) as running:
         yield running
 
 

@@ -4,6 +4,7 @@ namespace: slotwise
 resources:
   - ../../base
 # components:
+#   - ../../components/database
 #   - ../../components/monitoring
 #   - ../../components/head-recovery
 #   - ../../components/shared-model-cache
