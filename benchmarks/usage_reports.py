@@ -36,7 +36,7 @@ LIMIT_S = 1.0
 _PATIENCE_S = 3600.0
 
 _NUMBERS = {
-    "sqlite": "WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) SELECT n FROM s",
+    "sqlite": "WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n+1 FROM s WHERE n < {1}) SELECT n FROM s",
     "postgresql": "SELECT generate_series({0}::bigint, {1}) AS n",
 }
 _TIME = {
@@ -51,13 +51,16 @@ def fill(database: Database, days: list[date], num_records: int) -> None:
         first, end = (num_records * i // len(days) for i in (index, index + 1))
         with database.transaction(write=True, timeout_s=_PATIENCE_S) as connection:
             dialect = connection.dialect.name
-            moment = _TIME[dialect].format(f"{midnight(day).timestamp():.0f} + (n - {first}) * 86400 / {end - first}")
+            moment = _TIME[dialect].format(
+                f"{midnight(day).timestamp():.0f} + (n - {first}) * 86400 / {end - first}"
+            )
             connection.execute(
                 text(
                     "INSERT INTO usage_records (request_id, time, tenant, model, key, end_user, failovers, "
                     f"complete, stop_reason, shifts, {', '.join(AMOUNTS)}) "
-                    f"SELECT 'chatcmpl-00000000' || (1000000000000000 + n), {moment}, 't' || (n % {TENANTS}), "
-                    f"'m' || (n % {MODELS}), 'k' || (n % {KEYS}), 'u' || (n % {USERS}), 0, true, 'eos', 0, "
+                    f"SELECT 'chatcmpl-00000000' || (1000000000000000 + n), {moment}, "
+                    f"'t' || (n % {TENANTS}), 'm' || (n % {MODELS}), 'k' || (n % {KEYS}), "
+                    f"'u' || (n % {USERS}), 0, true, 'eos', 0, "
                     "n % 997, n % 499, n % 307, n % 1009, n % 999983, n % 100003 "
                     f"FROM ({_NUMBERS[dialect].format(first, end - 1)}) AS numbers"
                 )
@@ -154,7 +157,9 @@ def measure(url: str, model: Path, num_records: int) -> float:
         fill(database, days, num_records)
         filled = time.perf_counter()
         expected = scan(database)
-        print(f"  made in {filled - began:.0f} s; one scan of them takes {time.perf_counter() - filled:.2f} s")
+        print(
+            f"  made in {filled - began:.0f} s; one scan of them takes {time.perf_counter() - filled:.2f} s"
+        )
         config = ServerConfig(models=[ModelConfig(model=str(model))], database=url)
         with local_server(config) as server, httpx.Client(base_url=server.url, timeout=60) as client:
             slowest_s = time_reports(client, days, expected)

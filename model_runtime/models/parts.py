@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from model_runtime.models.families.family import ByHead, Family, Parameter
@@ -42,12 +43,12 @@ class Part:
         first, rows = self.first_row // self.interleaved, self.rows // self.interleaved
         tensor = tensor.unflatten(0, (self.interleaved, -1))[:, first : first + rows].flatten(0, 1)
         if self.head_order:
-            return tensor.unflatten(0, (-1, len(self.head_order)))[:, list(self.head_order)].flatten(0, 1)
+            tensor = tensor.unflatten(0, (-1, len(self.head_order)))[:, list(self.head_order)].flatten(0, 1)
         return tensor
 
     def weight(self, stored: Tensor) -> Tensor:
         if self.by_head == "transposed":
-            return self.cut(stored).unflatten(0, (self.shape[0], -1)).mT.contiguous()
+            return torch.unflatten(self.cut(stored), 0, (self.shape[0], -1)).mT.contiguous()
         return self.cut(stored).reshape(self.shape)
 
     def factors(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,5 +48,7 @@ def doubling_context(spec: DecoderSpec) -> float:
         products += sum(math.prod(shapes[name]) for name in shapes if not name.startswith("experts."))
         if isinstance(experts := layer.feed_forward, Experts):
             products += experts.active * sum(map(math.prod, experts.expert.shapes(spec.hidden_size).values()))
-    for_each_key = sum(mixer.num_heads * (cache.head_dim + cache.value_dim) for mixer, cache in spec.attention)
+    for_each_key = sum(
+        mixer.num_heads * (cache.head_dim + cache.value_dim) for mixer, cache in spec.attention
+    )
     return products / 2 / for_each_key

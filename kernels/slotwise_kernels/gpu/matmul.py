@@ -264,7 +264,7 @@ def product_by_head(x: Tensor, stack: Matrix, tiles: Tiles) -> Tensor:
     """x [tokens, heads, inputs] times each head's own matrix, as a mixture in which a head is an expert."""
     tokens, heads, _ = x.shape
     assignment = _heads_assignment(tokens, heads, x.device)
-    return product(x.flatten(0, 1), stack, x.dtype, tiles, assignment).unflatten(0, (tokens, heads))
+    return product(x.flatten(0, 1), stack, x.dtype, tiles, assignment).view(tokens, heads, -1)
 
 
 @functools.cache

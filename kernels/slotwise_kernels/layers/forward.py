@@ -248,7 +248,7 @@ class _Layer:
     def _attend(self, attention: Attention, cache: AttentionCache, source: Array) -> Array:
         if isinstance(cache, Latent):
             return self._attend_to_latent(attention, cache, source)
-        names = [name for name in ("q", "k", "v", "attn_gate") if name in self._shapes]
+        names: list[str] = [name for name in ("q", "k", "v", "attn_gate") if name in self._shapes]
         parts = dict(zip(names, self._project(source, "projected", *names), strict=True))
         if attention.values_from_keys and "k" in parts:
             parts["v"] = parts["k"]

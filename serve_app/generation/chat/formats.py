@@ -140,7 +140,7 @@ def _parts(text: str, in_json: bool) -> Iterator[Part]:
 
 def lenient_regex(parts: Sequence[Part]) -> str:
     """Matches `parts` with any whitespace where they have some, up to their last visible character."""
-    pieces = []
+    pieces: list[str] = []
     for part in parts:
         if part is _GAP or (isinstance(part, str) and part.isspace()):
             pieces += [] if pieces[-1:] == [r"\s*"] else [r"\s*"]

@@ -54,7 +54,8 @@ class Rules:
         return self.sequence(atoms(text))
 
     def sequence(self, parts: Iterable[Part]) -> str:
-        symbols, fixed = [], ""
+        symbols: list[str] = []
+        fixed = ""
         for part in (*parts, None):
             if isinstance(part, str):
                 fixed += part

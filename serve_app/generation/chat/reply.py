@@ -67,7 +67,8 @@ class ReplyParser:
             reader.ended = ended and start + LOOKAHEAD >= len(text)
             next(self._steps)
         pieces: list[Piece] = []
-        for kind, run in groupby(reader.pieces, key=itemgetter(0)):
+        for kind, group in groupby(reader.pieces, key=itemgetter(0)):
+            run = list(group)
             pieces += run if kind == "call" else [(kind, "".join(text for _, text in run))]
         return pieces
 

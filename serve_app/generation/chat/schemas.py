@@ -59,7 +59,8 @@ def referenced(reference: Any, root: Schema) -> Any:
 
 def alternatives(schema: Any, root: Schema, steps: StepLimit) -> list[Schema]:
     """Schemas of which a value fits at least one, with references and unions taken apart."""
-    found, seen, waiting = [], set(), [schema]
+    found: list[Schema] = []
+    seen, waiting = set(), [schema]
     while waiting:
         schema = waiting.pop()
         steps.take(_weight(schema))
