@@ -17,13 +17,13 @@ from serve_app.accounting.budgets import Budget, BudgetExhausted, BudgetUnknown,
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.store.database import Database
 from serve_app.replica.generating import GeneratingReplica
-from tests.accounting.parts import FakeEngine, make_request
+from tests.accounting.parts import SteppedEngine, make_request
 
 BUDGET = Budget("tokens_per_month", Decimal(12_000), "acme")
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 3, 5, 300
 
 
-class CountingEngine(FakeEngine):
+class CountingEngine(SteppedEngine):
     def __init__(self, path):
         super().__init__()
         self._file = os.open(path, os.O_WRONLY | os.O_APPEND)
