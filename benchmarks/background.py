@@ -5,6 +5,7 @@ python -m benchmarks.background [--only latency throughput] [--load NAME] [--mod
 
 import argparse
 import asyncio
+import json
 import random
 import statistics
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.tenancy import completed, p95
-from benchmarks.tenant_load import ADMIN, Client, Findings, connect, write_tenants
+from benchmarks.tenant_load import ADMIN, Client, Findings, batch_form, connect, write_tenants
 from model_runtime.engine.pacing import ARRIVAL_MEMORY_S
 from tests.resources import SMOL
 from tests.servers import Server
@@ -53,7 +54,24 @@ async def flex_requests(client: Client, bodies: list[Body]) -> None:
     await plain_requests(client, [body | {"service_tier": "flex"} for body in bodies])
 
 
-LOADS: dict[str, Load] = {"flex": flex_requests}
+async def batch(client: Client, bodies: list[Body]) -> None:
+    lines = (json.dumps({"custom_id": str(number), "body": body}) for number, body in enumerate(bodies))
+    file = await client.call(TENANT, "POST", "/v1/files", data=batch_form("\n".join(lines).encode()))
+    request = {"input_file_id": file["id"], "endpoint": "/v1/completions", "completion_window": "24h"}
+    state = await client.call(TENANT, "POST", "/v1/batches", json=request)
+    route = f"/v1/batches/{state['id']}"
+    try:
+        while state["status"] in ("validating", "in_progress"):
+            await asyncio.sleep(0.25)
+            state = await client.call(TENANT, "GET", route)
+    except asyncio.CancelledError:
+        await client.call(TENANT, "POST", f"{route}/cancel")
+        raise
+    if state["request_counts"]["completed"] != len(bodies):
+        raise RuntimeError(f"the batch did not answer every line: {state}")
+
+
+LOADS: dict[str, Load] = {"batch": batch, "flex": flex_requests}
 
 
 async def chat(client: Client, seconds: float) -> tuple[list[float], list[float]]:
@@ -164,7 +182,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--load", choices=LOADS, default="flex", help="how the background work is sent")
+    parser.add_argument("--load", choices=LOADS, default="batch", help="how the background work is sent")
     parser.add_argument("--seconds", type=float, default=15, help="of each period, for latency")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """A light client that loads a server as many tenants, for the soak and tenancy benchmarks."""
 
 import asyncio
+import io
 import json
 import resource
 import time
@@ -24,6 +25,13 @@ def write_tenants(path: Path, tenants: Mapping[str, Mapping[str, Any]]) -> Path:
     keyed = {name: {"keys": [hash_key(f"key-{name}")], **entry} for name, entry in entries.items()}
     path.write_text(json.dumps({"tenants": keyed}))
     return path
+
+
+def batch_form(content: bytes) -> aiohttp.FormData:
+    """The body that uploads a batch's input to /v1/files."""
+    form = aiohttp.FormData({"purpose": "batch"})
+    form.add_field("file", io.BytesIO(content), filename="requests.jsonl")
+    return form
 
 
 def allow_many_sockets() -> None:
@@ -77,6 +85,12 @@ class Client:
                         response.close()
                         break
         return answer
+
+    async def call(self, tenant: str, method: str, route: str, **options: Any) -> Any:
+        """The JSON answer of a route that must succeed."""
+        async with self._session.request(method, route, headers=_bearer(tenant), **options) as response:
+            response.raise_for_status()
+            return await response.json()
 
     async def scrape(self) -> "Scrape":
         for _ in range(3):

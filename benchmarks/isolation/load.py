@@ -37,6 +37,13 @@ class Sender:
         except aiohttp.ClientError:
             self.outcomes["closed"] += 1
 
+    async def call(self, method: str, path: str, **options: Any) -> Any:
+        """As `send`, for a small JSON answer, which it returns."""
+        headers = {"Authorization": f"Bearer {self.key}"}
+        async with self._session.request(method, path, headers=headers, **options) as response:
+            self.outcomes[str(response.status)] += 1
+            return await response.json()
+
     async def keep(self, at_once: int, action: Callable[[], Awaitable[None]]) -> None:
         """Repeat `action` in that many tasks, until cancelled."""
 

@@ -22,13 +22,13 @@ import psutil
 import yaml
 
 from benchmarks.features import write_adapters
-from benchmarks.isolation import ingress_rows, replica_rows
+from benchmarks.isolation import batch_rows, ingress_rows, replica_rows
 from benchmarks.isolation.load import EMBEDDER, FLOOD, SLOTS, WINDOW, Row, Sender, plain_body
 from benchmarks.tenant_load import ADMIN, Findings, allow_many_sockets, connect, write_tenants
 from tests.resources import SMOL
 from tests.servers import Server
 
-ROWS = {row.name: row for row in (FLOOD, *replica_rows.ROWS, *ingress_rows.ROWS)}
+ROWS = {row.name: row for row in (FLOOD, *replica_rows.ROWS, *ingress_rows.ROWS, *batch_rows.ROWS)}
 LIMIT = 2
 _OPEN_FILES = 1024  # the usual limit, under which the ingress is made to run
 _LEAST_REQUESTS = 5
@@ -121,6 +121,9 @@ async def measure(server: Server, row: Row, victim: dict[str, object], seconds: 
                 if row.expect in outcomes or elapsed_s >= _LONGEST_ROW_S:
                     break
     async with connect(server.url) as client:
+        for batch in (await client.call(row.name, "GET", "/v1/batches"))["data"]:  # they outlive their sender
+            if batch["status"] in ("validating", "in_progress"):
+                await client.call(row.name, "POST", f"/v1/batches/{batch['id']}/cancel")
         if not await client.settled():
             raise RuntimeError(f"the server did not come to rest after {row.name}")
     return Measurement(np.percentile(first_tokens, 90), np.percentile(gaps, 90), max(sizes), outcomes)
