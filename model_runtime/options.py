@@ -27,7 +27,8 @@ class SharedOptions:
 
     model: str = option(
         "HuggingFaceTB/SmolLM2-360M-Instruct",
-        "The [model](models.md): a Hub id, a folder, a `.gguf` file, or `owner/repository/file.gguf`.",
+        "The [model](models.md): a Hub id, a folder, a `.gguf` file, or one on the Hub as "
+        "`owner/repository:Q4_K_M` or `owner/repository/file.gguf`.",
         "--model -m --model-path -hf --hf-repo", min_length=1,
     )  # fmt: skip
     revision: str | None = option(None, "The Hub branch, tag or commit.", min_length=1)

@@ -1,30 +1,29 @@
 """Finding a model's files. Cheap to import: it needs neither PyTorch nor transformers."""
 
 import glob
-import re
 from contextlib import suppress
 from pathlib import Path
 
 from model_runtime.errors import StartError
 from model_runtime.models import hub
 from model_runtime.models.families import family_of
-from model_runtime.models.files import read_json, safetensors_paths
+from model_runtime.models.files import gguf_paths, read_json, safetensors_paths
+from model_runtime.models.hub_gguf import cached_gguf, fetch_gguf, names_gguf
 from model_runtime.models.kind import ModelKind, checkpoint_kind
 from slotwise_kernels.progress import Progress, no_progress
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*_Dense/model.safetensors")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "sentencepiece.bpe.model")
-_SPLIT_GGUF = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
 def resolve(model: str, revision: str | None = None, progress: Progress = no_progress) -> Path:
-    """The folder or .gguf file of a path, a Hub id or owner/repository/file.gguf.
+    """The folder or .gguf file of a path, a Hub id, owner/repository/file.gguf or owner/repository:Q4_K_M.
 
     A model that is complete in the cache is used as it is, without asking the Hub for a newer one.
     """
     path = Path(model).expanduser()
     if not model or not path.exists():
-        path = _fetch_gguf(model, revision, progress) if is_gguf(path) else _fetch(model, revision, progress)
+        path = (fetch_gguf if names_gguf(model) else _fetch)(model, revision, progress)
     if path.is_file() and not is_gguf(path):
         raise StartError(f"{model} is not a .gguf file; for safetensors, name the folder")
     if path.is_dir():
@@ -34,18 +33,26 @@ def resolve(model: str, revision: str | None = None, progress: Progress = no_pro
     return path.absolute()
 
 
+def resolve_description(model: str, revision: str | None = None) -> Path:
+    """As `resolve`, but a folder need not have its weights, and none are downloaded."""
+    path = Path(model).expanduser()
+    if not path.exists() and names_gguf(model):
+        if not (cached := cached_gguf(model, revision)):
+            raise StartError(
+                f"{model} is not on this machine, and a GGUF file has no config apart from itself"
+            )
+        return cached
+    if not path.exists():
+        path = hub.cached_snapshot(model, revision, "config.json") or path
+        if not any((path / name).exists() for name in _TOKENIZER_FILES):
+            path = hub.download(model, revision, _SMALL_FILES)
+    if path.is_dir():
+        _check_config(path, model)
+    return path
+
+
 def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and not path.is_dir()
-
-
-def gguf_paths(path: Path) -> list[Path]:
-    """All the files of a model, which may be split as NAME-00001-of-00003.gguf."""
-    if not (split := _SPLIT_GGUF.fullmatch(path.name)):
-        return [path]
-    name, count = split.groups()
-    return [path.with_name(f"{name}-{number:05}-of-{count}.gguf") for number in range(1, int(count) + 1)] or [
-        path
-    ]
 
 
 def _fetch(model: str, revision: str | None, progress: Progress) -> Path:
@@ -65,24 +72,13 @@ def _fetch(model: str, revision: str | None, progress: Progress) -> Path:
     return hub.download(model, revision, names, progress)
 
 
-def _fetch_gguf(model: str, revision: str | None, progress: Progress) -> Path:
-    parts = model.split("/")
-    repository, name = "/".join(parts[:2]), "/".join(parts[2:])
-    if not name or not hub.is_repository_id(repository):
-        raise StartError(f"{model} does not exist; a file on the Hub is named owner/repository/file.gguf")
-    folder = hub.cached_snapshot(repository, revision, name)
-    if not folder or _missing_files(folder / name):
-        names = [glob.escape(str(path)) for path in gguf_paths(Path(name))]
-        folder = hub.download(repository, revision, names, progress)
-    return folder / name
-
-
 def _check_config(folder: Path, model: str) -> None:
     if not (folder / "config.json").exists():
         if (folder / "adapter_config.json").exists():
             raise StartError(f"{model} is an adapter: serve its base, and declare it under `adapters`")
         raise StartError(
             f"{model} has no config.json; for GGUF, name the file: {model.rstrip('/')}/FILE.gguf"
+            + " or the quantization: OWNER/REPOSITORY:Q4_K_M" * (not Path(model).exists())
         )
     if checkpoint_kind(folder) is ModelKind.GENERATING:
         family_of(read_json(folder / "config.json"))

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from model_runtime.errors import StartError
+
+_SPLIT_GGUF = re.compile(r"(.+)-\d{5}-of-(\d{5})\.gguf")
 
 
 @contextmanager
@@ -43,6 +46,15 @@ def safetensors_paths(folder: Path) -> list[Path]:
         return [single]
     with as_start_error(f"cannot read {index}"):
         return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+
+
+def gguf_paths(path: Path) -> list[Path]:
+    """All the files of a model, which may be split as NAME-00001-of-00003.gguf."""
+    if not (split := _SPLIT_GGUF.fullmatch(path.name)):
+        return [path]
+    name, count = split.groups()
+    numbers = range(1, int(count) + 1)
+    return [path.with_name(f"{name}-{number:05}-of-{count}.gguf") for number in numbers] or [path]
 
 
 def fingerprint(paths: Iterable[Path]) -> str:

@@ -1,7 +1,8 @@
 """Files from the Hugging Face Hub, through its cache."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,23 @@ def cached_snapshot(repository: str, revision: str | None, filename: str) -> Pat
     """The cached folder of a repository, if it has `filename`. It never touches the network."""
     found = huggingface_hub.try_to_load_from_cache(repository, filename, revision=revision)
     return Path(found).parents[filename.count("/")] if isinstance(found, str) else None
+
+
+def cached_folder(repository: str, revision: str | None) -> Path | None:
+    """The same, whichever files it has."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=[], local_files_only=True
+            )
+        )
+    except errors.LocalEntryNotFoundError:
+        return None
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    with _hub_errors(repository, revision):
+        return huggingface_hub.HfApi().list_repo_files(repository, revision=revision)
 
 
 def is_repository_id(name: str) -> bool:
@@ -48,11 +66,19 @@ def download(
                 Reporter.furthest = int(min(self.n, self.total))
                 progress("downloading", Reporter.furthest, int(self.total))
 
-    with as_start_error(f"cannot download {repository}"):
-        try:
-            folder = huggingface_hub.snapshot_download(
+    with _hub_errors(repository, revision):
+        return Path(
+            huggingface_hub.snapshot_download(
                 repository, revision=revision, allow_patterns=list(patterns), tqdm_class=Reporter
             )
+        )
+
+
+@contextmanager
+def _hub_errors(repository: str, revision: str | None) -> Iterator[None]:
+    with as_start_error(f"cannot download {repository}"):
+        try:
+            yield
         except errors.GatedRepoError as error:
             raise StartError(
                 f"{repository} is gated: accept its terms on the Hub, and set HF_TOKEN"
@@ -63,7 +89,6 @@ def download(
             raise StartError(
                 f"{repository} is neither a folder nor a repository on the Hub (a private one needs HF_TOKEN)"
             ) from error
-        except errors.LocalEntryNotFoundError as error:
+        except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
             why = "HF_HUB_OFFLINE is set" if huggingface_hub.is_offline_mode() else "the Hub did not give it"
             raise StartError(f"{repository} is not a folder, is not in the cache, and {why}") from error
-    return Path(folder)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from model_runtime.models.checkpoint import gguf_paths, is_gguf
+from model_runtime.models.checkpoint import is_gguf
 from model_runtime.models.decoder_tensors import DecoderTensors
 from model_runtime.models.description import describe, parse_config
 from model_runtime.models.families import family_of
-from model_runtime.models.files import as_start_error, fingerprint, read_json, safetensors_paths
+from model_runtime.models.files import as_start_error, fingerprint, gguf_paths, read_json, safetensors_paths
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
@@ -26,6 +26,15 @@ def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
         return _open_gguf(path, ctx_size) if is_gguf(path) else _open_folder(path, ctx_size)
 
 
+def describe_checkpoint(path: Path) -> DecoderSpec:
+    """As `open_checkpoint`, for a folder that may have only its config."""
+    if is_gguf(path):
+        return open_checkpoint(path).spec
+    with as_start_error(f"cannot load {path}"):
+        family = family_of(settings := read_json(path / "config.json"))
+        return describe(parse_config(settings, family), family)
+
+
 def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
     settings, paths = read_json(folder / "config.json"), safetensors_paths(folder)
     family, files = family_of(settings), SafetensorsSource(paths)
@@ -41,16 +50,13 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     # Imported here, so that a folder loads where the gguf library is not installed.
     from model_runtime.models.gguf.config import gguf_settings
     from model_runtime.models.gguf.file import read_gguf
-    from model_runtime.models.gguf.source import (
-        GgufSource,
-        gguf_family,
-        nearest_format,
-        with_stored_frequencies,
-    )
+    from model_runtime.models.gguf.names import gguf_family
+    from model_runtime.models.gguf.source import GgufWeights, nearest_format, with_stored_frequencies
 
     file = read_gguf(path)
     settings = gguf_settings(file)
-    family = gguf_family(file, family_of(settings))
-    spec = describe(parse_config(settings, family), family, ctx_size)
-    weights = CheckpointWeights(GgufSource(file, spec.head_dim), spec, family, fingerprint(gguf_paths(path)))
+    family = family_of(settings)
+    config = parse_config(settings, family)
+    spec = describe(config, family, ctx_size)
+    weights = GgufWeights(file, spec, gguf_family(file, family, config), fingerprint(gguf_paths(path)))
     return Checkpoint(with_stored_frequencies(spec, file), weights, nearest_format(file))

@@ -53,8 +53,9 @@ def load_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokeniz
         pretrained = read_pretrained(path)
         config = read_json(path / "config.json")
         defaults = read_json(path / "generation_config.json", required=False)
-        vocab_size = (config.get("text_config") or config).get("vocab_size") or _default_vocab_size(config)
-        declared = [defaults.get("eos_token_id"), config.get("eos_token_id")]
+        text_config = config.get("text_config") or config
+        vocab_size = text_config.get("vocab_size") or _default_vocab_size(config)
+        declared = [defaults.get("eos_token_id"), config.get("eos_token_id"), text_config.get("eos_token_id")]
         return _complete(pretrained, declared, vocab_size, defaults, chat_template)
 
 
@@ -64,7 +65,10 @@ def read_pretrained(folder: Path) -> Any:
     # AutoTokenizer imports PyTorch, so it only converts the older files when there is no tokenizer.json.
     whole = (folder / "tokenizer.json").exists()
     reader = transformers.TokenizersBackend if whole else transformers.AutoTokenizer
-    pretrained = reader.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    # A SentencePiece file does not say that prompts begin with BOS, but its models all expect that.
+    is_bare = not whole and not (folder / "tokenizer_config.json").exists()
+    options = {"add_bos_token": True} if is_bare and (folder / "tokenizer.model").exists() else {}
+    pretrained = reader.from_pretrained(folder, local_files_only=True, trust_remote_code=False, **options)
     if not hasattr(pretrained, "backend_tokenizer"):
         raise StartError(f"{folder} has no tokenizer.json, and none can be made from its files")
     # Some files keep these from training, and would cut or pad every prompt.

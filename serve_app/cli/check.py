@@ -1,4 +1,4 @@
-"""`slotwise check`: validate a config or tenants file without starting anything."""
+"""`slotwise check`: validate a config, a tenants file or a model without starting anything."""
 
 import argparse
 import json
@@ -17,6 +17,12 @@ from serve_app.tenants.file import Tenant
 
 def run_check(arguments: argparse.Namespace) -> int:
     path: Path = arguments.file
+    if _is_model(path):
+        if arguments.config or arguments.print:
+            raise ConfigError("--config and --print go with a file, not with a model")
+        from serve_app.cli.check_model import check_model  # imports PyTorch
+
+        return check_model(str(path), arguments.revision)
     data = read_document(path).data
     # In a config file `tenants` is a path, and in a tenants file it holds the tenants.
     if isinstance(data.get("tenants"), dict | list) or data == {"tenants": None}:
@@ -34,6 +40,14 @@ def run_check(arguments: argparse.Namespace) -> int:
     else:
         print(f"{path}: a valid config, with {_count(len(config.models), 'model')}")
     return 0
+
+
+def _is_model(path: Path) -> bool:
+    """A folder, a GGUF file, or a name that can only be a Hub id."""
+    if path.is_dir() or path.suffix.lower() == ".gguf":
+        return True
+    is_owner_and_name = len(path.parts) == 2 and not path.is_absolute()
+    return is_owner_and_name and not path.exists() and path.suffix.lower() not in (".yaml", ".yml", ".json")
 
 
 def _check_tenants_file(path: Path, config_file: Path | None) -> int:

@@ -107,8 +107,9 @@ def _build() -> argparse.ArgumentParser:
     _add_server_flags(revoke)
     revoke.add_argument("key", help="The key's id, its hash, or the key itself.")
 
-    check = commands.add_parser("check", help="validate a config or tenants file")
-    check.add_argument("file", type=Path)
+    check = commands.add_parser("check", help="validate a config or tenants file, or describe a model")
+    check.add_argument("file", type=Path, metavar="FILE|MODEL")
+    check.add_argument("--revision", help="The branch, tag or commit of a model on the Hub.")
     check.add_argument("--config", type=Path, metavar="FILE", help="The config that a tenants file must fit.")
     check.add_argument("--print", action="store_true", help="Print a config as it was understood, in JSON.")
 

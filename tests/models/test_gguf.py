@@ -13,13 +13,16 @@ from tests.decoders import open_decoder, random_tokens, run_sequence
 from tests.dense import transformers_logits
 from tests.models.gguf_files import finish, write_gguf
 from tests.models.rotary_configs import LLAMA3, LONGROPE, ORIGINAL, scaled
-from tests.tiny_models import write_tiny_model
+from tests.tiny_models import FAMILIES, GEMMA4_MIXTURE, write_tiny_model
+
+
+def with_rotary(family, **changes):
+    return {"rope_parameters": FAMILIES[family]["rope_parameters"] | changes}
+
 
 TOKENS = random_tokens(70)
 # Some settings have no key in GGUF, so these have the values that every published model has.
-MODELS = {
-    family: (family, {}) for family in ("mistral", "qwen3", "gpt_neox", "phi", "stablelm", "phi3", "mixtral")
-} | {
+MODELS = {family: (family, {}) for family in FAMILIES} | {
     "llama": ("llama", {"attention_bias": True} | LLAMA3),
     "qwen2": ("qwen2", {"use_sliding_window": False} | scaled("yarn", **ORIGINAL)),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
@@ -27,6 +30,13 @@ MODELS = {
         "gemma3_text",
         {"query_pre_attn_scalar": 32, "layer_types": None, "num_hidden_layers": 7} | scaled("linear"),
     ),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 32}),
+    "gemma4 mixture": ("gemma4_text", GEMMA4_MIXTURE),
+    "qwen3_next": ("qwen3_next", {"mlp_only_layers": []}),
+    "deepseek_v3": ("deepseek_v3", with_rotary("deepseek_v3", mscale=0.7)),
+    "ministral3": ("ministral3", with_rotary("ministral3", mscale=1.0, mscale_all_dim=0.8)),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5, "no_rope_layer_interval": 4}),
+    "yarn amplitude": ("llama", scaled("yarn", **ORIGINAL, attention_factor=1.4)),
     "longrope": ("phi3", LONGROPE),
     "parallel stablelm": ("stablelm", {"use_parallel_residual": True}),
 }
@@ -44,6 +54,65 @@ def test_each_family_equals_transformers_on_its_checkpoint(tmp_path, name):
     folder = write_tiny_model(tmp_path / "model", family, **config)
     decoder = open_decoder(write_gguf(tmp_path / "m.gguf", folder), ctx_size=len(TOKENS))
     np.testing.assert_allclose(run_sequence(decoder, TOKENS), transformers_logits(folder, TOKENS), atol=3e-4)
+
+
+def fuse(tensors, name, *parts, axis=0):
+    for prefix in {each.removesuffix(f"{parts[0]}.weight") for each in tensors if f".{parts[0]}.w" in each}:
+        halves = [tensors.pop(f"{prefix}{part}.weight") for part in parts]
+        tensors[f"{prefix}{name}.weight"] = np.concatenate(halves, axis)
+
+
+def fuse_projections(tensors):
+    fuse(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+    fuse(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+    fuse(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)
+    tensors |= {name: data[0] for name, data in tensors.items() if "inp_shexp" in name}
+
+
+def join_latent_halves(tensors):
+    tensors |= {name: data.swapaxes(1, 2) for name, data in tensors.items() if "attn_k_b" in name}
+    fuse(tensors, "attn_kv_b", "attn_k_b", "attn_v_b", axis=1)
+    tensors |= {name: data.reshape(-1, 32).copy() for name, data in tensors.items() if "attn_kv_b" in name}
+
+
+def add_drafting_layer(tensors):
+    tensors["blk.2.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "options"),
+    [
+        ("qwen3_5_moe_text", {}, {"edit": fuse_projections}),
+        ("qwen3_5_text", {}, {"extra": {"qwen35.attention.recurrent_layers": [True, False, True]}}),
+        ("deepseek_v2", {}, {"edit": join_latent_halves}),
+        (
+            "glm4_moe",
+            {},
+            {
+                "edit": add_drafting_layer,
+                "extra": {"glm4moe.block_count": 3, "glm4moe.nextn_predict_layers": 1},
+            },
+        ),
+        ("smollm3", {}, {"extra": {"smollm3.attention.rope_pattern": [True, False]}}),
+        ("llama", {"num_key_value_heads": 4}, {"architecture": "baichuan"}),
+        ("mistral", {"sliding_window": None}, {"architecture": "mistral3"}),
+        ("qwen3", scaled("yarn", **ORIGINAL, attn_factor=0.8), {}),
+    ],
+)
+def test_the_layouts_of_older_and_newer_converters_give_the_same_model(tmp_path, family, config, options):
+    folder = write_tiny_model(tmp_path / "model", family, **config)
+    ours, expected = (
+        open_decoder(path) for path in (write_gguf(tmp_path / "m.gguf", folder, **options), folder)
+    )
+    np.testing.assert_allclose(run_sequence(ours, TOKENS), run_sequence(expected, TOKENS), atol=1e-4)
+
+
+def test_baichuan_with_alibi_is_refused(tmp_path, folder):
+    path = write_gguf(
+        tmp_path / "m.gguf", folder, extra={"baichuan.block_count": 40}, architecture="baichuan"
+    )
+    with pytest.raises(StartError, match="13B has ALiBi"):
+        open_checkpoint(path)
 
 
 @pytest.mark.parametrize("name", QUANTIZATIONS)
@@ -132,10 +201,11 @@ def test_another_kind_of_file_is_refused(tmp_path, start, reason):
         ({"general.type": "adapter"}, "holds no model"),
         ({"llama.attention.clamp_kqv": 8.0}, r"llama\.attention\.clamp_kqv"),
         ({"llama.attention.causal": False}, "causal"),
-        ({"llama.attention.head_count_kv": [1, 2]}, "head_count_kv has a value for each layer"),
+        ({"llama.attention.head_count_kv": [1, 2]}, "head_count_kv with a value for each layer"),
         ({"llama.rope.dimension_count": 8}, "partial_rotary_factor"),
         ({"llama.block_count": 3}, r"lacks the tensor blk\.2\."),
-        ({"tokenizer.ggml.pre": "deepseek-llm"}, "'deepseek-llm' is not supported"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor without YaRN"),
+        ({"tokenizer.ggml.pre": "chameleon"}, "'chameleon' is not supported"),
         ({"tokenizer.ggml.model": "t5"}, "'t5' is not supported"),
     ],
 )

@@ -15,6 +15,7 @@ from model_runtime.models.checkpoint import resolve
 from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
+from serve_app.cli.check_model import check_model
 from tests.tiny_models import edit_json, write_tiny_adapter, write_tiny_model
 
 COMMIT = "a" * 40
@@ -111,6 +112,46 @@ def test_one_gguf_file_is_fetched_from_among_many(hub):
     assert (resolve("acme/quants/small/m[Q4].gguf"), hub.asked) == (path, [])
     with pytest.raises(StartError, match=r"name the file: acme/quants/FILE\.gguf"):
         resolve("acme/quants")
+
+
+QUANTS = (
+    *("m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m-Q4_K.gguf", "m-IQ4_XS.gguf", "m-BF16.gguf", "mmproj-F16.gguf"),
+    *("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf", "m.f16.gguf"),
+)
+
+
+@pytest.fixture
+def quants(hub):
+    (hub.root / "quants" / "Q8_0").mkdir(parents=True)
+    for name in QUANTS:
+        (hub.root / "quants" / name).write_text(name)
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [("Q4_K_M", [0]), ("ud-q4_k_m", [1]), ("Q4_K", [2]), ("Q8_0", [6, 7]), ("F16", [8])],
+)
+def test_a_quantization_names_its_files(hub, quants, tag, files):
+    path = resolve(f"acme/quants:{tag}")
+    assert path.read_text() == QUANTS[files[0]]
+    fetched = {asked.partition(f"{COMMIT}/")[2] for asked in hub.asked if asked.endswith(".gguf")}
+    assert fetched == {QUANTS[index] for index in files}
+    hub.asked.clear()
+    assert (resolve(f"acme/quants:{tag}"), hub.asked) == (path, [])
+
+
+def test_a_quantization_that_is_missing_lists_the_others(quants):
+    with pytest.raises(
+        StartError, match=r"no GGUF file in Q4_XS; it has: m\.f16\.gguf, .*-00001-of-00002\.gguf$"
+    ):
+        resolve("acme/quants:Q4_XS")
+
+
+def test_a_model_is_described_without_fetching_its_weights(hub, capsys):
+    assert check_model("acme/tiny", None) == 0
+    assert "a supported llama model" in capsys.readouterr().out
+    assert not any(path.endswith(".safetensors") for path in hub.asked)
+    assert open_checkpoint(resolve("acme/tiny")).spec.vocab_size == 384
 
 
 def test_an_adapter_comes_from_the_hub(hub):

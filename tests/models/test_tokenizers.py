@@ -1,20 +1,23 @@
 """Tokenizers from folders and from GGUF metadata, against transformers' and SentencePiece's own."""
 
 import io
+import json
 import subprocess
 import sys
 
 import pytest
 import sentencepiece
 from gguf import TokenType
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 from transformers import AutoTokenizer
 
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
+from model_runtime.models.gguf.file import read_gguf
+from model_runtime.models.gguf.splits import SPLITS
 from model_runtime.models.gguf.tokenizer import gguf_tokenizer
 from model_runtime.models.tokenizer import load_tokenizer
-from tests.resources import SMOL, real_text
+from tests.resources import SMOL, real_text, shared
 from tests.tiny_models import edit_json, write_tiny_model
 
 TEXTS = [real_text()[:3000], " two  spaces\n\n\tx = 1234567;", "naïve 日本語 🦙", "I'LL don't"]
@@ -63,21 +66,76 @@ def test_a_damaged_tokenizer_is_refused(tmp_path):
         load_tokenizer(tmp_path)
 
 
-@pytest.mark.parametrize("space_prefix", [True, False])
-def test_a_gguf_vocabulary_with_scores_equals_sentencepiece(space_prefix):
+def real_vocabulary(name):
+    return shared(f"data/vocabularies/ggml-vocab-{name}.gguf")
+
+
+@pytest.mark.parametrize("is_old", [False, True], ids=["named", "old"])
+@pytest.mark.parametrize("name", ["deepseek-coder", "llama-spm", "starcoder"])
+def test_real_gguf_vocabularies_give_their_known_ids(name, is_old):
+    path = real_vocabulary(name)
+    metadata = read_gguf(path).metadata
+    if is_old:
+        del metadata["tokenizer.ggml.pre"]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [[*map(int, line.split())] for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert gguf_tokenizer(metadata)(texts, add_special_tokens=False)["input_ids"] == expected
+
+
+@pytest.mark.parametrize("architecture", ["gptneox", "stablelm"])
+def test_an_old_file_with_gpt_neoxs_vocabulary_equals_pythias_tokenizer(architecture):
+    metadata = read_gguf(real_vocabulary("gpt-neox")).metadata | {"general.architecture": architecture}
+    expected = AutoTokenizer.from_pretrained(resolve("EleutherAI/pythia-70m"))
+    assert gguf_tokenizer(metadata)(TEXTS)["input_ids"] == expected(TEXTS)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "pieces"),
+    [
+        ("qwen35", "नमस्ते 12", ["नमस्ते", " ", "1", "2"]),
+        ("deepseek-v3", "x.py 12345日本", ["x", ".py", " ", "123", "45", "日本"]),
+        ("deepseek-llm", "Hi, é 123\n", ["Hi", ",", " é", " ", "123", "\n"]),
+        ("falcon", "a+b 1234", ["a", "+", "b", " ", "123", "4"]),
+        ("kimi-k2", "It's中文aB", ["It's", "中文", "a", "B"]),
+    ],
+)
+def test_each_split_cuts_where_its_model_does(name, text, pieces):
+    split = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(each), "isolated") for each in SPLITS[name]])
+    assert [piece for piece, _ in split.pre_tokenize_str(text)] == pieces
+
+
+def train_sentencepiece(space_prefix=True, vocab_size=800):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(real_text().split(". ")),
         model_writer=model,
         model_type="bpe",
-        vocab_size=800,
+        vocab_size=vocab_size,
         byte_fallback=True,
         add_dummy_prefix=space_prefix,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
     )
-    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+    return model.getvalue()
+
+
+@pytest.mark.parametrize("config", [{}, {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}])
+def test_a_checkpoint_with_only_a_sentencepiece_model_is_read(tmp_path, config):
+    model = train_sentencepiece()
+    (write_tiny_model(tmp_path, vocab_size=800) / "tokenizer.model").write_bytes(model)
+    if config:
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    ours = load_tokenizer(resolve(str(tmp_path))).pretrained.backend_tokenizer
+    for text in map(str.lstrip, TEXTS):  # transformers takes a leading space for the one that it adds
+        expected = sentencepiece.SentencePieceProcessor(model_proto=model).encode(text, add_bos=True)
+        assert ours.encode(text).ids == expected
+        assert ours.decode(expected) == text
+
+
+@pytest.mark.parametrize("space_prefix", [True, False])
+def test_a_gguf_vocabulary_with_scores_equals_sentencepiece(space_prefix):
+    expected = sentencepiece.SentencePieceProcessor(model_proto=train_sentencepiece(space_prefix))
     types = [TokenType.UNKNOWN, *[TokenType.CONTROL] * 2, *[TokenType.BYTE] * 256, *[TokenType.NORMAL] * 541]
     keys = {
         "model": "llama",

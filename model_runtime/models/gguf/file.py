@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_runtime.errors import StartError
-from model_runtime.models.checkpoint import gguf_paths
-from model_runtime.models.files import as_start_error
+from model_runtime.models.files import as_start_error, gguf_paths
 
 _SCALAR_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _SLAB_VALUES = 1 << 21  # decoded at a time, since decoding makes several copies

@@ -8,30 +8,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_
 from tokenizers.models import BPE
 
 from model_runtime.errors import StartError
+from model_runtime.models.gguf.splits import ADDS_BOS, SPLITS, WHOLE_WORDS, split_of_old_file
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
-_SYMBOLS, _SPACES = r" ?[^\s\p{L}\p{N}]+", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_CASED_WORD = f"{_LEAD}(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SYMBOLS}[\r\n]*|{_SPACES}"
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-# A file only names how its text is split before merging (tokenizer.ggml.pre). These patterns apply in turn.
-_SPLITS: Mapping[str, Sequence[str]] = {
-    **dict.fromkeys(("gpt-2", "phi-2", "olmo", "mpt"), (_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2)),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "stablelm2"), (_QWEN2,)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3", "falcon3", "dbrx", "smaug-bpe"), (_LLAMA3,)),
-    "tekken": (rf"{_CASED_WORD}|\p{{N}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",),
-    "gpt-4o": (rf"{_CASED_WORD}{_CONTRACTION}?|\p{{N}}{{1,3}}|{_SYMBOLS}[\r\n/]*|{_SPACES}",),
-}
-# With these, a word that is in the vocabulary skips the merges, and BOS is added by default.
-_WHOLE_WORDS = ("llama-bpe", "llama3", "llama-v3", "falcon3", "tekken")
-_SPLIT_OF_OLD_FILES = {"gptneox": "gpt-2", "phi2": "gpt-2", "qwen2": "qwen2"}
+Merges = list[tuple[str, str]]
 
 
 def gguf_tokenizer(metadata: Mapping[str, Any]) -> Any:
@@ -47,12 +26,16 @@ def gguf_tokenizer(metadata: Mapping[str, Any]) -> Any:
     vocabulary = {token: number for number, token in enumerate(tokens)}
     if kind == "gpt2":
         split = keys.get("pre", "default")
-        split = _SPLIT_OF_OLD_FILES.get(architecture, split) if split == "default" else split
-        tokenizer, adds_bos = _byte_level(vocabulary, keys["merges"], split), split in _WHOLE_WORDS
+        split = split_of_old_file(vocabulary) if split == "default" else split
+        tokenizer, adds_bos = _byte_level(vocabulary, keys["merges"], split), split in ADDS_BOS
     elif kind == "llama":
-        tokenizer, adds_bos = _sentence_piece(vocabulary, types, keys), True
+        merges = _merges_by_score(vocabulary, types, keys["scores"])
+        tokenizer, adds_bos = _sentence_piece(vocabulary, types, merges, keys), True
+    elif kind == "gemma4":
+        tokenizer, adds_bos = _sentence_piece(vocabulary, types, _pairs(keys["merges"]), keys), True
+        keys["add_bos_token"] = True  # the first files say otherwise, wrongly
     else:
-        raise StartError(f"tokenizer.ggml.model {kind!r} is not supported; these are: gpt2, llama")
+        raise StartError(f"tokenizer.ggml.model {kind!r} is not supported; these are: gpt2, llama, gemma4")
 
     # Phi-3's special tokens strip the white space after them. GGUF has no field for that.
     swallows = architecture == "phi3" and kind == "llama"
@@ -85,27 +68,34 @@ def gguf_tokenizer(metadata: Mapping[str, Any]) -> Any:
 
 
 def _byte_level(vocabulary: dict[str, int], merges: Sequence[str], split: str) -> Any:
-    if split not in _SPLITS:
-        raise StartError(f"tokenizer.ggml.pre {split!r} is not supported; these are: {', '.join(_SPLITS)}")
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    tokenizer = Tokenizer(BPE(vocabulary, pairs, ignore_merges=split in _WHOLE_WORDS))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+    if split not in SPLITS:
+        raise StartError(f"tokenizer.ggml.pre {split!r} is not supported; these are: {', '.join(SPLITS)}")
+    tokenizer = Tokenizer(BPE(vocabulary, _pairs(merges), ignore_merges=split in WHOLE_WORDS))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _sentence_piece(vocabulary: dict[str, int], types: Sequence[int], keys: Mapping[str, Any]) -> Any:
+def _pairs(merges: Sequence[str]) -> Merges:
+    return [merge.partition(" ")[::2] for merge in merges]
+
+
+def _merges_by_score(vocabulary: dict[str, int], types: Sequence[int], scores: Sequence[float]) -> Merges:
     """SentencePiece joins the neighbours whose union scores best; so each split of a piece is a merge."""
-    scores = keys["scores"]
     pieces = [piece for piece, number in vocabulary.items() if types[number] == TokenType.NORMAL]
-    merges = [
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(pieces, key=lambda piece: -scores[vocabulary[piece]])
         for cut in range(1, len(piece))
         if piece[:cut] in vocabulary and piece[cut:] in vocabulary
     ]
+
+
+def _sentence_piece(
+    vocabulary: dict[str, int], types: Sequence[int], merges: Merges, keys: Mapping[str, Any]
+) -> Any:
     unknown = next(
         (piece for piece, number in vocabulary.items() if types[number] == TokenType.UNKNOWN), None
     )
