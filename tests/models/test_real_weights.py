@@ -43,18 +43,20 @@ def test_larger_smollms_as_they_are_served(size):
     path, tokens, expected = sample_of(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     with closing(open_decoder(path, "cpu", "int8")) as decoder:
         logits = run(decoder, tokens)
-    # In these, int8 moves the guess after a lone first token far more than any other (docs/models.md).
-    whole, after_first = mean_kl(expected, logits), mean_kl(expected[1:], logits[1:])
-    print(f"mean KL: {whole:.4f}; without the first position: {after_first:.4f}")
-    assert after_first <= 0.005
-    assert whole <= 0.02
+    # The first token has massive activations, which make its prediction the most sensitive to rounding.
+    whole, first = mean_kl(expected, logits), mean_kl(expected[:1], logits[:1])
+    print(f"mean KL: {whole:.4f}; after a lone first token: {first:.4f}")
+    assert whole <= 0.005
+    assert first <= 0.02
 
 
 def test_smollm_in_int8(smol, decoder_for):
     path, tokens, expected = smol
-    divergence = mean_kl(expected, run(decoder_for(path, weights="int8"), tokens))
-    print(f"mean KL: {divergence:.4f}")
-    assert divergence <= 0.005
+    logits = run(decoder_for(path, weights="int8"), tokens)
+    whole, first = mean_kl(expected, logits), mean_kl(expected[:1], logits[:1])
+    print(f"mean KL: {whole:.4f}; after a lone first token: {first:.4f}")
+    assert whole <= 0.005
+    assert first <= 0.02
 
 
 def test_pythia_in_fp32(decoder_for):

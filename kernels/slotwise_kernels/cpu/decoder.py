@@ -17,6 +17,7 @@ from slotwise_kernels.cpu.adapters import PackedAdapter
 from slotwise_kernels.cpu.attention_plan import AttentionPlanner
 from slotwise_kernels.cpu.buffers import aligned_zeros
 from slotwise_kernels.cpu.formats import FP16, FP32, round_up
+from slotwise_kernels.cpu.outliers import split_adapter
 from slotwise_kernels.cpu.packing import float_format, pack_model, packed_bytes
 from slotwise_kernels.cpu.pools import Pools
 from slotwise_kernels.cpu.program import Program
@@ -161,6 +162,7 @@ class CpuDecoder:
         self._state["states"] = self._pools.states.address
 
     def add_adapter(self, name: str, adapter: Adapter) -> int:
+        adapter = split_adapter(adapter, self._program.outliers)
         packed = PackedAdapter(adapter, self._program.lora_targets, float_format(self._options.weights))
         stride = max(int(self._state["lora_stride_bytes"]), 4 * packed.widest_rank)
         self._state["lora_stride_bytes"] = stride

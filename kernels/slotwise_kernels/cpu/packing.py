@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.cpu.formats import FLIPS, GROUP, INT4_GROUP, PANEL, round_up
+from slotwise_kernels.cpu.outliers import find_outliers, outliers_name, split_weights
 from slotwise_kernels.layers import forward as f
-from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, Mlp, WeightFormat, Weights
 from slotwise_kernels.progress import Progress
 
 Bytes = NDArray[np.uint8]
 Section = tuple[str, Iterator[Bytes]]
+_Tensors = Weights | dict[str, Tensor]
 
 _SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds temporary memory
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
@@ -114,12 +116,12 @@ def _table(table: Tensor, dtype: WeightFormat) -> Iterator[Bytes]:
         )
 
 
-def _fused(weights: Weights, names: Sequence[str], activated: bool) -> Tensor:
+def _fused(weights: _Tensors, names: Sequence[str], activated: bool) -> Tensor:
     parts = [weights[name] for name in names]
     return interleaved(parts) if activated else parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _fused_bias(weights: Weights, names: Sequence[str], activated: bool) -> Bytes:
+def _fused_bias(weights: _Tensors, names: Sequence[str], activated: bool) -> Bytes:
     """One float32 for each output of the packed matrix."""
     parts = [
         weights[f"{name}.bias"].float() if f"{name}.bias" in weights else torch.zeros(len(weights[name]))
@@ -130,7 +132,7 @@ def _fused_bias(weights: Weights, names: Sequence[str], activated: bool) -> Byte
 
 
 def _product(
-    weights: Weights,
+    weights: _Tensors,
     name: str,
     matrices: Sequence[Sequence[str]],
     dtype: WeightFormat,
@@ -143,12 +145,25 @@ def _product(
 
 
 def _mlps(
-    weights: Weights, name: str, owners: Sequence[str], inputs: Sequence[str], dtype: WeightFormat
+    weights: _Tensors, name: str, owners: Sequence[str], inputs: Sequence[str], dtype: WeightFormat
 ) -> Iterator[Section]:
     """The two products of one MLP, or of all experts."""
     first = [[f"{owner}.{part}" for part in inputs] for owner in owners]
     yield from _product(weights, f"{name}.up", first, dtype, activated=True)
     yield from _product(weights, f"{name}.down", [[f"{owner}.down"] for owner in owners], dtype)
+
+
+def _dense_mlp(weights: Weights, layer: str, mlp: Mlp, dtype: WeightFormat) -> Iterator[Section]:
+    names = [f"{layer}.{part}{suffix}" for part in (*mlp.inputs, "down") for suffix in ("", ".bias")]
+    tensors = {name: weights[name] for name in names if name in weights}
+    # In a parallel layer without a norm of its own, the MLP reads what attention does.
+    norms = (weights[name] for name in (f"{layer}.mlp_norm", f"{layer}.attn_norm") if name in weights)
+    quantized = dtype in ("int4", "int8")
+    if quantized and (neurons := find_outliers(tensors, layer, mlp, next(norms, torch.ones(1)))) is not None:
+        tensors, small = split_weights(tensors, layer, neurons), outliers_name(layer)
+        yield small, iter([_bytes(neurons).numpy()])
+        yield from _mlps(tensors, small, [small], mlp.inputs, "bf16")
+    yield from _mlps(tensors, layer, [layer], mlp.inputs, dtype)
 
 
 def _vectors(weights: Weights, *names: str | None) -> Iterator[Section]:
@@ -189,7 +204,7 @@ def _sections(weights: Weights, operation: f.Operation, dtype: WeightFormat) -> 
             yield f"layers.{number}.conv", _convolution(weights[f"layers.{number}.conv"], net)
             yield from _vectors(weights, f"layers.{number}.decay_rate", f"layers.{number}.decay_bias")
         case f.FeedForward(number, mlp):
-            yield from _mlps(weights, f"layers.{number}", [f"layers.{number}"], mlp.inputs, dtype)
+            yield from _dense_mlp(weights, f"layers.{number}", mlp, dtype)
         case f.Mix(number, experts):
             layer = f"layers.{number}"
             # Rounding would change which experts are chosen.

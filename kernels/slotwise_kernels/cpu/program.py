@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from slotwise_kernels.backend import DecoderOptions
@@ -14,6 +15,7 @@ from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.buffers import Rows
 from slotwise_kernels.cpu.formats import FORMAT_CODES, GROUP, GROUP_BYTES, PANEL, round_up
 from slotwise_kernels.cpu.jit import task_function
+from slotwise_kernels.cpu.outliers import NUM_OUTLIERS, outliers_name
 from slotwise_kernels.cpu.packing import float_format, head_format
 from slotwise_kernels.cpu.pools import Pools
 from slotwise_kernels.cpu.weight_cache import PackedWeights
@@ -45,6 +47,7 @@ class Program:
         self._arguments: list[NDArray[np.void]] = []  # of the calls, which hold only their addresses
         self._buffers: dict[f.Array, Rows] = {}
         self.lora_targets: list[LoraTarget] = []
+        self.outliers: dict[str, torch.Tensor] = {}  # by layer: the neurons that were split off its MLP
 
         operations = f.forward_pass(spec)
         self._residual, self._x, self._branch = (
@@ -95,7 +98,7 @@ class Program:
             case f.Add(first, second, target):
                 self._call(row_kernels.add, source=first, second=second, target=target)
             case f.FeedForward():
-                self._mlp(operation)
+                self._feed_forward(operation)
             case f.Mix():
                 self._mixture(operation)
 
@@ -163,14 +166,25 @@ class Program:
         self._product(matrix, inputs, results, *adaptable)
         self._call(row_kernels.join_heads, r.TOKENS, source=source, second=results, target=target, **shape)
 
-    def _mlp(self, operation: f.FeedForward) -> None:
-        layer, mlp, down = f"layers.{operation.layer}", operation.mlp, f"layers.{operation.layer}.down"
+    def _feed_forward(self, operation: f.FeedForward) -> None:
+        number, mlp, source, target = operation
+        layer, small = f"layers.{number}", outliers_name(f"layers.{number}")
         activated = self._rows(f.Array("activated", mlp.intermediate_size), multiplied=True)
-        inputs = LoraTarget({f"{layer}.{name}": mlp.intermediate_size for name in mlp.inputs}, activated=True)
-        self._product(f"{layer}.up", self._rows(operation.source), activated, inputs, input_of=mlp)
-        self._product(
-            down, activated, self._rows(operation.target), LoraTarget({down: operation.target.width})
-        )
+        self._mlp(layer, mlp, self._rows(source), activated, self._rows(target), self._dtype)
+        if self._packed.address(small):
+            self.outliers[layer] = torch.tensor(self._packed.integers(small, NUM_OUTLIERS))
+            activated = self._rows(f.Array("outliers_activated", NUM_OUTLIERS))
+            results = self._rows(f.Array("outliers_results", target.width))
+            self._mlp(small, mlp, self._rows(source), activated, results, "bf16")
+            self._call(row_kernels.add, source=target, second=results, target=target)
+
+    def _mlp(
+        self, name: str, mlp: Mlp, source: Rows, activated: Rows, target: Rows, dtype: WeightFormat
+    ) -> None:
+        inputs = LoraTarget({f"{name}.{part}": activated.width for part in mlp.inputs}, activated=True)
+        self._product(f"{name}.up", source, activated, inputs, input_of=mlp, dtype=dtype)
+        down = f"{name}.down"
+        self._product(down, activated, target, LoraTarget({down: target.width}), dtype=dtype)
 
     def _mixture(self, operation: f.Mix) -> None:
         layer, experts, width = f"layers.{operation.layer}", operation.experts, operation.source.width

@@ -26,7 +26,7 @@ from slotwise_kernels.cpu.records import address_of
 
 logger = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 3  # raise it with any change to `formats` or `packing`
+LAYOUT_VERSION = 4  # raise it with any change to `formats`, `packing` or `outliers`
 _TRAILER = struct.Struct("<QQI")  # layout version, offset of the index, CRC-32 of all before the trailer
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -51,6 +51,10 @@ class PackedWeights:
     def address(self, name: str) -> int:
         """0 for a section that the model lacks."""
         return address_of(self._bytes) + self._offsets[name] if name in self._offsets else 0
+
+    def integers(self, name: str, count: int) -> list[int]:
+        """A section of int64 values."""
+        return list(map(int, np.frombuffer(self._bytes, np.int64, count, self._offsets[name])))
 
 
 def _write(file: IO[bytes], sections: Iterable[Section]) -> dict[str, int]:

@@ -1,0 +1,65 @@
+"""Keeps an MLP's outlier neurons out of the integer formats.
+
+In trained models, a few neurons of an early layer give the first token "massive activations", a thousand
+times the usual size, and a few neurons of the last layers take them away again. The prediction comes from
+what is left, so a rounding error of 0.1% in those neurons swamps it. They have far larger weights than their
+neighbours, which finds them without running the model. They are moved to a small MLP of their own, in bf16,
+whose result is added to that of the rest.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from slotwise_kernels.cpu.formats import GROUP
+from slotwise_kernels.layers.spec import Adapter, Mlp
+
+NUM_OUTLIERS = GROUP
+# A neuron's gain is the product of its weights' norms. In an ordinary layer of SmolLM2, the largest is under
+# 5 times the median.
+_OUTLIER_GAIN = 8
+
+
+def outliers_name(layer: str) -> str:
+    """The name of the small MLP, and of the packed section that lists its neurons."""
+    return f"{layer}.outliers"
+
+
+def find_outliers(tensors: Mapping[str, Tensor], layer: str, mlp: Mlp, norm: Tensor) -> Tensor | None:
+    """The neurons with the largest gains, if any of them is an outlier. `norm` multiplies the MLP's input."""
+    gains = torch.linalg.vector_norm(tensors[f"{layer}.down"], dim=0, dtype=torch.float32)
+    for name in mlp.inputs:
+        gains *= torch.linalg.vector_norm(tensors[f"{layer}.{name}"] * norm.float(), dim=1)
+    if len(gains) < NUM_OUTLIERS or gains.max() <= _OUTLIER_GAIN * gains.median():
+        return None
+    return gains.topk(NUM_OUTLIERS).indices.sort().values
+
+
+def split_weights(tensors: Mapping[str, Tensor], layer: str, neurons: Tensor) -> dict[str, Tensor]:
+    """One MLP's matrices and biases -> those of both MLPs. The large one has zeros for these neurons."""
+    split = dict(tensors)
+    for name, tensor in tensors.items():
+        if (part := name.removeprefix(f"{layer}.")) != "down.bias":
+            split[name], split[f"{outliers_name(layer)}.{part}"] = _move(tensor, neurons, int(part == "down"))
+    return split
+
+
+def split_adapter(adapter: Adapter, outliers: Mapping[str, Tensor]) -> Adapter:
+    """An adapter for a model that was split at these neurons, which are given by layer."""
+    matrices = dict(adapter.matrices)
+    for layer, neurons in outliers.items():
+        for part in ("gate", "up", "down"):
+            name, small = f"{layer}.{part}", f"{outliers_name(layer)}.{part}"
+            if name not in matrices:
+                continue
+            first, second = matrices[name]
+            if part == "down":
+                matrices[name], matrices[small] = ((each, second) for each in _move(first, neurons, 1))
+            else:
+                matrices[name], matrices[small] = ((first, each) for each in _move(second, neurons, 0))
+    return Adapter(matrices)
+
+
+def _move(tensor: Tensor, neurons: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    return tensor.index_fill(dim, neurons, 0), tensor.index_select(dim, neurons)
