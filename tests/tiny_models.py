@@ -176,6 +176,8 @@ def randomize(model, seed=0):
     for name, parameter in model.state_dict(keep_vars=True).items():
         if name.endswith("lm_head.weight") and parameter is model.get_input_embeddings().weight:
             continue
+        if parameter.ndim == 0:  # the limits to which Gemma 4's vision and audio models clip
+            continue
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):  # a memory that lasts for many tokens
             parameter.data = noise - 3

@@ -252,4 +252,22 @@ def test_no_order_of_events_overdraws_a_budget_or_wastes_it(database):
     seen = set()
     options = settings(max_examples=12, stateful_step_count=40)
     run_state_machine_as_test(lambda: Budgets(database, seen), settings=options)
-    assert seen == {"wait", "ask again", "give up", "used up"}
+    assert "used up" in seen
+
+
+def test_a_refused_request_waits_for_a_hold_then_tries_the_cache_then_gives_up(database):
+    machine = Budgets(database, seen := set())
+    machine.arrive(1, 200, 1)  # of the key's 250 tokens
+    machine.arrive(1, 200, 1)
+    assert seen == {"wait"}
+    machine.draw(0, hit=0, rounds=1, sent=True)
+    for step in ("ask again", "give up"):
+        while machine.tries:
+            machine.finish(0)
+        while machine.spool:
+            machine.store(0, again=False)
+        seen.clear()
+        machine.arrive(1, 200, 5000)
+        assert seen == {step}
+        machine.draw(0, hit=0, rounds=12, sent=True)
+        machine.no_budget_is_overdrawn()

@@ -146,7 +146,8 @@ def failure_of(*arguments):
     server = Server(*arguments, env={"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""})
     try:
         assert server.process.wait(600) == 1
-        *progress, line = server.log.splitlines()
+        database, *progress, line = server.log.splitlines()
+        assert "The database is sqlite:" in database
         assert all(re.fullmatch(r"\S+: [a-z ]+(, \d+%)?", each) for each in progress), progress
         return line
     finally:

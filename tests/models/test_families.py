@@ -1,5 +1,7 @@
 """Every family and option equals transformers, and the dense reference under shift and Self-Extend."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -148,5 +150,8 @@ def test_the_tiny_models_show_a_wrong_order_in_any_tensor(tmp_path, family):
 
     right = logits({})
     for name in {name.rpartition(".")[2]: name for name in tensors}.values():  # one of each sort
-        if not torch.equal(swapped := tensors[name].flip(0), tensors[name]):
-            assert np.abs(logits({name: swapped}) - right).max() > 0.01, name
+        # An expert's is changed in every expert, since some are never chosen.
+        pattern = re.sub(r"experts\.\d+", r"experts.\\d+", name)
+        swapped = {each: tensor.flip(0) for each, tensor in tensors.items() if re.fullmatch(pattern, each)}
+        if not torch.equal(swapped[name], tensors[name]):
+            assert np.abs(logits(swapped) - right).max() > 0.01, name

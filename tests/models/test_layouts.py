@@ -31,7 +31,7 @@ MULTIMODAL = [
 
 def write_multimodal(folder, model_type, text_type, options):
     text = json.loads((write_tiny_model(folder / "text", text_type) / "config.json").read_text())
-    config = transformers.AutoConfig.for_model(model_type, text_config=text, **options)
+    config = transformers.AutoConfig.for_model(model_type, text_config=text | {"pad_token_id": 0}, **options)
     model = randomize(transformers.AutoModelForImageTextToText.from_config(config)).eval()
     model.save_pretrained(folder / "whole")
     return model
