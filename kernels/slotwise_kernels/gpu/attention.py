@@ -131,7 +131,7 @@ def _attend_region(
                 lanes = tl.arange(0, KEYS)[None, :]
                 seen = (lanes >= start[:, None] - tile * KEYS) & (lanes < end[:, None] - tile * KEYS)
                 bias = tl.where(seen, 0.0, float("-inf"))
-            if SOFTCAP:
+            if SOFTCAP != 0:
                 # tanh(x) is 1 - 2 / (exp(2x) + 1). It would undo the mask, which therefore comes after it.
                 scores = dot(q, tl.trans(k), tl.full([ROWS, KEYS], 0.0, tl.float32))
                 growth = tl.exp2(tl.minimum(scores * (2 * scale / SOFTCAP), 100.0))

@@ -133,7 +133,7 @@ def _activation_kernel(
     await_inputs()
     x = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside & (columns < gated * width), 1.0).to(tl.float32)
-    if LIMIT:
+    if LIMIT != 0:
         x, up = tl.minimum(x, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT) + 1
         share = sigmoid(ALPHA * x)
     else:

@@ -142,7 +142,7 @@ def _rotary_kernel(
         x, y = _load_halves(
             qkv + head * HEAD_DIM, real, first, second, in_half, q_weight, q_bias, eps, CENTERED, HEAD_DIM
         )
-        if GROWTH:
+        if GROWTH != 0:
             place = tl.load(regions + (token * MAX_REGIONS + 1) * REGION_FIELDS + REGION_QUERY_POSITION)
             growth = 1 + GROWTH * tl.log(1 + (place // PERIOD).to(tl.float32))
             x, y = x * growth, y * growth
