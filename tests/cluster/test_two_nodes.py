@@ -75,23 +75,16 @@ def service(tiny, levers, tmp_path_factory):
 
 def test_a_burst_takes_replicas_and_ingresses_to_two_and_back_with_no_failure(service, levers):
     assert service.size() == (1, 1)
-    probes = []
-
-    def new_replica_answers():
-        probes.append(Stream(service.client, max_tokens=1, cache_prompt=False))  # the old one is full
-        probes[-1].join(1)
-        return probes[-1].done
-
     # A stream stays open on each replica, since Ray chooses which one leaves.
     with levers.holding("linger"):
         lingering = [Stream(service.client, seed=LINGERING_SEED).begun()]
         with levers.holding():
-            burst = [Stream(service.client) for _ in range(10)]
+            burst = [Stream(service.client) for _ in range(6)]  # three of them wait for a slot
             wait_until(lambda: service.size() == (2, 2), "a second replica and ingress")
             assert all(len(service.cluster.replicas("model-", [node])) == 1 for node in service.cluster.nodes)
-            wait_until(new_replica_answers, "the new replica to get requests")
+            wait_until(lambda: all(stream.events for stream in burst), "those to move to the new replica")
             lingering.append(Stream(service.client, seed=LINGERING_SEED, cache_prompt=False).begun())
-        assert all(stream.finished().details["stop_reason"] == "max_tokens" for stream in burst + probes)
+        assert all(stream.finished().details["stop_reason"] == "max_tokens" for stream in burst)
         wait_until(lambda: len(service.replicas_in_use()) == 1, "a replica to begin to leave", interval_s=2)
         time.sleep(2)  # in which one that did not drain would have gone
         assert len(service.cluster.replicas("model-")) == 2 and all(stream.is_alive() for stream in lingering)
