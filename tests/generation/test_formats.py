@@ -302,6 +302,13 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(name):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "qwen3"])
+def test_an_unknown_argument_may_come_only_after_the_required_ones(name):
+    expected = model(name).expect(tools=[tool("read", {"m": INTEGER}, ["m"])])
+    assert expected.accepts(written(model(name), [("read", {"m": 1, "z": 2})], expected.prompt))
+    assert not expected.accepts(written(model(name), [("read", {"a": 2, "m": 1})], expected.prompt))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma4", "qwen3"])
 def test_a_tool_may_have_more_parameters_than_a_rule_has_bits(name):
     expected = model(name).expect(tools=[tool("read", {f"p{i}": INTEGER for i in range(80)}, ["p79"])])
     calls = [("read", {"p70": 1, "p79": 2, "p3": 3})]

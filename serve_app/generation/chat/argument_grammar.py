@@ -272,17 +272,18 @@ class _ArgumentGrammar:
             then = f"set_bit({bit}) %if bit_clear({bit})" if bit < _PARAMETER_BITS else "_"
             written = member(literal(spell_key(key)), properties.get(key, additional))
             choices.append(f"{written} {rest}::{then}")
+        if_complete = f" %if is_ones([0:{len(required)}])" if required else ""
         if additional is not False:
+            # Only after the required ones, or a weak model invents keys until its tokens run out.
             known = [literal(spell_key(key)) for key in {*properties, *required}]
             key = rules.terminal(f"{other_key} & ~{either(sorted(known))}" if known else other_key)
-            choices.append(f"{member(key, additional)} {rest}::_")
+            choices.append(f"{member(key, additional)} {rest}::_{if_complete}")
         if not choices:
             return ""
-        may_end = f" %if is_ones([0:{len(required)}])" if required else ""
         is_finite = additional is False and len(keys) <= _PARAMETER_BITS
         may_go_on = f" %if not(is_ones([0:{len(keys)}]))" if is_finite else ""
         rules.define(f"{one}::_", "\n | ".join(choices))
-        rules.define(f"{rest}::_", f'""{may_end}\n | {separator} {one}::_{may_go_on}')
+        rules.define(f"{rest}::_", f'""{if_complete}\n | {separator} {one}::_{may_go_on}')
         return rules.rule(f"{one}::0x0") + ("" if required else "?")
 
     def _refusal(self, cause: str) -> InvalidRequest:
