@@ -50,6 +50,7 @@ test-server:
 
 test-slow: test-inputs
 	$(PYTEST) --ignore tests/gpu -m slow $(ARGS)
+	$(PYTEST) tests/gpu -m slow $(ARGS)
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)

@@ -131,7 +131,7 @@ tests:
     promql_expr_test:
       - expr: *firing
         eval_time: 5m
-        exp_samples: [{labels: '{alertname="SlotwiseUsageWritesFailing", destination="log"}', value: 1}]
+        exp_samples: [{labels: '{alertname="SlotwiseUsageWritesFailing"}', value: 1}]
 
   - name: budgets at four fifths, and one that is set to nothing
     interval: 1m

@@ -37,6 +37,8 @@ EXAMPLES = {
         {"prompt": 0.1, "output": 2},
         Price(prompt="0.1", cached="0.1", output=2),
     ),
+    "body_memory_mb": ("64", 64, 64),
+    "ingress_share": ("0.5", 0.5, 0.5),
     "mirostat": ("2", 2, 2),
     "dry_base": ("2.5", 2.5, 2.5),
 }

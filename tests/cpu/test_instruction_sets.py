@@ -126,6 +126,7 @@ def test_rounded_activations_stay_near_their_values_and_cannot_saturate_a_pair()
     assert (np.linalg.norm(values - groups, axis=1) <= 0.015 * sizes).all()
 
 
+@pytest.mark.slow
 def test_the_whole_decoder_works_as_portable_code():
     """Numba's generic processor has no AVX, no fused multiply-add and no float16 conversion."""
     script = (

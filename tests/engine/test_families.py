@@ -13,8 +13,8 @@ from tests.tiny_models import FAMILIES, GEMMA4_MIXTURE, write_tiny_adapter, writ
 MODELS = {family: (family, {}) for family in FAMILIES} | {"gemma4_mixture": ("gemma4_text", GEMMA4_MIXTURE)}
 PROMPT = prompt_of(49)
 # Two likely tokens, so that some drafts are accepted and some are not.
-FIELDS = {"n_ctx": 70, "n_keep": 19, "n_discard": 23, "max_tokens": 120, "seed": 3, "temperature": 1.5}
-FIELDS |= {"logit_bias": ((70, 16.0), (71, 13.0))}
+FIELDS = {"n_ctx": 70, "n_keep": 19, "n_discard": 23, "max_tokens": 120, "seed": 3, "temperature": 3}
+FIELDS |= {"logit_bias": ((70, 30.0), (71, 25.0))}
 ATTENTION = r".*\.(\w+_attn|attention)\.(\w*proj\w*|dense)"
 
 

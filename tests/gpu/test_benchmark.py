@@ -76,6 +76,7 @@ def outcomes(rows):
     return [(row["check"], row["name"], row["status"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_every_stage_passes_on_a_bare_gpu_machine(tmp_path):
     hidden = [name for name in ABSENT if name != "llguidance"]  # it is optional, and used where it exists
     result, rows = run_command(tmp_path, f"import sys; sys.modules.update(dict.fromkeys({hidden}))")

@@ -5,7 +5,6 @@ import os
 import pkgutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import pytest
@@ -32,25 +31,16 @@ def test_a_loop_whose_assignment_triton_would_lose_is_refused():
     assert "would lose its assignments to ['within']" in run_compiler("loop_variables").stderr
 
 
-@pytest.fixture(scope="module")
-def variants_by_target():
-    def compile_for(capability):
-        run = run_compiler("compiling", str(capability))
-        assert run.returncode == 0, run.stderr[-4000:]
-        return [json.loads(line) for line in run.stdout.splitlines()]
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
-
-
-@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+@pytest.fixture(scope="module", params=[90, pytest.param(80, marks=pytest.mark.slow)], ids="sm_{}".format)
 def target(request):
     return request.param
 
 
-@pytest.fixture
-def variants(variants_by_target, target):
-    return variants_by_target[target]
+@pytest.fixture(scope="module")
+def variants(target):
+    run = run_compiler("compiling", str(target))
+    assert run.returncode == 0, run.stderr[-4000:]
+    return [json.loads(line) for line in run.stdout.splitlines()]
 
 
 def test_every_kernel_is_compiled(variants):

@@ -118,7 +118,8 @@ def reference_mix(x, mixture):
         ("fp32", 1, Experts(6, 3, 16, renormalize=False)),
         ("fp32", 27, Experts(3, 2, 16, renormalize=True)),
         ("int8", 5, Experts(3, 1, 32, renormalize=False)),
-        ("bf16", 700, Experts(4, 3, 16, renormalize=True)),  # more pairs than one pass assigns
+        # More pairs than one pass assigns.
+        pytest.param("bf16", 700, Experts(4, 3, 16, renormalize=True), marks=pytest.mark.slow),
     ],
 )
 def test_experts(device, weight_format, tokens, experts):

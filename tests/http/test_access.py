@@ -110,9 +110,9 @@ def test_the_key_alone_decides_the_tenant_and_its_cap(fleet):
     response = post(fleet.acme, "chat", tenant="ops", user="ops", max_tokens=50, ignore_eos=True)
     body = answer_of(response)
     assert (body["usage"]["completion_tokens"], body["slotwise"]["adjusted"]) == (5, {"max_tokens": 5})
-    assert body["slotwise"]["ignored"] == ["tenant", "user"]
+    assert body["slotwise"]["ignored"] == ["tenant"]
     (record,) = eventually(lambda: [r for r in fleet.usage_records() if r["request_id"] == body["id"]])
-    assert record["tenant"] == "acme"
+    assert (record["tenant"], record["user"]) == ("acme", "ops")
 
 
 def test_a_quota_shows_in_headers_and_then_refuses(fleet):
@@ -233,7 +233,7 @@ def test_a_model_that_cannot_load_harms_no_other_and_is_tried_again(tiny_folder,
     models = model_config(tmp_path / "late", "late"), model_config(tiny_folder, "tiny")
     with serving(*models, engines={"late": ScriptedEngine(), "tiny": ScriptedEngine()}) as server:
         response = post(server.client, "chat", model="late")
-        assert str(tmp_path) not in error_of(response, 503)["message"]
+        assert "is not a folder" in error_of(response, 503)["message"]  # without keys, everyone is an admin
         answer_of(post(server.client, "chat"))
         (tmp_path / "late").symlink_to(tiny_folder)
         eventually(lambda: post(server.client, "chat", model="late").status_code == 200)
