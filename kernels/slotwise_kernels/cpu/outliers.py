@@ -28,7 +28,7 @@ def outliers_name(layer: str) -> str:
 
 def find_outliers(tensors: Mapping[str, Tensor], layer: str, mlp: Mlp, norm: Tensor) -> Tensor | None:
     """The neurons with the largest gains, if any of them is an outlier. `norm` multiplies the MLP's input."""
-    gains = torch.linalg.vector_norm(tensors[f"{layer}.down"], dim=0, dtype=torch.float32)
+    gains: Tensor = torch.linalg.vector_norm(tensors[f"{layer}.down"], dim=0, dtype=torch.float32)
     for name in mlp.inputs:
         gains *= torch.linalg.vector_norm(tensors[f"{layer}.{name}"] * norm.float(), dim=1)
     if len(gains) < NUM_OUTLIERS or gains.max() <= _OUTLIER_GAIN * gains.median():
