@@ -10,6 +10,8 @@ from model_runtime.engine.sequence import Sequence, Tenant
 TARGET_STEP_S = 0.06
 # A step may take this long if that is what an efficient chunk needs.
 LONGEST_STEP_S = 0.22
+# A light tenant's prompt may have a step of its own for this long. Only busy tenants wait for it.
+LONGEST_OWN_STEP_S = 0.5
 EFFICIENT_WORK = 72  # 64 tokens with some context
 FEWEST_TOKENS = 4  # prompts advance even when decoding alone takes too long
 
@@ -60,7 +62,7 @@ class Pacer:
         return max(TARGET_STEP_S / self._unit_s - taken, efficient)
 
     def fits_one_step(self, work: float) -> bool:
-        return work <= self.units(LONGEST_STEP_S)
+        return work <= self.units(LONGEST_OWN_STEP_S)
 
     def is_efficient(self, work: float) -> bool:
         """Whether a step with this much work would gain little from more."""
