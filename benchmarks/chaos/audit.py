@@ -36,7 +36,7 @@ def check_endings(outcomes: Sequence[Outcome], faults: Sequence[Fault], findings
 
 
 def _is_explained(outcome: Outcome, faults: Sequence[Fault]) -> bool:
-    """No request is poisoned and no key is removed, so few errors are right."""
+    """No request is poisoned, so few errors are right."""
     ending, tenant = outcome.ending, outcome.tenant
     if ending in ("answered", "hung up"):
         return True
@@ -49,6 +49,8 @@ def _is_explained(outcome: Outcome, faults: Sequence[Fault]) -> bool:
     ]
     if ending == "disconnected":
         return any(fault.breaks_connections for fault in during)
+    if ending.startswith("401"):
+        return any(tenant in fault.keyless for fault in during)
     if "budget cannot be checked" in ending:
         return bool(during) and tenant in ("capped", "funded")
     return False

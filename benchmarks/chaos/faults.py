@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
+import json
 import os
 import random
 import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -104,6 +105,7 @@ class Fault:
     target: str
     began_at: float = 0.0  # on the monotonic clock
     ended_at: float = float("inf")  # when the server had recovered
+    keyless: Collection[str] = ()  # the tenants whose keys a broken tenants file has lost
 
     @property
     def breaks_connections(self) -> bool:
@@ -139,7 +141,7 @@ class Chaos:
         if fault.kind == "disk":
             self._fill_disk()
         elif fault.kind == "tenants":
-            self._break_tenants_file()
+            self._break_tenants_file(fault)
         else:
             processes = self._supervisor.processes(fault.target)
             process = processes[int(self._chance.random() * len(processes))]
@@ -187,10 +189,13 @@ class Chaos:
             ballast.unlink()
         time.sleep(3)  # records that waited in memory reach the disk
 
-    def _break_tenants_file(self) -> None:
+    def _break_tenants_file(self, fault: Fault) -> None:
         good = self._tenants.read_bytes()
         broken = [good[: len(good) // 2], b"", good.replace(b"weight", b"wieght"), b"\xff\x00" * 9, None]
         content = self._chance.choice(broken)
+        if content and content is broken[0]:  # a key that has left the file stops working, even if the file is broken
+            entries = json.loads(good)["tenants"].items()
+            fault.keyless = [name for name, entry in entries if entry["keys"][0].encode() not in content]
         try:
             if content is None:
                 self._tenants.unlink()
