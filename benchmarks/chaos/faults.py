@@ -193,7 +193,9 @@ class Chaos:
         good = self._tenants.read_bytes()
         broken = [good[: len(good) // 2], b"", good.replace(b"weight", b"wieght"), b"\xff\x00" * 9, None]
         content = self._chance.choice(broken)
-        if content and content is broken[0]:  # a key that has left the file stops working, even if the file is broken
+        if (
+            content and content is broken[0]
+        ):  # a key that has left the file stops working, even if the file is broken
             entries = json.loads(good)["tenants"].items()
             fault.keyless = [name for name, entry in entries if entry["keys"][0].encode() not in content]
         try:

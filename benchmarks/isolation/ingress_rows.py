@@ -183,5 +183,5 @@ ROWS = [
     Row("echoed-scores-streamed", repeat(_COMPLETE, lambda: plain_body(2000, 1) | _ECHO)),
     Row("many-prompts", repeat("/completion", lambda: _SHORT | {"prompt": ["a"] * 256}, 1)),
     _embeddings("many-embeddings", lambda: ["a"] * 2048),
-    _embeddings("long-embeddings", lambda: [[99] * 1300] * 2048, "400"),
+    _embeddings("overlong-embeddings", lambda: [[99] * 1300] * 2048, "400"),
 ]

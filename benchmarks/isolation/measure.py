@@ -32,9 +32,6 @@ ROWS = {row.name: row for row in (FLOOD, *replica_rows.ROWS, *ingress_rows.ROWS,
 LIMIT = 2
 _OPEN_FILES = 1024  # the usual limit, under which the ingress is made to run
 _LEAST_REQUESTS = 5
-# A slowed sender can need long for one request, and each stage of it must be measured. So a row goes on
-# until its expected outcome has occurred, for at most this long.
-_LONGEST_ROW_S = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +99,14 @@ async def resident_sizes(process: psutil.Process) -> AsyncIterator[list[int]]:
         sampling.cancel()
 
 
-async def measure(server: Server, row: Row, victim: dict[str, object], seconds: float) -> Measurement:
+async def measure(
+    server: Server, row: Row, victim: dict[str, object], options: argparse.Namespace
+) -> Measurement:
+    """A slowed sender can need long for one request, and each stage of it must be measured.
+
+    So a row goes on until its expected outcome has occurred.
+    """
+    seconds = options.seconds
     (ingress,) = server.replicas("ingress")
     first_tokens, gaps = [], []
     async with loaded(row, server.port) as read_outcomes, resident_sizes(ingress) as sizes:
@@ -118,7 +122,7 @@ async def measure(server: Server, row: Row, victim: dict[str, object], seconds: 
             gaps.append(max(later - earlier for earlier, later in pairwise(answer.event_times)))
             if (elapsed_s := time.monotonic() - began) >= seconds and len(gaps) >= _LEAST_REQUESTS:
                 outcomes = await read_outcomes()
-                if row.expect in outcomes or elapsed_s >= _LONGEST_ROW_S:
+                if row.expect in outcomes or elapsed_s >= options.longest:
                     break
     async with connect(server.url) as client:
         for batch in (await client.call(row.name, "GET", "/v1/batches"))["data"]:  # they outlive their sender
@@ -129,18 +133,18 @@ async def measure(server: Server, row: Row, victim: dict[str, object], seconds: 
     return Measurement(np.percentile(first_tokens, 90), np.percentile(gaps, 90), max(sizes), outcomes)
 
 
-async def run(server: Server, rows: list[Row], seconds: float) -> Findings:
+async def run(server: Server, rows: list[Row], options: argparse.Namespace) -> Findings:
     findings = Findings()
     floods: dict[str, Measurement] = {}  # by the victim's further fields
     for row in rows:
         if (fields := json.dumps(row.victim)) not in floods:
-            flood = floods[fields] = await measure(server, FLOOD, dict(row.victim), seconds)
+            flood = floods[fields] = await measure(server, FLOOD, dict(row.victim), options)
             print(
                 f"      beside a plain flood, a victim with {fields}: first token "
                 f"{flood.first_token_s * 1e3:.0f} ms, gap {flood.gap_s * 1e3:.0f} ms, "
                 f"ingress {flood.ingress_bytes / 1e6:.0f} MB"
             )
-        flood, beside = floods[fields], await measure(server, row, dict(row.victim), seconds)
+        flood, beside = floods[fields], await measure(server, row, dict(row.victim), options)
         first, gap = beside.first_token_s / flood.first_token_s, beside.gap_s / flood.gap_s
         findings.check(
             max(first, gap) <= LIMIT and row.expect in beside.outcomes,
@@ -157,6 +161,7 @@ def main() -> int:
     parser.add_argument("--embedding-model", help="for the rows that need one, which are otherwise left out")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS)[1:], metavar="NAME")
     parser.add_argument("--seconds", type=float, default=8, help="of measuring for each row, at least")
+    parser.add_argument("--longest", type=float, default=120, help="seconds to wait for a row's outcome")
     options = parser.parse_args()
     rows = [ROWS[name] for name in options.only]
     models = [{"model": options.model, "ctx_size": WINDOW, "slots": SLOTS, "kv_tokens": 16384}]
@@ -176,5 +181,5 @@ def main() -> int:
         config.write_text(json.dumps({"models": models}))
         with Server("--config", config, "--tenants", tenants, key=f"key-{ADMIN}") as server:
             server.replicas("ingress")[0].rlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
-            findings = asyncio.run(run(server, rows, options.seconds))
+            findings = asyncio.run(run(server, rows, options))
     return bool(findings.missed)

@@ -28,7 +28,6 @@ class BatchRunner:
     def __init__(self, app: AppState, turns: TenantTurns, routes: Iterable[Route]) -> None:
         self._app, self._turns, self._store, self._files = app, turns, BatchStore(turns), FileStore(turns)
         self._routes = {route.path: route for route in routes if route.method == "POST"}
-        self._run_ended = asyncio.Event()
         self._runs: dict[str, BatchRun] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._lines_per_weight = 0.0
@@ -45,10 +44,10 @@ class BatchRunner:
 
     async def _claim_batches(self) -> None:
         while True:
-            self._run_ended.clear()
+            self._app.batches_changed.clear()
             await _surviving(self._claim)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._run_ended.wait(), POLL_S)
+                await asyncio.wait_for(self._app.batches_changed.wait(), POLL_S)
 
     async def _claim(self) -> None:
         for tenant, batch_id in await self._store.claimable():
@@ -72,7 +71,7 @@ class BatchRunner:
     async def _run(self, batch: Batch) -> None:
         try:
             await self._runs[batch.id].run()
-            self._run_ended.set()
+            self._app.batches_changed.set()
         except* LeaseLost:
             logger.warning("Batch %s was taken over, since its lease had run out", batch.id)
         except* asyncio.CancelledError:

@@ -73,6 +73,11 @@ class HostTime:
         if wait_s:
             await asyncio.sleep(min(wait_s, _MAX_PAUSE_S))
 
+    async def wait_for_turn(self, tenant: str) -> None:
+        """For work that costs the tenant nothing, but should not go ahead while it is over its share."""
+        if wait_s := self.wait_s(tenant):
+            await asyncio.sleep(min(wait_s, _MAX_PAUSE_S))
+
     def _is_alone(self, tenant: str, now: float) -> bool:
         return len(self._open) == (tenant in self._open) and not any(
             name != tenant and now - ended < _LINGER_S for name, ended in self._last_ended

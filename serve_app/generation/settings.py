@@ -5,6 +5,7 @@ from typing import Any
 
 from model_runtime.errors import InvalidRequest
 from model_runtime.sampling.chain import ineffective_settings
+from model_runtime.sampling.cpu_time import cpu_seconds
 from model_runtime.sampling.grammar import validate_grammar
 from model_runtime.sampling.presets import preset_values
 from model_runtime.settings import Grammar, Settings
@@ -12,9 +13,10 @@ from serve_app.config.fields import MAX_STRING_CHARACTERS, sum_biases
 from serve_app.generation.catalog import ModelText
 from serve_app.generation.request import Request
 from serve_app.generation.tokenizing import Codec
-from serve_app.generation.workers import checked
+from serve_app.generation.workers import charge, checked, one_at_a_time
 
 _NEUTRAL = Settings()
+_FREE_COMPILE_S = 0.02  # more than an ordinary schema takes
 
 
 def with_preset(values: Mapping[str, Any], text: ModelText) -> Settings:
@@ -36,10 +38,15 @@ def resolve_settings(request: Request, text: ModelText) -> Settings:
 
 
 def check_grammar(grammar: Grammar, param: str) -> None:
-    try:
-        validate_grammar(grammar)
-    except InvalidRequest as error:
-        raise InvalidRequest(error.message, param, error.code) from None
+    """Compiles it in one of a few processes, of which a tenant may use one, and for whose time it pays."""
+    with one_at_a_time():
+        began = cpu_seconds()
+        try:
+            validate_grammar(grammar)
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message, param, error.code) from None
+        finally:
+            charge(max(0.0, cpu_seconds() - began - _FREE_COMPILE_S))
 
 
 def unused_settings(request: Request, settings: Settings) -> list[str]:

@@ -4,8 +4,10 @@ A thread cannot be stopped from outside, so work that can be long calls `checkpo
 """
 
 import asyncio
+import contextlib
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
@@ -26,7 +28,10 @@ _RECHECK_S = 0.5  # how often a job that waits for its turn looks whether its te
 
 
 class _Job:
-    def __init__(self, host_time: HostTime, tenant: str, weight: float, free_s: float) -> None:
+    def __init__(
+        self, host_time: HostTime, tenant: str, weight: float, free_s: float, tenant_lock: threading.Lock
+    ) -> None:
+        self.tenant_lock = tenant_lock
         self.abandoned = threading.Event()
         self.slice_ends = 0.0
         self._host_time, self._tenant, self._weight = host_time, tenant, weight
@@ -84,6 +89,16 @@ def charge(used_s: float) -> None:
         job.charge(used_s)
 
 
+@contextlib.contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """In a worker: a tenant's jobs take turns at this block, which uses something that all tenants need."""
+    job = _current.get()
+    with job.tenant_lock if job else contextlib.nullcontext():
+        if job:
+            job.wait_for_turn()
+        yield
+
+
 class Workers:
     """A thread pool of which each tenant may use a few threads, and its share of `host_time`."""
 
@@ -91,11 +106,12 @@ class Workers:
         self.host_time = HostTime(cores)
         self._executor = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
         self._threads = SharedPool(_THREADS, max_per_tenant=_THREADS_PER_TENANT)
+        self._tenant_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     async def run(self, tenant: str, work: Callable[[], T], *, weight: float = 1.0, free_s: float = 0.0) -> T:
         """Cancelling this ends `work` at its next checkpoint."""
         thread = await self._threads.take(tenant, 1)
-        job = _Job(self.host_time, tenant, weight, free_s)
+        job = _Job(self.host_time, tenant, weight, free_s, self._tenant_locks[tenant])
         future = asyncio.get_running_loop().run_in_executor(self._executor, job.run, work)
 
         def release(done: asyncio.Future[T]) -> None:

@@ -1,5 +1,6 @@
 """What a route's handler is given."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
@@ -40,6 +41,8 @@ class AppState:
     generation: GenerationService
     database: Database | None
     usage_reports: UsageReports = field(default_factory=UsageReports, kw_only=True)
+    # Set when a batch may be able to start, so that it need not wait for the runner's next look.
+    batches_changed: asyncio.Event = field(default_factory=asyncio.Event, kw_only=True)
 
 
 @dataclass(slots=True)
@@ -83,6 +86,10 @@ class RequestContext:
     async def pace(self, cost_s: float) -> None:
         """Count work on the event loop against the tenant's share, and wait if it is over that."""
         await self.app.workers.host_time.pace(self.tenant, self._weight, cost_s)
+
+    def charge(self, cost_s: float) -> None:
+        """As `pace`, for work that is over. The tenant's next requests wait for it."""
+        self.app.workers.host_time.charge(self.tenant, self._weight, cost_s)
 
     async def send_large(self, build: Callable[[], Any]) -> None:
         """Build, encode and send a response that may be too large to make on the event loop."""

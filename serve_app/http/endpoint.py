@@ -32,6 +32,7 @@ T = TypeVar("T")
 # For bodies up to these sizes, the work takes about as long as a trip to a thread would.
 _INLINE_PARSE_BYTES = 16 * 1024
 _INLINE_VALIDATE_BYTES = 2 * 1024
+_UNSERVED_S = REQUEST_S + 2 * FREE_S  # about what it costs to send a request to a replica and cancel it
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,8 @@ class Endpoint:
                     if not self.route.metered:
                         await context.pace(REQUEST_S)
                     await (self._with_json(context) if self.route.request else self._without_json(context))
+                if response.state == "unanswered":  # the client has hung up, perhaps before any token
+                    context.charge(_UNSERVED_S)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -125,6 +128,7 @@ class Endpoint:
         """Only a large body has `raw_memory`, and its request is admitted already."""
         model, size, strict = self.route.request, len(raw), self.app.config.strict_fields
         assert model is not None
+        await self.app.workers.host_time.wait_for_turn(context.tenant)
         needed = await _run(context, lambda: parsed_bytes(raw), inline=not raw_memory)
         with await self.app.memory.parsed.take(context.tenant, needed):
             data = await _run(context, lambda: model.parse(raw), inline=size <= _INLINE_PARSE_BYTES)

@@ -119,6 +119,14 @@ def test_a_light_tenant_that_keeps_coming_waits_for_a_short_step_and_costs_the_f
     assert sum(decoder.step_tokens) / decoder.now > 0.9 * 256 / small_cpu_cost(256)
 
 
+def test_a_light_tenants_prompt_of_235_ms_has_a_step_to_itself():
+    rig = busy_rig(slots=16, speculation=False)
+    serve(60, Client(rig, 64, 128, tenant="flood", max_tokens=64))
+    answer = rig.submit(noise(235), tenant="light", max_tokens=1)
+    rig.run_until(lambda: answer.tokens)
+    assert rig.core.decoder.step_tokens[-1] == 235
+
+
 def test_a_lone_tenant_gets_everything_and_gives_half_back_without_losing_work():
     rig = fake_rig(slots=8, speculation=False)
     answers = [rig.submit(noise(20, seed), tenant="first", max_tokens=60) for seed in range(8)]

@@ -8,6 +8,8 @@ from collections import Counter
 import pytest
 
 from model_runtime.errors import Overloaded
+from model_runtime.sampling.cpu_time import add_cpu_seconds
+from serve_app.generation import settings
 from serve_app.generation.host_time import HostTime
 from serve_app.generation.shared_pool import SharedPool
 from serve_app.generation.workers import Workers, charge, checkpoint
@@ -131,3 +133,29 @@ async def test_a_tenant_in_debt_waits_while_another_does_not():
             await workers.run("b", lambda: 2, free_s=1)
         assert not late.done() and workers.host_time.wait_s("b") == 0
         late.cancel()
+
+
+@asynchronous
+async def test_a_tenant_checks_one_grammar_at_a_time_and_pays_for_a_slow_one(monkeypatch):
+    workers, begun, may_end = Workers(), [], threading.Event()
+
+    def validate(grammar):
+        begun.append(grammar)
+        if grammar == "slow":
+            may_end.wait()
+            add_cpu_seconds(20)
+
+    def check(tenant, grammar):
+        return asyncio.ensure_future(workers.run(tenant, lambda: settings.check_grammar(grammar, "grammar")))
+
+    monkeypatch.setattr(settings, "validate_grammar", validate)
+    with workers.host_time.active("b"):
+        slow = [check("a", "slow") for _ in range(4)]
+        await until(lambda: begun)
+        await check("b", "quick")
+        seen = list(begun)
+        may_end.set()
+        await until(lambda: workers.host_time.wait_s("a") > 10)
+        assert seen == begun == ["slow", "quick"]
+    for task in slow:
+        task.cancel()

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from benchmarks.tenant_load import write_tenants
 from model_runtime.errors import InvalidRequest
 from serve_app.dialects import app
-from serve_app.http import parsing
+from serve_app.http import endpoint, parsing
 from serve_app.http.body import MAX_BODY_BYTES, parse_json
 from serve_app.http.routing import Routes, Upload
 from serve_app.http.server import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
@@ -49,7 +49,12 @@ def running(tiny_folder, folder, **options):
             engines = {"tiny": ScriptedEngine()}
             model = model_config(tiny_folder, "tiny")
             server = stack.enter_context(serving(model, engines=engines, tenants=tenants, **options))
-        server.memory = server.app.routes[0].app.app.memory
+        state = server.app.routes[0].app.app
+        server.memory, server.host_time, server.engine = (
+            state.memory,
+            state.workers.host_time,
+            engines["tiny"],
+        )
         yield server
 
 
@@ -113,6 +118,20 @@ def test_one_tenants_open_requests_leave_connections_for_another(patient, connec
     refused = eventually(lambda: (response := complete(patient, "a")).status_code == 429 and response)
     assert error_of(refused, 429)["code"] == "too_many_open_requests"
     answer_of(complete(patient, "b"))
+
+
+def test_a_hang_up_before_any_answer_is_charged_and_an_answered_request_is_not(patient, connect, monkeypatch):
+    answer_of(complete(patient, "a"))
+    charged = []
+    monkeypatch.setattr(patient.host_time, "charge", lambda *charge: charged.append(charge))
+    answer_of(complete(patient, "b"))
+    assert (1, endpoint._UNSERVED_S) not in [charge[1:] for charge in charged]
+
+    monkeypatch.setattr(patient.engine, "finish", None)
+    connection = connect(patient, head("b", 15) + b'{"prompt": "x"}')
+    eventually(lambda: patient.engine.open)
+    connection.close()
+    eventually(lambda: ("b", 1, endpoint._UNSERVED_S) in charged)
 
 
 @pytest.mark.parametrize(

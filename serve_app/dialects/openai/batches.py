@@ -100,6 +100,7 @@ async def create_batch(context: RequestContext, body: BatchRequest) -> BatchObje
         keep_output_s=body.output_expires_after.seconds if body.output_expires_after else KEEP_S,
         max_bytes=storage_bytes(context.app.config, caller),
     )
+    context.app.batches_changed.set()
     return _describe(batch)
 
 
