@@ -138,6 +138,8 @@ async def run(server: Server, rows: list[Row], options: argparse.Namespace) -> F
     floods: dict[str, Measurement] = {}  # by the victim's further fields
     for row in rows:
         if (fields := json.dumps(row.victim)) not in floods:
+            async with connect(server.url) as client:  # the first such request is slow, and must not count
+                await client.post("victim", "/v1/completions", plain_body(128, 12) | dict(row.victim))
             flood = floods[fields] = await measure(server, FLOOD, dict(row.victim), options)
             print(
                 f"      beside a plain flood, a victim with {fields}: first token "

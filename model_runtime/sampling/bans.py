@@ -28,14 +28,15 @@ class TokenSearch:
         self.containing_any = lru_cache(maxsize=16)(self._containing_any)
 
     def _containing_any(self, texts: tuple[str, ...]) -> NDArray[np.bool_]:
-        joined, ends = self._joined
+        joined, tokens, lengths, ends = self._joined
         found = np.zeros(len(ends), bool)
         for text in {encoded(text) for text in texts if text}:
-            places, place = [], joined.find(text)
+            too_short = int(np.searchsorted(lengths, len(text)))
+            places, place = [], joined.find(text, ends[too_short - 1] if too_short else 0)
             while place >= 0:
                 places.append(place)
                 place = joined.find(text, place + len(text))
-            found[np.searchsorted(ends, places, side="right")] = True
+            found[tokens[np.searchsorted(ends, places, side="right")]] = True
         return found
 
     def starting_with(self, text: bytes) -> NDArray[np.int32]:
@@ -54,9 +55,13 @@ class TokenSearch:
         return [token for token, text in texts if len(text) == 1 and 0x80 <= text[0] < 0xC0]
 
     @cached_property
-    def _joined(self) -> tuple[bytes, NDArray[np.int64]]:
+    def _joined(self) -> tuple[bytes, NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]:
+        """All tokens' texts, shortest first, so that a search can skip most. Their ids, lengths and ends."""
+        lengths = np.array([len(text) for text in self.token_bytes], np.int64)
+        tokens = lengths.argsort()
         # No UTF-8 text holds 0xff, so none is found across two tokens.
-        return b"\xff".join(self.token_bytes), np.cumsum([len(text) + 1 for text in self.token_bytes])
+        joined = b"\xff".join(self.token_bytes[token] for token in tokens.tolist())
+        return joined, tokens, lengths[tokens], np.cumsum(lengths[tokens] + 1)
 
 
 def encoded(text: str) -> bytes:

@@ -12,6 +12,11 @@ from serve_app.replica.service import ModelService
 
 Batches = AsyncGenerator[list[Delta], None]
 
+# Each prompt is a call to a replica. Hundreds at once would hold up other tenants' calls, on the event
+# loops of both the ingress and the replica, so the later ones are sent one by one.
+PROMPTS_AT_ONCE = 16
+PROMPT_INTERVAL_S = 0.005
+
 
 def submit(service: ModelService, requests: Sequence[GenerationRequest], *, stream: bool) -> Batches:
     """Choices are numbered across the requests. Closing the generator cancels them all."""
@@ -46,11 +51,15 @@ async def merged(streams: list[Batches], n: int) -> Batches:
     If a budget has room for only some of the prompts, the others end with "budget", and those are answered.
     """
     unaffordable: set[int] = set()
+    turn = asyncio.Lock()
     arrivals: asyncio.Queue[tuple[int, list[Delta] | Exception | None]] = asyncio.Queue(len(streams))
 
     async def forward(index: int) -> None:
         try:
             async with aclosing(streams[index]) as stream:
+                if index >= PROMPTS_AT_ONCE:
+                    async with turn:
+                        await asyncio.sleep(PROMPT_INTERVAL_S)
                 async for batch in stream:
                     await arrivals.put((index, [replace(d, choice=index * n + d.choice) for d in batch]))
         except Exception as error:
