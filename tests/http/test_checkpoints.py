@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
@@ -57,7 +58,7 @@ def test_long_work_ends_midway_when_its_request_does(text, name, monkeypatch):
 
     monkeypatch.setattr(workers._Job, "wait_for_turn", end_at_the_fifth)
     with pytest.raises(asyncio.CancelledError):
-        workers._Job(workers.HostTime(1), "a", 1, 0).run(lambda: WORK[name](text))
+        workers._Job(workers.HostTime(1), "a", 1, 0, threading.Lock()).run(lambda: WORK[name](text))
 
 
 def test_a_schema_with_too_many_values_is_refused_before_it_is_written_out(monkeypatch):
