@@ -3,17 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from slotwise_kernels.layers.spec import (
-    Attention,
-    DecoderSpec,
-    KeysValues,
-    Latent,
-    RecurrentState,
-    WeightFormat,
-)
-
-_MATRIX_BITS: dict[WeightFormat, float] = {"int4": 4.5, "int8": 8.25, "bf16": 16, "fp32": 32}
-_TABLES = ("embed", "input_embed")  # looked up and never multiplied, so they are not quantized
+from slotwise_kernels.layers.spec import Attention, DecoderSpec, KeysValues, Latent, RecurrentState
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,19 +17,6 @@ class CacheBytes:
 
 def count_weights(spec: DecoderSpec) -> int:
     return sum(map(math.prod, spec.shapes().values()))
-
-
-def weight_bytes(spec: DecoderSpec, weights: WeightFormat) -> int:
-    """As the CPU backend packs them, less padding. A tied head is packed beside the table."""
-    shapes = spec.shapes() | {"head": (spec.vocab_size, spec.hidden_size)}
-    bits = _MATRIX_BITS[weights]
-
-    def bits_of(name: str) -> float:
-        if len(shapes[name]) == 1 or name.endswith(".router"):
-            return 32
-        return max(bits, 16 if name in _TABLES else _MATRIX_BITS["int8"] if name == "head" else 0)
-
-    return round(sum(math.prod(shape) * bits_of(name) for name, shape in shapes.items()) / 8)
 
 
 def cache_bytes(spec: DecoderSpec) -> CacheBytes:

@@ -5,9 +5,10 @@ from pathlib import Path
 from model_runtime.models.checkpoint import resolve_description
 from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.models.loading import describe_checkpoint
-from model_runtime.startup.footprint import cache_bytes, count_weights, weight_bytes
+from model_runtime.startup.footprint import cache_bytes, count_weights
 from serve_app.cli.remote import printable
 from serve_app.generation.chat.model_files import tool_format
+from slotwise_kernels.cpu.packing import packed_bytes
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
 _FORMATS: tuple[WeightFormat, ...] = ("int4", "int8", "bf16")
@@ -37,7 +38,7 @@ def _facts(spec: DecoderSpec, path: Path) -> dict[str, str]:
 
     lengths = sorted({min(_USUAL_TOKENS, spec.trained_tokens), spec.trained_tokens})
     return {
-        "Weights": ", ".join(f"{_size(weight_bytes(spec, each))} in {each}" for each in _FORMATS),
+        "Weights": ", ".join(f"{_size(packed_bytes(spec, each))} in {each}" for each in _FORMATS),
         "Context": f"{spec.trained_tokens:,} tokens",
         "Cache": ", ".join(map(request, lengths)),
         "Tools": tool_format(path),

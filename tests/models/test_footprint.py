@@ -4,9 +4,10 @@ import pytest
 
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.loading import describe_checkpoint
-from model_runtime.startup.footprint import cache_bytes, count_weights, weight_bytes
+from model_runtime.startup.footprint import cache_bytes, count_weights
 from serve_app.cli import main
 from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.cpu.packing import packed_bytes
 from tests.decoders import open_decoder
 from tests.dense import load_transformers
 from tests.resources import SMOL
@@ -28,7 +29,7 @@ def test_the_cache_is_that_of_the_reference_backend(tmp_path, family):
 def test_the_weights_are_those_of_the_cpu_backend(weights):
     path = resolve(SMOL)
     decoder = open_decoder(path, "cpu", weights=weights)
-    assert weight_bytes(describe_checkpoint(path), weights) == pytest.approx(decoder.weight_bytes, rel=0.02)
+    assert packed_bytes(describe_checkpoint(path), weights) == pytest.approx(decoder.weight_bytes, rel=0.02)
 
 
 def test_the_command_needs_only_the_config_and_the_tokenizer(tmp_path, capsys):
