@@ -6,7 +6,8 @@ BIN := .venv/bin
 GPU_PYTHON = PYTHONPATH=.:kernels $(if $(wildcard .venv/.dev),$(BIN)/python,python3)
 # Tests run in a network namespace that holds only loopback, where one can be made.
 ISOLATED = $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
-PYTEST = OMP_NUM_THREADS=1 $(ISOLATED) $(BIN)/python -m pytest -q
+# The tests start hundreds of Python processes, so they keep bytecode even where the environment says not to.
+PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(ISOLATED) $(BIN)/python -m pytest -q
 KERNEL_TESTS := tests/cpu tests/models tests/sampling
 WHOLE_OUTPUT := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 # The oldest versions that the GPU runtime supports, in an environment of their own. scikit-learn is there

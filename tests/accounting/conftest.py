@@ -1,4 +1,3 @@
-import logging
 
 import pytest
 
@@ -14,10 +13,3 @@ def patient(monkeypatch):
 @pytest.fixture
 def impatient(patient, monkeypatch):
     monkeypatch.setattr(LedgerCircuitBreaker, "max_wait_s", 0.05)
-
-
-@pytest.fixture(autouse=True)
-def logs_reach_caplog(monkeypatch):
-    """Another test may have called `configure_logging`."""
-    for name in ("serve_app", "slotwise"):
-        monkeypatch.setattr(logging.getLogger(name), "propagate", True)

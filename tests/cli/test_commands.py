@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-from unittest.mock import Mock
 
 import pytest
 
@@ -110,7 +109,6 @@ def test_check_refuses_adapters_on_an_embedding_model(run, tmp_path):
 
 def test_serve_and_a_replica_refuse_adapters_on_an_embedding_model(run, monkeypatch):
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    monkeypatch.setattr("serve_app.cli.serve.configure_logging", Mock())
     monkeypatch.setattr("serve_app.cli.serve.serve_embedded", lambda *_: pytest.fail("Ray would start"))
     status, _, err = run("serve", name, "--adapter", "a=owner/lora", "--port", free_port())
     assert status == 2 and "takes no adapters" in err

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,26 @@ def pytest_configure(config):
     """When these tests have the process to themselves, importing an absent package fails here too."""
     if all(Path(argument).resolve().is_relative_to(Path(__file__).parent) for argument in config.args):
         sys.modules.update(dict.fromkeys(ABSENT))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """The interpreter spends a third of its time on a table that it rebuilds and checks that it discards."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from triton.runtime import interpreter
+
+        builder = interpreter.interpreter_builder
+        builder.options = replace(builder.options, sanitize_overflow=False)  # asserted only when debugging
+        numpy_type, known = interpreter._get_np_dtype, {}
+
+        def remembered_type(kind):
+            element = kind.scalar
+            name = "pointer" if element.is_ptr() else element.name
+            if name not in known:
+                known[name] = numpy_type(element)
+            return known[name]
+
+        interpreter._get_np_dtype = remembered_type
 
 
 @pytest.fixture(scope="session")
