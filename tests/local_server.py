@@ -86,7 +86,6 @@ def local_server(config, *, engines=None, ledger=None):
         app = create_app(config, services, access_control, monitor, database)
 
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which connections inherit
         server = HttpServer(app, config, lifespan="off", timeout_graceful_shutdown=5)
         parts = [*services.values(), monitor]
         if database:

@@ -76,6 +76,9 @@ class Decoder(Protocol):
         returns, and the draws once it has their result.
         """
 
+    def prepare_adapter(self, adapter: Adapter) -> Adapter:
+        """Do the slow part of `add_adapter` ahead. Another thread may call this while steps run."""
+
     def add_adapter(self, name: str, adapter: Adapter) -> int:
         """Make `name` usable in chunks; returns the bytes that it holds."""
 

@@ -162,6 +162,8 @@ class AdapterStore:
             if result.num_bytes > self._max_bytes:
                 size_mb = result.num_bytes / 2**20
                 result = AdapterError(f"it takes {size_mb:.1f} MB, more than adapter_memory_mb allows")
+            else:
+                result = result._replace(adapter=self._decoder.prepare_adapter(result.adapter))
         except AdapterError as error:
             result = AdapterError(error.reason, str(error))  # without the traceback, which holds tensors
         except Exception as error:

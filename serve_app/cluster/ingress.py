@@ -21,9 +21,10 @@ from serve_app.cluster.handles import RemoteLedger, RemoteModel
 from serve_app.cluster.settings import DeployTarget, bind
 from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.config.server import ServerConfig
+from serve_app.http.connections import allow_open_files
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.replica_probe import ReplicaProbe
-from serve_app.http.server import HttpServer, allow_open_files
+from serve_app.http.server import HttpServer
 from serve_app.tenants.access import AccessControl
 
 _STOP_GRACE_S = 3  # for open requests, after Ctrl-C

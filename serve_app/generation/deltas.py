@@ -1,7 +1,7 @@
 """Submit a plan's requests to a model, and combine the deltas that come back into one stream."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import chain
@@ -13,17 +13,22 @@ from serve_app.replica.service import ModelService
 Batches = AsyncGenerator[list[Delta], None]
 
 # Each prompt is a call to a replica. Hundreds at once would hold up other tenants' calls, on the event
-# loops of both the ingress and the replica, so the later ones are sent one by one.
+# loops of both the ingress and the replica, so the later ones are sent one by one, and are paced.
 PROMPTS_AT_ONCE = 16
 PROMPT_INTERVAL_S = 0.005
+PROMPT_S = 0.008  # about what a call costs the two event loops
+
+Pace = Callable[[float], Awaitable[None]]  # counts processor time against the tenant, and waits for its turn
 
 
-def submit(service: ModelService, requests: Sequence[GenerationRequest], *, stream: bool) -> Batches:
+def submit(
+    service: ModelService, requests: Sequence[GenerationRequest], pace: Pace, *, stream: bool
+) -> Batches:
     """Choices are numbered across the requests. Closing the generator cancels them all."""
     streams = [service.generate(request, stream=stream) for request in requests]
     if requests[0].prompt_logprobs:
         streams = [_sharing_prompt_logprobs(stream) for stream in streams]
-    return streams[0] if len(streams) == 1 else merged(streams, requests[0].settings.n)
+    return streams[0] if len(streams) == 1 else merged(streams, requests[0].settings.n, pace)
 
 
 async def _sharing_prompt_logprobs(stream: Batches) -> Batches:
@@ -45,7 +50,7 @@ async def _sharing_prompt_logprobs(stream: Batches) -> Batches:
             yield ready
 
 
-async def merged(streams: list[Batches], n: int) -> Batches:
+async def merged(streams: list[Batches], n: int, pace: Pace) -> Batches:
     """Yields nothing until every prompt has been accepted, so that a refusal still gets its status.
 
     If a budget has room for only some of the prompts, the others end with "budget", and those are answered.
@@ -60,6 +65,7 @@ async def merged(streams: list[Batches], n: int) -> Batches:
                 if index >= PROMPTS_AT_ONCE:
                     async with turn:
                         await asyncio.sleep(PROMPT_INTERVAL_S)
+                        await pace(PROMPT_S)
                 async for batch in stream:
                     await arrivals.put((index, [replace(d, choice=index * n + d.choice) for d in batch]))
         except Exception as error:

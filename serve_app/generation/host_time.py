@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 
 KEYLESS = ""  # the tenant of all requests without a valid key
 REQUEST_S = 0.002  # about what a small request costs the event loop, with its connection and its log line
+MAX_PAUSE_S = 1.0  # of `pace`, so that a flood without keys cannot make health probes time out
 
 _BURST_S = 1.0  # a tenant may use this many seconds' worth of its share at once
 _LINGER_S = 5.0  # how long a tenant counts as active after its last request
 _LEAST_PART = 1 / 16  # of the whole share, however many tenants are busy and whatever they weigh
 _MAX_DEBT_S = 30.0
-_MAX_PAUSE_S = 1.0  # of `pace`, so that a flood without keys cannot make health probes time out
 
 
 class HostTime:
@@ -70,15 +70,18 @@ class HostTime:
         """Pay ahead for work on the event loop. Those who wait are then due one by one, and not together."""
         wait_s = self.wait_s(tenant)
         self.charge(tenant, weight, cost_s)
-        if wait_s:
-            await asyncio.sleep(min(wait_s, _MAX_PAUSE_S))
+        await _pause(wait_s)
 
     async def wait_for_turn(self, tenant: str) -> None:
         """For work that costs the tenant nothing, but should not go ahead while it is over its share."""
-        if wait_s := self.wait_s(tenant):
-            await asyncio.sleep(min(wait_s, _MAX_PAUSE_S))
+        await _pause(self.wait_s(tenant))
 
     def _is_alone(self, tenant: str, now: float) -> bool:
         return len(self._open) == (tenant in self._open) and not any(
             name != tenant and now - ended < _LINGER_S for name, ended in self._last_ended
         )
+
+
+async def _pause(wait_s: float) -> None:
+    if wait_s:
+        await asyncio.sleep(min(wait_s, MAX_PAUSE_S))

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from model_runtime.request import Delta, Finish
@@ -66,6 +67,7 @@ class Generation:
         self.ends: dict[int, End] = {}  # by choice, as they come
         self.failure: GenerationFailed | None = None
         self._workers, self._model = workers, model
+        self._pace = partial(workers.host_time.pace, request.caller.tenant, request.caller.limits.weight)
         choices = range(plan.num_choices)
         self._parsers = (
             [] if plan.reply_shape == ReplyShape() else [ReplyParser(plan.reply_shape) for _ in choices]
@@ -88,7 +90,7 @@ class Generation:
         Output that arrives with a failure is still yielded, with `failure` already set.
         Read to the end even once `finished`, since closing earlier counts as a cancellation.
         """
-        async with aclosing(submit(self._model, self.plan.requests, stream=True)) as batches:
+        async with aclosing(submit(self._model, self.plan.requests, self._pace, stream=True)) as batches:
             async for deltas in batches:
                 if self.finished:
                     continue
@@ -109,7 +111,7 @@ class Generation:
     async def collect(self) -> list[Update]:
         """One update for each choice, which holds all that `stream` would have given for it."""
         choices: list[list[Delta]] = [[] for _ in range(self.plan.num_choices)]
-        async with aclosing(submit(self._model, self.plan.requests, stream=False)) as batches:
+        async with aclosing(submit(self._model, self.plan.requests, self._pace, stream=False)) as batches:
             async for batch in batches:
                 for delta in batch:
                     choices[delta.choice].append(delta)

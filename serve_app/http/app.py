@@ -50,6 +50,7 @@ def build_app(state: AppState, routes: Sequence[Route]) -> Starlette:
         middleware=middleware,
         exception_handlers={HTTPException: _no_route},
     )
+    app.state.shared = state
     app.router.redirect_slashes = False  # a redirect would be built from the Host header
     return app
 

@@ -17,7 +17,7 @@ from serve_app.http.body import MAX_BODY_BYTES, ModelField
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.edge import CALLER, CONNECTION, REQUEST_ID, new_request_id
 from serve_app.http.encoding import encode_event, encode_json
-from serve_app.http.errors import ApiError, as_api_error
+from serve_app.http.errors import ApiError, as_api_error, too_many_open_requests
 from serve_app.http.memory import parsed_bytes
 from serve_app.http.reading import SMALL_BODY_BYTES, declared_bytes, read_pieces
 from serve_app.http.response import ResponseSender
@@ -60,7 +60,7 @@ class Endpoint:
                 if response.state == "unanswered":  # the client has hung up, perhaps before any token
                     context.charge(_UNSERVED_S)
         except ClientDisconnect:
-            pass
+            context.charge(REQUEST_S)
         except Exception as error:
             await self._fail(context, error)
 
@@ -87,8 +87,7 @@ class Endpoint:
     def _claim_connection(self, context: RequestContext) -> None:
         connection = context.request.scope.get(CONNECTION)
         if connection and not connection.claim(context.tenant):
-            message = "Too many of your requests are open. Try again when some have finished."
-            raise ApiError(429, message, code="too_many_open_requests", rejection="tenant_queue")
+            raise too_many_open_requests()
 
     async def _without_json(self, context: RequestContext) -> None:
         route, request = self.route, context.request

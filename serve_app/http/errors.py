@@ -76,6 +76,11 @@ class ApiError(Exception):
         return JSONResponse(self.payload, self.status, self.headers)
 
 
+def too_many_open_requests() -> ApiError:
+    message = "Too many of your requests are open. Try again when some have finished."
+    return ApiError(429, message, code="too_many_open_requests", rejection="tenant_queue")
+
+
 def as_api_error(error: Exception) -> ApiError | None:
     """The response for an expected type of error. None for any other, which is a bug."""
     match error:

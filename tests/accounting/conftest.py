@@ -1,4 +1,3 @@
-
 import pytest
 
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker

@@ -1,3 +1,3 @@
-from tests.accounting.conftest import logs_reach_caplog, patient  # noqa: F401
+from tests.accounting.conftest import patient  # noqa: F401
 from tests.api_fixtures import tiny_folder  # noqa: F401
 from tests.databases import database, database_url, postgres  # noqa: F401

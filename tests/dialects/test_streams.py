@@ -174,7 +174,7 @@ def test_one_prompts_failure_loses_no_text_of_another():
     async def read():
         texts = []
         with pytest.raises(Unavailable):
-            async for batch in merged([stream("a"), stream("b")], 1):
+            async for batch in merged([stream("a"), stream("b")], 1, asyncio.sleep):
                 texts += [delta.text for delta in batch]
         return texts
 

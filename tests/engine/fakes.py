@@ -207,6 +207,9 @@ class HashingDecoder:
         self.memory[slot(position)] = cell
         return cell
 
+    def prepare_adapter(self, adapter):
+        return adapter
+
     def add_adapter(self, name, adapter):
         self.adapters[name] = sum(a.nbytes + b.nbytes for a, b in adapter.matrices.values())
         return self.adapters[name]

@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 
 import httpx
 import pytest
@@ -13,10 +14,11 @@ from pydantic import BaseModel
 from benchmarks.tenant_load import write_tenants
 from model_runtime.errors import InvalidRequest
 from serve_app.dialects import app
-from serve_app.http import endpoint, parsing
+from serve_app.generation import deltas
+from serve_app.http import acceptor, endpoint, parsing
 from serve_app.http.body import MAX_BODY_BYTES, parse_json
+from serve_app.http.connections import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 from serve_app.http.routing import Routes, Upload
-from serve_app.http.server import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
 from tests.accounting.parts import bearer
 from tests.api_fixtures import model_config, serving
 from tests.api_support import ScriptedEngine, answer_of, error_of
@@ -49,7 +51,7 @@ def running(tiny_folder, folder, **options):
             engines = {"tiny": ScriptedEngine()}
             model = model_config(tiny_folder, "tiny")
             server = stack.enter_context(serving(model, engines=engines, tenants=tenants, **options))
-        state = server.app.routes[0].app.app
+        state = server.app.state.shared
         server.memory, server.host_time, server.engine = (
             state.memory,
             state.workers.host_time,
@@ -134,6 +136,37 @@ def test_a_hang_up_before_any_answer_is_charged_and_an_answered_request_is_not(p
     eventually(lambda: ("b", 1, endpoint._UNSERVED_S) in charged)
 
 
+def test_each_prompt_past_the_first_few_is_charged(patient, monkeypatch):
+    charged = []
+    monkeypatch.setattr(patient.host_time, "charge", lambda *charge: charged.append(charge))
+    body = {"prompt": ["x"] * (deltas.PROMPTS_AT_ONCE + 3)}
+    answer_of(patient.client.post("/v1/completions", json=body, headers=bearer("a")))
+    assert charged.count(("a", 1, deltas.PROMPT_S)) == 3
+
+
+def test_new_connections_of_a_tenant_over_its_share_wait_alone_and_the_oldest_give_way(
+    patient, connect, monkeypatch
+):
+    over_share, seen = {"a"}, []
+    monkeypatch.setattr(acceptor, "MAX_PAUSE_S", 600)
+    monkeypatch.setattr(patient.host_time, "wait_s", lambda tenant: 1.0 * (tenant in over_share))
+    monkeypatch.setattr(
+        patient.host_time, "active", lambda tenant: seen.append(tenant) or contextlib.nullcontext()
+    )
+    *older, last = [connect(patient, head("a", 15) + b'{"prompt": "x"}') for _ in range(CAP + 100)]
+    answer_of(complete(patient, "b"))
+    assert seen == ["b"]
+    status, _, body = until_closed(older[0]).partition(b"\r\n\r\n")
+    assert (status[:12], json.loads(body)["error"]["code"]) == (b"HTTP/1.1 429", "too_many_open_requests")
+
+    for connection in older:
+        connection.close()
+    time.sleep(2 * acceptor._RETRY_S)
+    over_share.clear()
+    assert last.recv(12) == b"HTTP/1.1 200"
+    assert seen == ["b", "a"]  # those that hung up while they waited cost no request
+
+
 @pytest.mark.parametrize(
     "data",
     [
@@ -205,7 +238,7 @@ def test_a_body_that_trickles_is_refused(impatient, connect):
 def test_the_cap_leaves_room_under_the_limit_on_open_files():
     program = (
         "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (512, 1024))\n"
-        "from serve_app.http.server import Connections, allow_open_files\n"
+        "from serve_app.http.connections import Connections, allow_open_files\n"
         "allow_open_files(4096); print(Connections(4096, 1).cap)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "768\n"

@@ -1,1 +1,1 @@
-from tests.accounting.conftest import impatient, logs_reach_caplog, patient  # noqa: F401
+from tests.accounting.conftest import impatient, patient  # noqa: F401

@@ -59,7 +59,9 @@ class Rig:
         target = SimpleNamespace(model=SimpleNamespace(service=self))
         request = SimpleNamespace(caller=CALLER, target=target, settings=dict(settings))
         plan = SimpleNamespace(requests=requests, settings=replace(requests[0].settings, ignore_eos=False))
-        batches = submit(await gated(self.gate, request, plan), requests, stream=False)
+        batches = submit(
+            await gated(self.gate, request, plan), requests, lambda _: asyncio.sleep(0), stream=False
+        )
         return [delta.finish.reason async for batch in batches for delta in batch]
 
     async def while_time_passes(self, work):

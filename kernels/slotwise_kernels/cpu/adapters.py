@@ -1,5 +1,6 @@
 """LoRA adapters in the layout that the fused products read."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -53,3 +54,10 @@ class PackedAdapter:
         self._arrays += arrays
         down_at, up_at, offsets_at = (address_of(array) for array in arrays)
         return down_at, len(down) // PANEL, up_at, rank, offsets_at, FORMAT_CODES[dtype]
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedAdapter(Adapter):
+    """An adapter whose matrices have been moved to `packed`."""
+
+    packed: PackedAdapter

@@ -13,7 +13,7 @@ from slotwise_kernels.backend import BackendError, DecoderOptions
 from slotwise_kernels.batch import NO_STATE, Chunk, output_rows, state_slots
 from slotwise_kernels.cpu import attention, delta_net, experts, products
 from slotwise_kernels.cpu import records as r
-from slotwise_kernels.cpu.adapters import PackedAdapter
+from slotwise_kernels.cpu.adapters import PackedAdapter, PreparedAdapter
 from slotwise_kernels.cpu.attention_plan import AttentionPlanner
 from slotwise_kernels.cpu.buffers import aligned_zeros
 from slotwise_kernels.cpu.formats import FP16, FP32, round_up
@@ -161,9 +161,15 @@ class CpuDecoder:
         self._pools.states.allocate(num_states)
         self._state["states"] = self._pools.states.address
 
-    def add_adapter(self, name: str, adapter: Adapter) -> int:
+    def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
+        if isinstance(adapter, PreparedAdapter):
+            return adapter
         adapter = split_adapter(adapter, self._program.outliers)
         packed = PackedAdapter(adapter, self._program.lora_targets, float_format(self._options.weights))
+        return PreparedAdapter({}, packed)
+
+    def add_adapter(self, name: str, adapter: Adapter) -> int:
+        packed = self.prepare_adapter(adapter).packed
         stride = max(int(self._state["lora_stride_bytes"]), 4 * packed.widest_rank)
         self._state["lora_stride_bytes"] = stride
         self._reserve("lora_rows", stride * self._options.max_step_tokens * packed.most_heads)

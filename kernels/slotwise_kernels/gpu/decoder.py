@@ -105,6 +105,9 @@ class GpuDecoder:
             step.sample(draws)
         return step
 
+    def prepare_adapter(self, adapter: Adapter) -> Adapter:
+        return adapter
+
     def add_adapter(self, name: str, adapter: Adapter) -> int:
         with explain_exhaustion("the adapter does not fit in the GPU's free memory"):
             held = upload_adapter(adapter, self._spec.num_layers, self._dtype, self._device.torch_device)

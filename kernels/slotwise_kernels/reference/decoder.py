@@ -70,6 +70,9 @@ class ReferenceDecoder:
         logits = self._model.logits(self._model.forward(step, self._pool)[step.output_rows])
         return _FinishedStep(logits, sample(logits, draws) if draws else [])
 
+    def prepare_adapter(self, adapter: Adapter) -> Adapter:
+        return adapter
+
     def add_adapter(self, name: str, adapter: Adapter) -> int:
         matrices = {matrix: (a.float(), b.float()) for matrix, (a, b) in adapter.matrices.items()}
         self._adapters[name] = Adapter(matrices)
