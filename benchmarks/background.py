@@ -124,7 +124,7 @@ async def latency(client: Client, load: Load, options: argparse.Namespace, findi
 async def throughput(client: Client, load: Load, options: argparse.Namespace, findings: Findings) -> None:
     async def seconds_of(each: Load) -> float:
         began = time.perf_counter()
-        await each(client, [new_body(BACKGROUND_TOKENS) for _ in range(3 * SLOTS)])
+        await each(client, [new_body(BACKGROUND_TOKENS) for _ in range(options.lines)])
         return time.perf_counter() - began
 
     shares = []
@@ -184,6 +184,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--load", choices=LOADS, default="batch", help="how the background work is sent")
     parser.add_argument("--seconds", type=float, default=15, help="of each period, for latency")
+    parser.add_argument("--lines", type=int, default=10 * SLOTS, help="of each round, for throughput")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

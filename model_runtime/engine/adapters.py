@@ -8,12 +8,16 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from model_runtime.engine.host_pool import lower_thread_priority
 from model_runtime.engine.sequence import Job
 from model_runtime.errors import AdapterError
 from slotwise_kernels.backend import BackendError, Decoder
 from slotwise_kernels.layers.spec import Adapter
 
 logger = logging.getLogger(__name__)
+
+# Cycling through adapters keeps the reader busy, so it gets only a quarter of a core that the model wants.
+_READER_NICENESS = 5
 
 
 class Outcome(NamedTuple):
@@ -156,6 +160,7 @@ class AdapterStore:
         del self._resident[name]
 
     def _read_in_thread(self, name: str) -> None:
+        lower_thread_priority(_READER_NICENESS)
         result: _Read | AdapterError
         try:
             result = _measure(self._read(name))

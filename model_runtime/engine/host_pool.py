@@ -6,6 +6,7 @@ threads have a low priority.
 """
 
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -27,6 +28,11 @@ FORGIVEN_PENALTY_S, LONGEST_PENALTY_S = 0.5, 20.0
 _QUICK_TASKS, _SLOW_TASKS = 1, 2
 # While a task has been in the quick lane for this many times its limit, its tenant counts as slow.
 _STUCK_FACTOR = 5
+
+
+def lower_thread_priority(niceness: int) -> None:
+    if sys.platform == "linux":  # elsewhere it would hold for the whole process
+        os.nice(niceness)
 
 
 class _Task(NamedTuple):
@@ -112,8 +118,8 @@ class HostPool:
             self._lanes[slow].notify()
 
     def _serve(self, slow: bool) -> None:
-        if slow:  # on Linux, each thread has a priority of its own
-            os.nice(SLOW_NICENESS)
+        if slow:
+            lower_thread_priority(SLOW_NICENESS)
         while self._run_next(slow):
             pass
 

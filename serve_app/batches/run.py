@@ -1,6 +1,7 @@
 """Run one batch under a lease: read its lines, have them answered, and record each result once."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -50,7 +51,8 @@ class BatchRun:
         self._answering: set[asyncio.Task[Response | None]] = set()
         self._results: list[Result] = []  # not yet stored
         self._num_running = self._bytes_in_flight = 0
-        self._all_answered = self._was_cut_short = False
+        self._all_answered = asyncio.Event()
+        self._was_cut_short = False
         self._progress = asyncio.Event()  # set whenever the next line may have become able to start
 
     @property
@@ -63,7 +65,7 @@ class BatchRun:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._record_results())
             await self._answer_lines()
-            self._all_answered = True
+            self._all_answered.set()
         await patiently(partial(self._store.end, self._batch, self._stop if self._was_cut_short else None))
 
     async def _answer_lines(self) -> None:
@@ -163,12 +165,13 @@ class BatchRun:
 
     async def _record_results(self) -> None:
         renewed_at = time.monotonic()
-        while self._results or not self._all_answered:
+        while self._results or not self._all_answered.is_set():
             full = (
                 self._bytes_in_flight >= _MAX_BYTES_IN_FLIGHT or len(self._results) >= _MAX_RESULTS_PER_WRITE
             )
             if not (self._results and full):
-                await asyncio.sleep(RECORD_S)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._all_answered.wait(), RECORD_S)
             if self._results or time.monotonic() - renewed_at >= RENEW_S:
                 await patiently(self._record)  # meanwhile the results wait, and hold back new lines
                 renewed_at = time.monotonic()

@@ -46,9 +46,8 @@ class PackedAdapter:
         first, end = used.argmax(1), used.shape[1] - used[:, ::-1].argmax(1)
         rank = PANEL * int(np.where(used.any(1), end - first, 1).max())
         starts = np.minimum(PANEL * first, len(down) - rank)
-        narrow = torch.cat(
-            [panel[:, start : start + rank] for panel, start in zip(panels, starts, strict=True)]
-        )
+        ranks = torch.from_numpy(starts[:, None, None] + np.arange(rank))
+        narrow = panels.gather(2, ranks.expand(-1, PANEL, -1)).flatten(0, 1)
 
         arrays = pack_panels(down, dtype), pack_panels(narrow, dtype), np.where(used.any(1), starts, -1)
         self._arrays += arrays
