@@ -50,9 +50,13 @@ class SharedOptions:
         ge=1, auto=True, unset="256 on a CPU, 2,048 on a GPU, or twice the slots if more",
     )  # fmt: skip
     weights: WeightFormat | None = option(
-        None, "The weights' format; `int4` needs a CPU.",
-        unset="`int8` on a CPU, `bf16` on a GPU; a quantized [GGUF file](models.md#gguf) sets its own",
+        None, "The [weights' format](quantization.md); `fp8` needs a GPU.",
+        unset="`published` for a quantized model; otherwise `int8` on a CPU, `bf16` on a GPU",
     )  # fmt: skip
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "int8"] = option(
+        "auto",
+        "Any but `auto` gives the [8-bit cache](quantization.md#the-8-bit-cache) of the device.",
+    )
     kernels: Literal["auto", "cpu", "gpu", "reference"] = option(
         "auto", "The backend: `auto` takes a GPU if there is one, and `reference` is plain PyTorch."
     )

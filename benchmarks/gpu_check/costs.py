@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from benchmarks.gpu_check.timing import cublas_flops, memory_bytes_per_s
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
-_WEIGHT_BYTES = {"bf16": 2.0, "int8": 8.25 / 8}
-_KV_BYTES = 2
+_WEIGHT_BYTES = {"bf16": 2.0, "int8": 8.25 / 8, "fp8": 8.25 / 8, "int4": 4.5 / 8}
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,13 +14,15 @@ class Costs:
 
     spec: DecoderSpec
     weights: WeightFormat = "bf16"
+    small_cache: bool = False
 
     def decode_floor(self, streams: int, context_tokens: float) -> tuple[float, str]:
         """The seconds that a decoding step takes at least, and the limit that decides them."""
         spec = self.spec
         cache_values = streams * context_tokens * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
-        weight_values = self._layer_weights(streams) + self._head_weights
-        read_bytes = weight_values * _WEIGHT_BYTES[self.weights] + cache_values * _KV_BYTES
+        read_bytes = self._layer_weights(streams) * _WEIGHT_BYTES[self.weights]
+        read_bytes += self._head_weights * max(_WEIGHT_BYTES[self.weights], _WEIGHT_BYTES["int8"])
+        read_bytes += cache_values * (1 if self.small_cache else 2)
         flops = streams * self.flops(context_tokens - 1, context_tokens, outputs=1)
         return max((read_bytes / memory_bytes_per_s(), "memory"), (flops / cublas_flops(), "cuBLAS"))
 

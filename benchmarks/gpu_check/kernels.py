@@ -1,5 +1,6 @@
 """Stage 1: every kernel against its PyTorch reference, at real widths and in steps of every size."""
 
+import itertools
 import random
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import torch
 
 from benchmarks.gpu_check.checks import Check, Options, Row, error_row, passed_if
 from benchmarks.gpu_check.models import LLAMA, MIXTURE, QWEN, SHAPES, TINY_MIXTURE, random_checkpoint
+from benchmarks.gpu_check.quantized import FORMATS, QuantizedWeights, taking_turns
 from model_runtime.sampling.self_check.agreement import disagreement
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.probes import probes
@@ -32,6 +34,11 @@ VARIANTS = {
     "int8": DecoderOptions("int8", **_STEP),
     "deterministic": DecoderOptions("bf16", deterministic=True, **_STEP),
 }
+_QUANTIZED = {
+    "fp8": DecoderOptions("fp8", **_STEP),
+    "int4": DecoderOptions("int4", **_STEP),
+    "fp8-cache": DecoderOptions("bf16", small_cache=True, **_STEP),
+}
 
 
 def checks(options: Options) -> Iterator[Check]:
@@ -51,25 +58,33 @@ def checks(options: Options) -> Iterator[Check]:
         f"{QWEN}/fp32",
         partial(kernels_against_reference, QWEN, 1, DecoderOptions("fp32", **_STEP), LONG_CONTEXT),
     )
+    for model, (name, variant) in itertools.product((LLAMA, MIXTURE), _QUANTIZED.items()):
+        yield Check(f"{model}/{name}", partial(kernels_against_reference, model, 1, variant, LONG_CONTEXT))
+    published = DecoderOptions("published", **_STEP)
+    for model, name in (*((QWEN, name) for name in FORMATS), (MIXTURE, "GPTQ-4-ordered"), (MIXTURE, "MXFP4")):
+        yield Check(f"{model}/{name}", partial(kernels_against_reference, model, 1, published, 100, name))
     for vocab_size in sorted({SHAPES[model]["vocab_size"] for model in (LLAMA, QWEN)}):
         yield Check(f"sampler/{vocab_size}", partial(_sampler, vocab_size, None))
 
 
 def kernels_against_reference(
-    name: str, layers: int | None, options: DecoderOptions, context: int
+    name: str, layers: int | None, options: DecoderOptions, context: int, stored_as: str | None = None
 ) -> Iterator[Row]:
     """The steps that a server checks itself with, at a longer context, and a full batch of decoding."""
     checkpoint, device = random_checkpoint(name, layers), find_device(1.0)
     ops = GpuOps(Tiles(options.deterministic, device.tuned_tiles()))
-    model = TorchModel[GpuStep](
-        checkpoint.spec, checkpoint.weights, ops, options.weights, device.torch_device
+    weights = (
+        QuantizedWeights(checkpoint.weights, taking_turns(stored_as)) if stored_as else checkpoint.weights
     )
+    model = TorchModel[GpuStep](checkpoint.spec, weights, ops, options.weights, device.torch_device)
     rehearsal, errors = Rehearsal(model, ops, options, device), defaultdict(list)
     for chunks in (*rehearsal.steps(context), _streams(options.max_step_outputs, context)):
         rehearsal.run(chunks, lambda kernel, error: errors[kernel].append(error))
     tolerance = _TOLERANCE["fp32" if options.weights == "fp32" else "bf16"]
     for kernel, found in errors.items():
-        yield error_row(kernel, max(found), tolerance, note=f"the worst row in {len(found)} comparisons")
+        # Between an expert's two products, a tiny difference can change how an activation is rounded to FP8.
+        allowed = 4 * tolerance if kernel == "experts" and options.weights == "fp8" else tolerance
+        yield error_row(kernel, max(found), allowed, note=f"the worst row in {len(found)} comparisons")
 
 
 def _streams(count: int, longest: int) -> list[Chunk]:

@@ -21,6 +21,7 @@ from model_runtime.engine.engine import Engine
 
 ONE_STREAM_SHARE, PREFILL_SHARE = 0.80, 0.55
 TARGET_STREAMS, TARGET_TOKENS_PER_S = 64, 8000
+SPEEDUPS = {"fp8": 1.6, "int4": 2.3}  # over bf16, for one stream
 _LOGIT_DEVIATIONS = {"peaked": 4.0, "flat": 1.0}
 _POOL = {"kv_tokens": 147_456}  # enough that no request is preempted
 
@@ -60,6 +61,9 @@ _SETUPS = (
     Setup(QWEN, "bf16", {}, streams=(1, 64, 256)),  # its pool takes the free memory, as a server's does
     Setup(MIXTURE, "bf16", _POOL, layers=8, streams=(1, 64, 256)),
     Setup(LLAMA, "int8", _POOL | {"weights": "int8"}),
+    Setup(LLAMA, "fp8", _POOL | {"weights": "fp8"}),
+    Setup(LLAMA, "int4", _POOL | {"weights": "int4"}),
+    Setup(LLAMA, "fp8-cache", _POOL | {"kv_cache_dtype": "fp8"}, prompt_tokens=1024),
     Setup(LLAMA, "deterministic", _POOL | {"deterministic": True}),
     Setup(LLAMA, "no-graphs", _POOL | {"cuda_graphs": False}, output_tokens=48),
 )
@@ -101,6 +105,12 @@ class _Bench:
             elif setup.has_targets and streams == TARGET_STREAMS:
                 met = streams / row.details["step_s"] >= TARGET_TOKENS_PER_S
                 row = replace(row, status=met_if(met), target=f"{TARGET_TOKENS_PER_S:,} on an H100")
+            elif (
+                setup.variant in SPEEDUPS and streams == 1 and (plain_s := self._step_s.get((setup.model, 1)))
+            ):
+                speedup, least = plain_s / row.details["step_s"], SPEEDUPS[setup.variant]
+                note = f"{speedup:.2f} times bf16; {row.note}"
+                row = replace(row, status=met_if(speedup >= least), target=f"{least} times bf16", note=note)
             yield row
 
     def prefill(self, setup: Setup) -> Iterator[Row]:
@@ -175,7 +185,8 @@ def _limits() -> Iterator[Row]:
 
 
 def _costs(setup: Setup) -> Costs:
-    return Costs(random_checkpoint(setup.model, setup.layers).spec, setup.options.get("weights", "bf16"))
+    spec, options = random_checkpoint(setup.model, setup.layers).spec, setup.options
+    return Costs(spec, options.get("weights", "bf16"), small_cache="kv_cache_dtype" in options)
 
 
 def _with_target(row: Row, share: float) -> Row:

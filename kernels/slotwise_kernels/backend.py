@@ -27,6 +27,7 @@ class DecoderOptions:
     deterministic: bool = False
     cuda_graphs: bool = True
     gpu_fraction: float = 1.0
+    small_cache: bool = False  # keys and values in 8 bits: int8 on a CPU, otherwise FP8
     host_bytes: int | None = None  # the main memory left to this process, where a limit may apply
 
 

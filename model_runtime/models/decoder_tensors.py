@@ -14,6 +14,7 @@ from torch import Tensor
 
 from model_runtime.errors import StartError
 from model_runtime.models.families.family import Family, StackedExperts
+from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, map_rows
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +30,12 @@ def text_name(stored: str) -> str | None:
 
 
 class StoredTensors(Protocol):
-    """A `weights.TensorSource` that can also read just a part of a tensor's first axis."""
+    """Tensors under their files' names. `rows` is a part of the first axis."""
 
     @property
     def shapes(self) -> Mapping[str, tuple[int, ...]]: ...
 
-    def read(self, name: str, rows: slice | None = None) -> Tensor: ...
+    def read(self, name: str, rows: slice | None = None) -> Stored: ...
 
 
 class _Slice(NamedTuple):
@@ -59,11 +60,16 @@ class DecoderTensors:
                 self._add(name, stored, shape)
 
     def read(self, name: str) -> Tensor:
+        return as_floats(self.read_stored(name))
+
+    def read_stored(self, name: str) -> Stored:
         place = self._places[name]
         if isinstance(place, str):
             return self._files.read(place)
-        tensor = self._files.read(place.stack, slice(place.expert, place.expert + 1))[0]
-        return (tensor.T if place.transposed else tensor)[place.outputs].contiguous()
+        tensor = self._files.read(place.stack, slice(place.expert, place.expert + 1))
+        if not isinstance(tensor, Quantized):
+            tensor = tensor[0].T if place.transposed else tensor[0]
+        return map_rows(tensor, lambda rows: rows[place.outputs].contiguous())
 
     def tie(self, embedding: str, head: str) -> bool:
         """Make one tensor of two modules that the config ties, unless they differ, as transformers does."""

@@ -8,16 +8,19 @@ from model_runtime.models.decoder_tensors import DecoderTensors
 from model_runtime.models.description import describe, parse_config
 from model_runtime.models.families import family_of
 from model_runtime.models.files import as_start_error, fingerprint, gguf_paths, read_json, safetensors_paths
+from model_runtime.models.quantized.schemes import schemes_of
+from model_runtime.models.quantized.tensors import QuantizedTensors
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
-from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, Weights
 
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     spec: DecoderSpec
     weights: Weights
-    default_format: WeightFormat | None = None  # the nearest to a quantized file's own
+    is_quantized: bool = False
+    notice: str | None = None  # for the log, if the weights stay as published
 
 
 def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
@@ -37,13 +40,18 @@ def describe_checkpoint(path: Path) -> DecoderSpec:
 
 def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
     settings, paths = read_json(folder / "config.json"), safetensors_paths(folder)
-    family, files = family_of(settings), SafetensorsSource(paths)
+    family, schemes = family_of(settings), schemes_of(settings)
+    files = SafetensorsSource(paths, quantized=bool(schemes))
+    quantized = QuantizedTensors(files, schemes) if schemes else None
     config = parse_config(settings, family)
-    spec, source = describe(config, family, ctx_size), DecoderTensors(files, family)
+    spec, source = describe(config, family, ctx_size), DecoderTensors(quantized or files, family)
     if spec.tied_head:
         spec = replace(spec, tied_head=source.tie(family.outer["embed"], family.outer["head"]))
     stamp = fingerprint([folder / "config.json", *paths])
-    return Checkpoint(spec, CheckpointWeights(source, spec, family, stamp, config))
+    weights = CheckpointWeights(source, spec, family, stamp, config)
+    if quantized:
+        weights.stored_bytes = quantized.stored_bytes
+    return Checkpoint(spec, weights, is_quantized=bool(quantized))
 
 
 def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
@@ -51,7 +59,12 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     from model_runtime.models.gguf.config import gguf_settings
     from model_runtime.models.gguf.file import read_gguf
     from model_runtime.models.gguf.names import gguf_family
-    from model_runtime.models.gguf.source import GgufWeights, nearest_format, with_stored_frequencies
+    from model_runtime.models.gguf.source import (
+        GgufWeights,
+        is_quantized,
+        widening_notice,
+        with_stored_frequencies,
+    )
 
     file = read_gguf(path)
     settings = gguf_settings(file)
@@ -59,4 +72,4 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     config = parse_config(settings, family)
     spec = describe(config, family, ctx_size)
     weights = GgufWeights(file, spec, gguf_family(file, family, config), fingerprint(gguf_paths(path)))
-    return Checkpoint(with_stored_frequencies(spec, file), weights, nearest_format(file))
+    return Checkpoint(with_stored_frequencies(spec, file), weights, is_quantized(file), widening_notice(file))

@@ -10,13 +10,14 @@ from torch import Tensor
 from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
-
 
 class SafetensorsSource:
-    """Implements `weights.TensorSource`. No file is mapped, so none of its pages stays resident."""
+    """Implements `decoder_tensors.StoredTensors`. No file is mapped, so none of its pages stays resident."""
 
-    def __init__(self, paths: Iterable[Path]) -> None:
+    FLOATS = ("F64", "F32", "F16", "BF16")
+
+    def __init__(self, paths: Iterable[Path], *, quantized: bool = False) -> None:
+        self.dtypes: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
         # Opening a file parses its whole header, which takes longer than reading a small tensor.
@@ -26,9 +27,15 @@ class SafetensorsSource:
                 file = self._open(path)
                 for name in file.keys():  # noqa: SIM118 (it is not iterable)
                     entry = file.get_slice(name)
-                    if name.endswith((".weight", "_proj")) and entry.get_dtype() not in _FLOATS:
-                        raise StartError(f"{name} has the type {entry.get_dtype()}, which is not supported")
-                    self.shapes[name], self._paths[name] = tuple(entry.get_shape()), path
+                    self.shapes[name], self.dtypes[name] = tuple(entry.get_shape()), entry.get_dtype()
+                    self._paths[name] = path
+        if not quantized:
+            self.require_floats(self.shapes)
+
+    def require_floats(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name.endswith((".weight", "_proj")) and self.dtypes[name] not in self.FLOATS:
+                raise StartError(f"{name} has the type {self.dtypes[name]}, which is not supported")
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
         path = self._paths[name]

@@ -1,6 +1,7 @@
 """A checkpoint's tensors under our names, checked against the spec before any is read."""
 
 import logging
+import math
 import re
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,6 +12,7 @@ from torch import Tensor
 from model_runtime.errors import StartError
 from model_runtime.models.families.family import Config, Family
 from model_runtime.models.parts import Part, all_parts
+from slotwise_kernels.layers.quantized import Quantized, Stored
 from slotwise_kernels.layers.spec import DecoderSpec
 
 logger = logging.getLogger(__name__)
@@ -30,6 +32,9 @@ class TensorSource(Protocol):
     def read(self, name: str) -> Tensor:
         """A tensor in memory of its own, so that no page of the file stays resident."""
 
+    def read_stored(self, name: str) -> Stored:
+        """The same, but a quantized matrix stays so."""
+
 
 class CheckpointWeights:
     """Implements `spec.Weights`. A tensor that is missing or misshapen refuses the checkpoint.
@@ -42,6 +47,7 @@ class CheckpointWeights:
         self, source: TensorSource, spec: DecoderSpec, family: Family, fingerprint: str, config: Config = None
     ) -> None:
         self.fingerprint = fingerprint
+        self.stored_bytes = 2 * sum(map(math.prod, source.shapes.values()))  # less, if it is quantized
         self._source, self._family = source, family
         self._tensors: dict[str, tuple[str, Part]] = {}
         self._implied = {name: shape for name, shape in spec.shapes().items() if name.endswith(_IMPLIED)}
@@ -92,6 +98,13 @@ class CheckpointWeights:
         if role == "decay_rate" and self._family.log_decay:
             tensor = tensor.float().exp()
         return tensor.float() * self._factors[role] if role in self._factors else tensor
+
+    def stored(self, name: str) -> Stored:
+        if name.endswith(".bias"):
+            return self[name]
+        stored, part = self._tensors[name]
+        matrix = self._source.read_stored(stored)
+        return matrix.map_rows(part.cut) if isinstance(matrix, Quantized) else part.weight(matrix)
 
     def _expect(self, name: str, stored: str, part: Part, shape: tuple[int, ...]) -> None:
         found = self._source.shapes.get(stored)

@@ -1,6 +1,7 @@
 """From options to a running engine. Only the chosen backend is imported."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Callable
 
@@ -22,8 +23,10 @@ from model_runtime.startup import host, sizing
 from model_runtime.startup.pools import CacheShape, choose_pools
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions
-from slotwise_kernels.layers.spec import Adapter, DecoderSpec, WeightFormat, Weights
+from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.progress import Progress, no_progress
+
+logger = logging.getLogger(__name__)
 
 
 def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> Engine:
@@ -55,15 +58,19 @@ def assemble_core(
     slots, limits = sizing.choose_slots(options, on_gpu)
     vocabulary = Vocabulary(tokenizer)
     decoder_options = DecoderOptions(
-        options.weights or _default_format(kernels, checkpoint.default_format),
+        options.weights
+        or ("published" if checkpoint.is_quantized else "bf16" if kernels == "gpu" else "int8"),
         max_step_tokens=limits.tokens,
         max_step_outputs=limits.outputs,
         threads=options.threads or host.allowed_cores(),
         deterministic=options.deterministic,
         cuda_graphs=options.cuda_graphs,
         gpu_fraction=options.gpu_fraction,
+        small_cache=options.kv_cache_dtype != "auto",
         host_bytes=host.available_bytes() if kernels == "cpu" else None,
     )
+    if checkpoint.notice and decoder_options.weights == "published":
+        logger.warning("%s", checkpoint.notice)
     adapter_bytes = options.adapter_memory_mb * 2**20
 
     with contextlib.ExitStack() as on_failure:
@@ -110,6 +117,8 @@ def assemble_core(
             f"{kernels} kernels{threads}, {decoder_options.weights} weights "
             f"({decoder.weight_bytes / 2**20:,.0f} MB), {pools.slots} slots, "
             f"a window of {pools.window:,} tokens, {pools.describe(shape)}"
+            + ", in 8 bits"
+            * decoder_options.small_cache
         ),
     )
     adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)
@@ -122,12 +131,6 @@ def _choose_kernels(asked: str) -> str:
     if asked == "gpu" and not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartError("--kernels gpu needs an NVIDIA GPU and a CUDA build of PyTorch, and finds no GPU")
     return asked
-
-
-def _default_format(kernels: str, nearest_to_file: WeightFormat | None) -> WeightFormat:
-    if kernels != "gpu":
-        return nearest_to_file or "int8"
-    return "int8" if nearest_to_file == "int4" else nearest_to_file or "bf16"
 
 
 def _decoder_class(kernels: str) -> Callable[[DecoderSpec, Weights, DecoderOptions, Progress], Decoder]:

@@ -8,7 +8,7 @@ from model_runtime.models.loading import describe_checkpoint
 from model_runtime.startup.footprint import cache_bytes, count_weights
 from serve_app.cli.remote import printable
 from serve_app.generation.chat.model_files import tool_format
-from slotwise_kernels.cpu.packing import packed_bytes
+from slotwise_kernels.cpu.sections import packed_bytes
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
 
 _FORMATS: tuple[WeightFormat, ...] = ("int4", "int8", "bf16")

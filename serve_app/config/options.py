@@ -108,11 +108,8 @@ OPTIONS: tuple[Option, ...] = (
     *_ignored("value", "it is a socket's time-out (--request-timeout limits a request)", "--timeout -to"),
     *_ignored("value", "--threads covers all work", "--threads-batch -tb, --threads-http"),
     *_ignored("value", "--step-tokens bounds a step", "--ubatch-size -ub"),
-    *_ignored(
-        "value",
-        "the KV cache is paged, and its type follows the weights",
-        "--cache-type-k -ctk, --cache-type-v -ctv, --cache-reuse, --defrag-thold -dt",
-    ),
+    *_ignored("value", "values have the type of keys (see --kv-cache-dtype)", "--cache-type-v -ctv"),
+    *_ignored("value", "the KV cache is paged", "--cache-reuse, --defrag-thold -dt"),
     *_ignored("switch", "it is always on", "--cont-batching -cb, --jinja, --metrics, --kv-unified -kvu"),
     *_ignored("switch", "the checkpoint decides that", "--embeddings --embedding"),
     *_ignored("switch", "the runtime decides how to load", "--mlock, --no-mmap, --no-warmup"),

@@ -99,6 +99,10 @@ class ModelConfig(SharedOptions):
     stall_timeout: float = option(
         120, "Seconds without progress before a replica is [replaced](cluster.md#health-and-failover).", gt=0
     )
+    cache_type_k: str | None = option(
+        None, "As in llama-server. A quantized type, such as `q8_0`, gives the 8-bit cache, for values too.",
+        "--cache-type-k -ctk",
+    )  # fmt: skip
     # Defaults for requests, by their names in `Settings`, which declares each as an option of its own.
     defaults: dict[str, Any] = field(default_factory=dict)
 
@@ -143,6 +147,8 @@ class ModelConfig(SharedOptions):
         values = {shared.name: getattr(self, shared.name) for shared in fields(SharedOptions)}
         values |= {key: self.defaults[key] for key in ("grp_attn_n", "grp_attn_w") if key in self.defaults}
         values["ctx_size"] = self.ctx_size or None
+        if (self.cache_type_k or "").lower().startswith(("q", "iq")):
+            values["kv_cache_dtype"] = "int8"
         return RuntimeOptions(**values, adapters={name: each.source for name, each in self.adapters.items()})
 
 

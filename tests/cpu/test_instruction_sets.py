@@ -13,7 +13,7 @@ import pytest
 import torch
 from llvmlite import ir
 
-from slotwise_kernels.cpu import integer_tile, llvm
+from slotwise_kernels.cpu import integer_sums, integer_tile, llvm
 from slotwise_kernels.cpu.activations import quantize_group
 from slotwise_kernels.cpu.packing import hadamard, pack_panels, quantize_int4, quantize_int8
 from slotwise_kernels.cpu.target import Target, host
@@ -66,7 +66,7 @@ def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, b
     inputs = (activations["values"] * activations["scale"][..., None].astype("d")).reshape(rows, -1)
     expected = inputs @ (levels * scales.double()[..., None]).flatten(1).numpy().T
 
-    monkeypatch.setattr(integer_tile, "signed_dot", signed_dot_by_definition)
+    monkeypatch.setattr(integer_sums, "signed_dot", signed_dot_by_definition)
     results = []
     for target in (host(), Target.parse(X86, ""), Target.parse(ARM, "+dotprod")):
         features = binding.get_host_cpu_features().flatten()

@@ -3,6 +3,7 @@
 The variants are exactly those of a real start, with the target's tiles. Prints one line of JSON for each.
 """
 
+import itertools
 import json
 import random
 import re
@@ -11,11 +12,12 @@ import sys
 import torch
 
 from benchmarks.gpu_check.compiling import compile_instead_of_launching, stack_bytes
+from benchmarks.gpu_check.quantized import FORMATS, random_quantized
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import decoder as gpu
 from slotwise_kernels.gpu.device import HostDevice
-from slotwise_kernels.gpu.matmul import product
+from slotwise_kernels.gpu.matmul import pack, product, product_by_head
 from slotwise_kernels.gpu.tiles import ProductTile, Tiles, tuned_tiles
 from slotwise_kernels.layers.ops import Matrix
 from slotwise_kernels.layers.spec import Adapter, Experts
@@ -96,6 +98,11 @@ def main(capability):
                 print(json.dumps(describe(kernel) | {"at_start": key in at_start}), flush=True)
         reported.update(launched)
 
+    launched.clear()
+    compile_quantized(Tiles(tuned=HostDevice().tuned_tiles()))
+    for kernel in launched.values():
+        print(json.dumps(describe(kernel) | {"at_start": True}))
+
     # No default splits a product, but a sweep may choose a tile that does.
     launched.clear()
     splitting = Tiles(tuned={"product bf16 few": ProductTile(16, 64, 128, 4, 4, programs=256)})
@@ -103,6 +110,21 @@ def main(capability):
     product(x, Matrix(x.repeat(64, 1)), x.dtype, splitting)
     for kernel in launched.values():
         print(json.dumps(describe(kernel) | {"at_start": True}))
+
+
+def compile_quantized(tiles):
+    """Each format in one of the tiles, since those differ little. With `--all`, in every one."""
+    sizes = itertools.cycle((1, 40, 300))
+    for name in FORMATS:
+        matrix = pack(random_quantized(name, 256, 512), None, "published", torch.device("cpu"))
+        stack = matrix.with_tensors(
+            {field: torch.stack([each] * 2) for field, each in matrix.tensors().items()}
+        )
+        for rows in (1, 40, 300) if "--all" in sys.argv else [next(sizes)]:
+            x = torch.ones(rows, 512, dtype=torch.bfloat16)
+            product(x, matrix, x.dtype, tiles)
+            if name in ("GPTQ-4-ordered", "MXFP4", "FP8"):
+                product_by_head(x[:, None].repeat(1, 2, 1), stack, tiles)
 
 
 def describe(kernel):

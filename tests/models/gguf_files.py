@@ -46,6 +46,8 @@ def write_gguf(path, folder, matrix_type="F32", extra=None, architecture=None, e
         edit(tensors)
     for name, data in tensors.items():
         stored = gguf.GGMLQuantizationType[matrix_type if data.ndim > 1 else "F32"]
+        if data.shape[-1] % gguf.GGML_QUANT_SIZES[stored][0]:
+            stored = gguf.GGMLQuantizationType.F32
         writer.add_tensor(name, gguf.quantize(data, stored), raw_dtype=stored)
     finish(writer)
     return path

@@ -90,7 +90,7 @@ def test_the_fingerprint_follows_the_weights_and_the_config(folder):
     ("family", "changes", "reason"),
     [
         ("llama", {"model_type": "mamba"}, "'mamba' is not supported; these are: llama"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ("llama", {"hidden_act": "relu2"}, "relu2"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"sliding_window": 8}, "sliding_window"),
@@ -126,7 +126,6 @@ def test_the_fingerprint_follows_the_weights_and_the_config(folder):
             {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}},
             "rms_norm_eps in per_layer_config",
         ),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func: "softmax"'),
         ("deepseek_v3", {"n_group": 5}, "n_group"),
         ("deepseek_v3", {"topk_group": 0}, "topk_group"),

@@ -7,7 +7,7 @@ from model_runtime.models.loading import describe_checkpoint
 from model_runtime.startup.footprint import cache_bytes, count_weights
 from serve_app.cli import main
 from slotwise_kernels.batch import BLOCK_TOKENS
-from slotwise_kernels.cpu.packing import packed_bytes
+from slotwise_kernels.cpu.sections import packed_bytes
 from tests.decoders import open_decoder
 from tests.dense import load_transformers
 from tests.resources import SMOL

@@ -130,18 +130,11 @@ def test_every_quantization_decodes_in_slabs_as_it_does_whole(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("stored", "default", "error"),
-    [
-        ("F16", None, 0.001),
-        ("BF16", None, 0.005),
-        ("Q8_0", "int8", 0.01),
-        ("Q5_0", "int8", 0.06),
-        ("Q4_0", "int4", 0.1),
-    ],
+    ("stored", "error"), [("F16", 0.001), ("BF16", 0.005), ("Q8_0", 0.01), ("Q5_0", 0.06), ("Q4_0", 0.1)]
 )
-def test_a_quantized_file_defaults_to_the_nearest_format(tmp_path, folder, stored, default, error):
+def test_a_file_says_whether_it_is_quantized(tmp_path, folder, stored, error):
     checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", folder, stored))
-    assert checkpoint.default_format == default
+    assert checkpoint.is_quantized == stored.startswith("Q")
     expected = open_checkpoint(folder).weights["layers.1.q"]
     assert (checkpoint.weights["layers.1.q"] - expected).norm() < error * expected.norm()
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from model_runtime.models.checkpoint import resolve
-from model_runtime.models.loading import open_checkpoint
 from model_runtime.models.tokenizer import load_tokenizer
 from tests.decoders import logprob_error, mean_kl, open_decoder, run_sequence
 from tests.dense import load_transformers, transformers_logits
@@ -71,14 +70,15 @@ def test_pythia_in_fp32(decoder_for):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("stored", "default", "limit"), [("f16", None, 1e-6), ("q8_0", "int8", 0.005)])
-def test_smollm_as_gguf(tmp_path, smol, decoder_for, stored, default, limit):
+@pytest.mark.parametrize(
+    ("stored", "weights", "limit"), [("f16", "fp32", 1e-6), ("q8_0", "published", 0.006)]
+)
+def test_smollm_as_gguf(tmp_path, smol, decoder_for, stored, weights, limit):
     (folder, tokens, expected), path = smol, tmp_path / "smol.gguf"
     subprocess.run([sys.executable, shared("tools/to_gguf.py"), SMOL, path, stored], check=True)
-    assert open_checkpoint(path).default_format == default
     chat = [{"role": "user", "content": real_text() + " 12345 naïve  🦙\n\n 7"}]
     ours, original = (load_tokenizer(each).pretrained.apply_chat_template(chat) for each in (path, folder))
     assert ours["input_ids"] == original["input_ids"]
-    divergence = mean_kl(expected, run(decoder_for(path, weights=default or "fp32"), tokens))
+    divergence = mean_kl(expected, run(decoder_for(path, weights=weights), tokens))
     print(f"mean KL: {divergence:.1e}")
     assert divergence < limit

@@ -1,4 +1,4 @@
-"""Quantizes one group of activations to int8, after the Hadamard transform that `formats` describes."""
+"""Quantizes one group of activations to int8, with or without the transform that `formats` describes."""
 
 from typing import Any
 
@@ -14,6 +14,11 @@ from slotwise_kernels.cpu.formats import (
     GROUP,
     INT4_STARTS,
     INT8_START,
+    PLAIN_GROUP,
+    PLAIN_GROUP_BYTES,
+    PLAIN_SCALES,
+    PLAIN_SUMS_16,
+    PLAIN_SUMS_32,
 )
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.llvm import FLOATS, LANES
@@ -76,3 +81,28 @@ def quantize_group(values: int, out: int) -> None:
     simd.int32_at(out + INT8_START)[0] = -128 * (low + high)
     simd.int32_at(out + INT4_STARTS)[0] = -8 * low
     simd.int32_at(out + INT4_STARTS)[1] = -8 * high
+
+
+@helper
+def quantize_plain_group(values: int, out: int) -> None:
+    unsigned = simd.splat_int(0x7FFFFFFF)
+    for half in range(GROUP // PLAIN_GROUP):
+        at, levels = values + 4 * PLAIN_GROUP * half, out + PLAIN_GROUP * half
+        first, second = simd.load(at), simd.load(at + 4 * LANES)
+        largest = simd.maximum_ints(simd.as_ints(first) & unsigned, simd.as_ints(second) & unsigned)
+        peak = simd.maximum(simd.splat(1e-30), simd.as_floats(simd.splat_int(simd.lane_max_ints(largest))))
+        inverse, scale = simd.splat(127.0) / peak, simd.first_lane(peak / simd.splat(127.0))
+        low = simd.lane_sum_ints(_store_levels(levels, first, inverse))
+        high = simd.lane_sum_ints(_store_levels(levels + LANES, second, inverse))
+        simd.float32_at(out + PLAIN_SCALES)[half] = scale
+        simd.float32_at(out + PLAIN_SUMS_32)[half] = scale * (low + high)
+        simd.float32_at(out + PLAIN_SUMS_16)[2 * half] = scale * low
+        simd.float32_at(out + PLAIN_SUMS_16)[2 * half + 1] = scale * high
+
+
+@inline
+def quantize_as(group_bytes: int, values: int, out: int) -> None:
+    if group_bytes == PLAIN_GROUP_BYTES:
+        quantize_plain_group(values, out)
+    else:
+        quantize_group(values, out)

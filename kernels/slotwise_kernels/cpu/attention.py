@@ -18,7 +18,7 @@ from slotwise_kernels.batch import (
     REGION_QUERY_POSITION,
     REGION_START,
 )
-from slotwise_kernels.cpu import simd
+from slotwise_kernels.cpu import int8_cache, simd
 from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
 from slotwise_kernels.cpu.formats import FP16, FP32
 from slotwise_kernels.cpu.jit import helper, inline
@@ -46,13 +46,13 @@ PARTIAL_EXTRA = LANES  # floats after a partial result's values
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 _SCORES_STRIDE = 4 * SEGMENT_TOKENS + 64  # not a power of two, which would map all rows to one cache set
 # Scratch memory: two lists of block addresses, scores, then what depends on the head's size: results,
-# a segment's ungrouped keys, its latents as values, and the queries.
+# a segment's ungrouped keys, its latents as values, its keys and values decoded from int8, and the queries.
 _KEYS, _VALUES, _SCORES = 0, 16 * _SEGMENT_BLOCKS, 32 * _SEGMENT_BLOCKS
 _RESULTS = _SCORES + FLOAT_TILE_ROWS * _SCORES_STRIDE
 
 
 def scratch_bytes(padded_head_dim: int, queries_per_kv_head: int) -> int:
-    vectors = FLOAT_TILE_ROWS + 2 * SEGMENT_TOKENS + QUERY_ROWS * queries_per_kv_head
+    vectors = FLOAT_TILE_ROWS + 3 * SEGMENT_TOKENS + QUERY_ROWS * queries_per_kv_head
     return _RESULTS + vectors * 4 * (padded_head_dim + PARTIAL_EXTRA)
 
 
@@ -160,7 +160,7 @@ def _visible_range(
 def _list_blocks(
     state: Any, op: Any, tile: Any, kv_head: int, start: int, end: int, near: int, scratch: int
 ) -> None:
-    """List the block addresses of positions [start, end). Near keys and latents are first copied."""
+    """List the block addresses of positions [start, end). Near keys, latents and int8 are first copied."""
     keys, values = simd.int64_at(scratch + _KEYS), simd.int64_at(scratch + _VALUES)
     kind = kind_of(state, op)
     ungrouped = scratch + _RESULTS + FLOAT_TILE_ROWS * _vector_stride(kind)
@@ -172,6 +172,13 @@ def _list_blocks(
         )
         keys[index] = head_address(kind, op, simd.int64_at(tile.blocks)[entry], kv_head)
         values[index] = keys[index] + kind.head_bytes // 2
+        if state.int8_cache:
+            part_bytes = 2 * BLOCK_TOKENS * (kind.padded_head_dim + 2)
+            out = latents + SEGMENT_TOKENS * _vector_stride(kind) + 2 * index * part_bytes
+            int8_cache.read_keys(keys[index], kind.head_dim, out)
+            if not kind.latent:
+                int8_cache.read_values(values[index], kind.value_dim, out + part_bytes)
+            keys[index], values[index] = out, out + part_bytes
         if kind.latent:
             values[index] = latents + index * (kind.padded_value_dim + 2) * vector_bytes(state.cache_format)
             latent_as_values(state, kind, keys[index], values[index])
@@ -251,7 +258,7 @@ def attend(state: Any, op: Any, task: int, scratch: int) -> None:
     first_row, end_row = tile.first_row, tile.first_row + tile.num_rows
     if first_row >= state.num_tokens:  # TRIM has dropped these rows
         return
-    queries = scratch + _RESULTS + (FLOAT_TILE_ROWS + 2 * SEGMENT_TOKENS) * size
+    queries = scratch + _RESULTS + (FLOAT_TILE_ROWS + 3 * SEGMENT_TOKENS) * size
     for row in range(first_row, end_row):
         for head in range(kv_head * group_size, (kv_head + 1) * group_size):
             partial = _partial(state, kind, simd.int64_at(kind.first_part)[row] + tile.part, head)

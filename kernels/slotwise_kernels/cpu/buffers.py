@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from slotwise_kernels.cpu import records as r
-from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, GROUP, PANEL, round_up
+from slotwise_kernels.cpu.formats import GROUP, PANEL, round_up
 
 
 def aligned_zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -20,18 +20,20 @@ def aligned_zeros(count: int, dtype: DTypeLike) -> NDArray[Any]:
 class Rows:
     """A buffer, and its ROWS record."""
 
-    def __init__(self, count: int, width: int, quantized: bool = False) -> None:
+    def __init__(self, count: int, width: int, group_bytes: int = 0) -> None:
+        """With `group_bytes`, it has a quantized copy, in the groups of that size from `formats`."""
         self.width, self.groups = width, round_up(width, GROUP) // GROUP
         # One vector more than the groups, which lets kernels run past a row's end.
         self.values = aligned_zeros(count * (self.groups * GROUP + PANEL), np.float32).reshape(count, -1)
-        self._quantized = aligned_zeros(count * self.groups * ACTIVATION_GROUP_BYTES * quantized, np.uint8)
+        self._quantized = aligned_zeros(count * self.groups * group_bytes, np.uint8)
         self._record = r.make(
             r.ROWS,
             values=r.address_of(self.values),
             stride_bytes=self.values.strides[0],
             width=width,
             groups=self.groups,
-            quantized=r.address_of(self._quantized) if quantized else 0,
+            quantized=r.address_of(self._quantized) if group_bytes else 0,
+            group_bytes=group_bytes,
         )
         self._views: dict[tuple[int, int], NDArray[np.void]] = {}
         self.address = r.address_of(self._record)

@@ -18,10 +18,11 @@ from slotwise_kernels.cpu.attention_plan import AttentionPlanner
 from slotwise_kernels.cpu.buffers import aligned_zeros
 from slotwise_kernels.cpu.formats import FP16, FP32, round_up
 from slotwise_kernels.cpu.outliers import split_adapter
-from slotwise_kernels.cpu.packing import float_format, pack_model, packed_bytes
+from slotwise_kernels.cpu.packing import float_format
 from slotwise_kernels.cpu.pools import Pools
 from slotwise_kernels.cpu.program import Program
 from slotwise_kernels.cpu.sampler.fused import CpuSampler
+from slotwise_kernels.cpu.sections import pack_model, packed_bytes
 from slotwise_kernels.cpu.step import StepThreads, compiled_step
 from slotwise_kernels.cpu.weight_cache import load_packed
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, DeltaNet, Weights
@@ -60,7 +61,12 @@ class CpuDecoder:
         self, spec: DecoderSpec, weights: Weights, options: DecoderOptions, progress: Progress = no_progress
     ) -> None:
         self._spec, self._options = spec, options
-        needed, available = packed_bytes(spec, options.weights), psutil.virtual_memory().available
+        if options.weights == "fp8":
+            raise BackendError("the cpu kernels have no fp8 weights; use --weights int8, which is as small")
+        needed = (
+            weights.stored_bytes if options.weights == "published" else packed_bytes(spec, options.weights)
+        )
+        available = psutil.virtual_memory().available
         if options.host_bytes is not None:
             available = min(available, options.host_bytes)
         if needed > available:
@@ -75,7 +81,7 @@ class CpuDecoder:
             key if cached else None, lambda: pack_model(spec, weights, options.weights, progress)
         )
         self.weight_bytes = self._packed.size_bytes
-        pools = self._pools = Pools(spec, 4 if options.weights == "fp32" else 2)
+        pools = self._pools = Pools(spec, 1 if options.small_cache else 4 if options.weights == "fp32" else 2)
         self.block_bytes = pools.full.entry_bytes + pools.sliding.entry_bytes
         self.sliding_block_bytes, self.state_bytes = pools.sliding.entry_bytes, pools.states.entry_bytes
         self._record = r.make(r.STATE)
@@ -122,7 +128,8 @@ class CpuDecoder:
             threads=self._options.threads,
             max_tokens=self._options.max_step_tokens,
             centered=self._spec.norm == "layer",
-            cache_format=FP32 if self._options.weights == "fp32" else FP16,
+            cache_format=FP32 if self._options.weights == "fp32" and not self._options.small_cache else FP16,
+            int8_cache=self._options.small_cache,
             state_bytes=self.state_bytes,
             sampler=self._sampler.address,
             **routing,

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from slotwise_kernels.cpu import simd
-from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, GROUP, round_up
+from slotwise_kernels.cpu.formats import BF16, FP32, GROUP, round_up
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.nonlinear import times_sigmoid
 from slotwise_kernels.cpu.records import BLOCK_ROWS, RUN_BYTES, rows_at, run_at
@@ -117,15 +117,15 @@ def route(state: Any, scratch: int) -> None:
 
 @helper
 def gather(state: Any, op: Any, row: int) -> None:
-    """Copy a token's row, in the form that the product reads, to one of its sorted rows."""
+    """Copy a token's row to one of its sorted rows: quantized if `op.format` is that of integers."""
     source, target = rows_at(op.source), rows_at(op.target)
     token = simd.int64_at(state.assigned_rows)[row]
-    if target.quantized:
+    if op.format not in (FP32, BF16):
         words, out = (
             simd.int64_at(quantized_address(source, token)),
             simd.int64_at(quantized_address(target, row)),
         )
-        for index in range(source.groups * ACTIVATION_GROUP_BYTES // 8):
+        for index in range(source.groups * source.group_bytes // 8):
             out[index] = words[index]
     else:
         for offset in range(0, 4 * source.width, 64):

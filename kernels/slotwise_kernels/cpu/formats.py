@@ -15,9 +15,12 @@ was, and spreads an outlier over the whole group.
 
 A group of activations is 64 int8 levels, a float32 scale, and the int32 values that sums start from to
 cancel the weights' offset: one for int8, and one for each half for int4.
+
+A checkpoint's own quantization is kept as `published_layout` describes. Its products read "plain" groups of
+activations: 64 int8 levels, a float32 scale for each 32, and the float32 sums of each 32 and of each 16.
 """
 
-FP32, BF16, INT8, INT4, FP16 = range(5)
+FP32, BF16, INT8, INT4, FP16, PUBLISHED = range(6)
 FORMAT_CODES = {"fp32": FP32, "bf16": BF16, "int8": INT8, "int4": INT4}
 
 PANEL = 16
@@ -32,6 +35,8 @@ GROUP_BYTES = (
     PANEL * GROUP // 2 + 2 * SCALES_BYTES,
 )
 ACTIVATION_SCALE, INT8_START, INT4_STARTS, ACTIVATION_GROUP_BYTES = GROUP, GROUP + 4, GROUP + 8, GROUP + 16
+PLAIN_GROUP, PLAIN_SCALES, PLAIN_GROUP_BYTES = 32, GROUP, GROUP + 32
+PLAIN_SUMS_32, PLAIN_SUMS_16 = GROUP + 8, GROUP + 16
 # Bounds each level, and also the sum of two neighbours, because x86 adds their two products in 16 bits.
 ACTIVATION_LIMIT = 127
 # These signs spread a group's mean evenly too, which the Hadamard matrix alone would gather in one place.

@@ -1,6 +1,6 @@
 """Small helpers for writing LLVM vector IR."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +11,9 @@ F32 = ir.FloatType()
 FLOATS = ir.VectorType(F32, LANES)
 INTS = ir.VectorType(I32, LANES)
 SHORTS = ir.VectorType(I16, LANES)
+HALVES = ir.VectorType(ir.HalfType(), LANES)
+# A float16's bits, moved to a float32's places, read as the value times 2**-112.
+HALF_REBIAS = 2.0**112
 
 
 def filled(vector_type: Any, value: float) -> Any:
@@ -69,6 +72,44 @@ def widen_bf16(builder: Any, shorts: Any) -> Any:
     return builder.bitcast(builder.shl(builder.zext(shorts, INTS), filled(INTS, 16)), FLOATS)
 
 
+def widen_f16(builder: Any, shorts: Any, has_instruction: bool) -> Any:
+    if has_instruction:
+        return builder.fpext(builder.bitcast(shorts, HALVES), FLOATS)
+    bits = builder.shl(builder.sext(shorts, INTS), filled(INTS, 13))
+    moved = builder.bitcast(builder.and_(bits, filled(INTS, ~0x70000000)), FLOATS)
+    exponent = filled(INTS, 0x1F << 23)
+    not_finite = builder.icmp_signed("==", builder.and_(bits, exponent), exponent)
+    special = builder.bitcast(builder.or_(bits, filled(INTS, 0xFF << 23)), FLOATS)
+    return builder.select(not_finite, special, builder.fmul(moved, filled(FLOATS, HALF_REBIAS)))
+
+
 def prefetch(builder: Any, address: Any, offset_bytes: int = 0, locality: int = 3) -> None:
     target = pointer(builder, address, I8, offset_bytes)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(locality), I32(1))
+
+
+def advance(builder: Any, address: Any, index: Any, stride_bytes: int) -> Any:
+    return builder.add(address, builder.mul(index, I64(stride_bytes)))
+
+
+def spaced(builder: Any, first: Any, stride: Any, count: int) -> list[Any]:
+    return [advance(builder, first, stride, index) for index in range(count)]
+
+
+def fold(
+    builder: Any, count: Any, initial: list[Any], step: Callable[[Any, list[Any]], list[Any]]
+) -> list[Any]:
+    """A loop that runs `count` times, at least once, and carries values in registers."""
+    entry, body = builder.block, builder.append_basic_block("fold")
+    builder.branch(body)
+    builder.position_at_end(body)
+    index, *carried = [builder.phi(value.type) for value in (I64(0), *initial)]
+    results = step(index, list(carried))
+    following = builder.add(index, I64(1))
+    for phi, before, after in zip((index, *carried), (I64(0), *initial), (following, *results), strict=True):
+        phi.add_incoming(before, entry)
+        phi.add_incoming(after, builder.block)
+    done = builder.append_basic_block("folded")
+    builder.cbranch(builder.icmp_signed("<", following, count), body, done)
+    builder.position_at_end(done)
+    return results

@@ -3,16 +3,17 @@
 In trained models, a few neurons of an early layer give the first token "massive activations", a thousand
 times the usual size, and a few neurons of the last layers take them away again. The prediction comes from
 what is left, so a rounding error of 0.1% in those neurons swamps it. They have far larger weights than their
-neighbours, which finds them without running the model. They are moved to a small MLP of their own, in bf16,
+neighbours, which finds them without running the model. They are moved to a small MLP of their own, in floats,
 whose result is added to that of the rest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from slotwise_kernels.cpu.formats import GROUP
+from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, slabs
 from slotwise_kernels.layers.spec import Adapter, Mlp
 
 NUM_OUTLIERS = GROUP
@@ -26,22 +27,34 @@ def outliers_name(layer: str) -> str:
     return f"{layer}.outliers"
 
 
-def find_outliers(tensors: Mapping[str, Tensor], layer: str, mlp: Mlp, norm: Tensor) -> Tensor | None:
+def find_outliers(tensors: Mapping[str, Stored], layer: str, mlp: Mlp, norm: Tensor) -> Tensor | None:
     """The neurons with the largest gains, if any of them is an outlier. `norm` multiplies the MLP's input."""
-    gains: Tensor = torch.linalg.vector_norm(tensors[f"{layer}.down"], dim=0, dtype=torch.float32)
+
+    def floats(name: str) -> Iterator[Tensor]:
+        return (as_floats(slab).float() for slab in slabs(tensors[f"{layer}.{name}"]))
+
+    gains = torch.stack([slab.square().sum(0) for slab in floats("down")]).sum(0).sqrt()
     for name in mlp.inputs:
-        gains *= torch.linalg.vector_norm(tensors[f"{layer}.{name}"] * norm.float(), dim=1)
+        gains *= torch.cat([torch.linalg.vector_norm(slab * norm.float(), dim=1) for slab in floats(name)])
     if len(gains) < NUM_OUTLIERS or gains.max() <= _OUTLIER_GAIN * gains.median():
         return None
     return gains.topk(NUM_OUTLIERS).indices.sort().values
 
 
-def split_weights(tensors: Mapping[str, Tensor], layer: str, neurons: Tensor) -> dict[str, Tensor]:
+def split_weights(tensors: Mapping[str, Stored], layer: str, neurons: Tensor) -> dict[str, Stored]:
     """One MLP's matrices and biases -> those of both MLPs. The large one has zeros for these neurons."""
     split = dict(tensors)
     for name, tensor in tensors.items():
-        if (part := name.removeprefix(f"{layer}.")) != "down.bias":
-            split[name], split[f"{outliers_name(layer)}.{part}"] = _move(tensor, neurons, int(part == "down"))
+        part = name.removeprefix(f"{layer}.")
+        small = f"{outliers_name(layer)}.{part}"
+        if not isinstance(tensor, Quantized):
+            if part != "down.bias":
+                split[name], split[small] = _move(tensor, neurons, int(part == "down"))
+        elif part == "down":  # its columns cannot be cleared, but their inputs will be zero
+            split[small] = torch.cat([as_floats(slab)[:, neurons] for slab in slabs(tensor)])
+        else:
+            split[name] = tensor.map_rows(lambda rows: rows.index_fill(0, neurons, 0))
+            split[small] = tensor[neurons].values()
     return split
 
 

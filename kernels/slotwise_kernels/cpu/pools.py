@@ -8,7 +8,7 @@ import numpy as np
 
 from slotwise_kernels.backend import BackendError
 from slotwise_kernels.batch import BLOCK_TOKENS
-from slotwise_kernels.cpu import delta_net
+from slotwise_kernels.cpu import delta_net, int8_cache
 from slotwise_kernels.cpu.formats import round_up
 from slotwise_kernels.cpu.records import address_of
 from slotwise_kernels.cpu.simd import LANES
@@ -40,9 +40,12 @@ def _head_shape(num_heads: int, cache: AttentionCache, value_bytes: int) -> Head
     value_dim = cache.rank if isinstance(cache, Latent) else cache.head_dim
     padded_head, padded_value = round_up(cache.head_dim, LANES), round_up(value_dim, LANES)
     stored = padded_value + (cache.rotary_dim if isinstance(cache, Latent) else padded_head)
+    head_bytes = BLOCK_TOKENS * stored * value_bytes
+    if value_bytes == 1:
+        head_bytes = int8_cache.part_bytes(padded_head) * (1 if isinstance(cache, Latent) else 2)
     return HeadShape(
         num_heads, cache.num_kv_heads, cache.head_dim, value_dim, isinstance(cache, Latent),
-        BLOCK_TOKENS * stored * value_bytes, padded_head, padded_value,
+        head_bytes, padded_head, padded_value,
     )  # fmt: skip
 
 

@@ -5,9 +5,18 @@ from typing import Any
 from numba import types
 
 from slotwise_kernels.cpu import simd
-from slotwise_kernels.cpu.activations import quantize_group
+from slotwise_kernels.cpu.activations import quantize_as
 from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
-from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, BF16, GROUP, GROUP_BYTES, INT4, INT8, PANEL
+from slotwise_kernels.cpu.formats import (
+    ACTIVATION_GROUP_BYTES,
+    BF16,
+    GROUP,
+    GROUP_BYTES,
+    INT4,
+    INT8,
+    PANEL,
+    PUBLISHED,
+)
 from slotwise_kernels.cpu.integer_tile import TILE_SUMS, emit_tile
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.nonlinear import activate, clamped_swiglu
@@ -21,9 +30,11 @@ from slotwise_kernels.cpu.records import (
     lora_at,
     rows_at,
     run_at,
+    tiles_at,
 )
 from slotwise_kernels.cpu.rows import quantized_address, row_address
 from slotwise_kernels.cpu.target import host
+from slotwise_kernels.cpu.threads import call_tile
 
 _GROUP_PANELS = GROUP // PANEL
 _UNIT_STRIDE = 2 * 4 * GROUP  # a row of gate and up values in scratch memory
@@ -78,12 +89,33 @@ _multiply_floats = specialized(_float_tile, BF16)
 
 
 @helper
+def _multiply_published(
+    op: Any, weights: int, count: int, first_row: int, num_rows: int, out: int, stride: int
+) -> None:
+    source, tiles = rows_at(op.source), tiles_at(op.kernel)
+    groups, spacing = source.groups, count // TILE_SUMS if num_rows == 1 else 0
+    for index in range(spacing):
+        panel, inputs = weights + index * op.panel_bytes, quantized_address(source, first_row)
+        call_tile(tiles.stream, panel, inputs, groups, out + 64 * index, spacing)
+    for index in range(spacing * TILE_SUMS, count):
+        panel, row = weights + index * op.panel_bytes, 0
+        while row < num_rows:
+            height, kernel = tiles.most_rows, tiles.tallest
+            if num_rows - row < height:
+                height = min(num_rows - row, TILE_SUMS)
+                kernel = simd.int64_at(op.kernel)[height - 1]
+            inputs = quantized_address(source, first_row + row)
+            call_tile(kernel, panel, inputs, groups, out + 64 * index + row * stride, stride)
+            row += height
+
+
+@helper
 def _multiply_panels(
     op: Any, weights: int, count: int, first_row: int, num_rows: int, out: int, stride: int
 ) -> None:
     source = rows_at(op.source)
     groups, quantized = source.groups, quantized_address(source, first_row)
-    panel_bytes = groups * GROUP_BYTES[op.format]
+    panel_bytes = op.panel_bytes
     spacing = count // TILE_SUMS if op.format in (INT8, INT4) and num_rows == 1 else 0
     for index in range(spacing):
         if op.format == INT8:
@@ -168,7 +200,8 @@ def _activate_group(op: Any, group: int, first_row: int, num_rows: int, scratch:
                     value = value * up
             simd.store(out + offset, value)
         if target.quantized:
-            quantize_group(out, quantized_address(target, first_row + row) + group * ACTIVATION_GROUP_BYTES)
+            levels = quantized_address(target, first_row + row) + group * target.group_bytes
+            quantize_as(target.group_bytes, out, levels)
 
 
 @inline
@@ -208,10 +241,9 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
     else:
         matrix, first_token = block % op.heads, block // op.heads * BLOCK_ROWS
         first_row, num_rows = matrix * state.max_tokens + first_token, min(BLOCK_ROWS, all_rows - first_token)
-    weights, bias = op.weights + matrix * op.matrix_bytes, op.bias + matrix * op.panels * 64
+    weights, bias = op.weights + matrix * op.panels * op.panel_bytes, op.bias + matrix * op.panels * 64
 
     target, unit_panels = rows_at(op.target), _unit_panels(op)
-    panel_bytes = rows_at(op.source).groups * GROUP_BYTES[op.format]
     units = op.panels // unit_panels
     start, end = (units * column // columns) * unit_panels, (units * (column + 1) // columns) * unit_panels
     count = unit_panels if op.activation else end - start
@@ -219,7 +251,11 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
         out, stride = row_address(target, first_row) + 64 * first, target.stride_bytes
         if op.activation:
             out, stride = scratch, _UNIT_STRIDE
-        _multiply_panels(op, weights + first * panel_bytes, count, first_row, num_rows, out, stride)
+        panels = weights + first * op.panel_bytes
+        if op.format == PUBLISHED:
+            _multiply_published(op, panels, count, first_row, num_rows, out, stride)
+        else:
+            _multiply_panels(op, panels, count, first_row, num_rows, out, stride)
         if op.bias:
             for at in range(out, out + num_rows * stride, stride):
                 for offset in range(0, 64 * count, 64):

@@ -13,17 +13,34 @@ from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.cpu import delta_net, row_kernels
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.buffers import Rows
-from slotwise_kernels.cpu.formats import FORMAT_CODES, GROUP, GROUP_BYTES, PANEL, round_up
+from slotwise_kernels.cpu.formats import (
+    ACTIVATION_GROUP_BYTES,
+    BF16,
+    FORMAT_CODES,
+    GROUP,
+    GROUP_BYTES,
+    PANEL,
+    PLAIN_GROUP_BYTES,
+    PUBLISHED,
+    round_up,
+)
 from slotwise_kernels.cpu.jit import task_function
 from slotwise_kernels.cpu.outliers import NUM_OUTLIERS, outliers_name
-from slotwise_kernels.cpu.packing import float_format, head_format
+from slotwise_kernels.cpu.packing import float_format, head_format, outliers_format, unquantized_format
 from slotwise_kernels.cpu.pools import Pools
+from slotwise_kernels.cpu.published_kernels import tiles_address
+from slotwise_kernels.cpu.published_layout import Layout
 from slotwise_kernels.cpu.weight_cache import PackedWeights
 from slotwise_kernels.layers import forward as f
 from slotwise_kernels.layers.spec import ClampedSwiglu, DecoderSpec, Mlp, WeightFormat
 
 _ACTIVATIONS = {"silu": r.SILU, "gelu": r.GELU, "gelu_tanh": r.GELU_TANH, "sigmoid": r.SIGMOID}
 _Field = float | Rows | f.Array | f.Columns
+_GROUP_BYTES = {
+    "int4": ACTIVATION_GROUP_BYTES,
+    "int8": ACTIVATION_GROUP_BYTES,
+    "published": PLAIN_GROUP_BYTES,
+}
 _compiled = cache(task_function)
 
 
@@ -63,8 +80,9 @@ class Program:
             self._translate(operation)
         assert isinstance(operations[-1], f.AddBranch)
         self._add_branch(operations[-1], r.OUTPUTS)  # the final norm is only for the tokens that get logits
+        head, bias = "head" if packed.address("head") else "embed", self._address("head.bias")
         self._product(
-            "head", self._rows(self._x), self.logits, dtype=head_format(self._dtype), over=r.OUTPUTS
+            head, self._rows(self._x), self.logits, dtype=head_format(self._dtype), over=r.OUTPUTS, bias=bias
         )
         if spec.logit_softcap:
             self._call(row_kernels.cap, r.OUTPUTS, target=self.logits, cap=spec.logit_softcap)
@@ -75,17 +93,14 @@ class Program:
     def _translate(self, operation: f.Operation) -> None:
         match operation:
             case f.Embed(target, table, scale):
-                code = FORMAT_CODES[float_format(self._dtype)]
-                self._op(
-                    r.EMBED, target=target, weights=self._packed.address(table), format=code, scale=scale
-                )
+                stored = self._format(table, self._rows(target), float_format(self._dtype))
+                self._op(r.EMBED, target=target, weights=self._packed.address(table), scale=scale, **stored)
             case f.Normalize(source, target, norm, size, eps):
                 self._op(r.NORM, source=source, target=target, size=size, eps=eps, **self._parameters(norm))
             case f.AddBranch():
                 self._add_branch(operation, r.TOKENS)
-            case f.Project(source, target, matrices):
-                rows = self._rows(source), self._rows(target)
-                self._product(next(iter(matrices)), *rows, LoraTarget(matrices))
+            case f.Project():
+                self._project(operation)
             case f.ProjectHeads():
                 self._project_heads(operation)
             case f.Attend():
@@ -153,6 +168,19 @@ class Program:
         if operation is self._last_writer:
             self._op(r.TRIM)
 
+    def _project(self, operation: f.Project) -> None:
+        """A product for each run of fused matrices. Each overwrites the padding of the one before."""
+        runs: list[dict[str, int]] = []
+        for name, outputs in operation.matrices.items():
+            if self._packed.address(name):
+                runs.append({})
+            runs[-1][name] = outputs
+        source, first = self._rows(operation.source), 0
+        for run in runs:
+            target = operation.target.columns(first, sum(run.values()))
+            self._product(next(iter(run)), source, target, LoraTarget(run))
+            first += target.width
+
     def _project_heads(self, operation: f.ProjectHeads) -> None:
         source, target, matrix, heads, passed = operation
         widths = [array.width // heads - passed for array in (source, target)]
@@ -175,7 +203,7 @@ class Program:
             self.outliers[layer] = torch.tensor(self._packed.integers(small, NUM_OUTLIERS))
             activated = self._rows(f.Array("outliers_activated", NUM_OUTLIERS))
             results = self._rows(f.Array("outliers_results", target.width))
-            self._mlp(small, mlp, self._rows(source), activated, results, "bf16")
+            self._mlp(small, mlp, self._rows(source), activated, results, outliers_format(self._dtype))
             self._call(row_kernels.add, source=target, second=results, target=target)
 
     def _mlp(
@@ -197,7 +225,9 @@ class Program:
         bias, scales = (self._address(f"{layer}.{name}") for name in ("choice_bias", "expert_scales"))
         self._op(r.CHOOSE, source=routes, bias=bias, scales=scales)
         self._op(r.ROUTE)
-        self._op(r.GATHER, over=over, source=operation.source, target=inputs)
+        code = self._format(f"{layer}.experts.up", inputs, self._dtype)["format"]
+        code = BF16 if self._address(f"{layer}.experts.up.order") else code  # reordering reads floats
+        self._op(r.GATHER, over=over, source=operation.source, target=inputs, format=code)
         self._product(
             f"{layer}.experts.up",
             inputs,
@@ -213,22 +243,25 @@ class Program:
         self,
         name: str,
         source: Rows,
-        target: Rows,
+        target: Rows | f.Columns,
         *adaptable: LoraTarget,
         input_of: Mlp | None = None,
         swiglu: ClampedSwiglu | None = None,
         dtype: WeightFormat | None = None,
         over: int = r.TOKENS,
+        bias: int = 0,
     ) -> None:
         """`adaptable` has an entry for each head, if adapters apply. An MLP's first product activates."""
         heads, lora_target = max(len(adaptable), 1), len(self.lora_targets) if adaptable else -1
         if adaptable:
             self.lora_targets += adaptable
             self._op(r.LORA_DOWN, source=source, lora_target=lora_target, heads=heads)
-        code, outputs = FORMAT_CODES[dtype or self._dtype], round_up(target.width, PANEL)
+        if order := self._address(f"{name}.order"):
+            source = self._reordered(source, order, over)
+        outputs = round_up(target.width, PANEL)
         activation: dict[str, float] = {}
         if input_of:
-            outputs = target.groups * GROUP * len(input_of.inputs)
+            outputs = round_up(target.width, GROUP) * len(input_of.inputs)
             activation = {"activation": _ACTIVATIONS[self._spec.activation], "gated": input_of.gated}
         if swiglu:
             activation |= {"activation": r.CLAMPED_SWIGLU, "alpha": swiglu.alpha, "cap": swiglu.limit}
@@ -237,14 +270,30 @@ class Program:
             over=over,
             source=source,
             target=target,
-            format=code,
             heads=heads,
             panels=outputs // PANEL,
-            matrix_bytes=outputs // PANEL * source.groups * GROUP_BYTES[code],
+            weights=self._address(name),
+            bias=bias or self._address(f"{name}.bias"),
             lora_target=lora_target,
             **activation,
-            **self._parameters(name),
+            **self._format(name, source, dtype or self._dtype),
         )
+
+    def _format(self, name: str, inputs: Rows, dtype: WeightFormat) -> dict[str, int]:
+        """The OP fields that say how a matrix is packed."""
+        if text := self._packed.text(f"{name}.layout"):
+            layout = Layout.parse(text)
+            panel_bytes = layout.panel_bytes(inputs.groups)
+            return {"format": PUBLISHED, "panel_bytes": panel_bytes, "kernel": tiles_address(layout)}
+        code = FORMAT_CODES[unquantized_format(dtype)]
+        return {"format": code, "panel_bytes": inputs.groups * GROUP_BYTES[code]}
+
+    def _reordered(self, source: Rows, order: int, over: int) -> Rows:
+        count = len(source.values)
+        target = self._rows(f.Array(f"reordered_{count}", source.width), count, multiplied=True)
+        state = self._state if over == r.ASSIGNMENTS else 0
+        self._call(row_kernels.reorder, over, source=source, target=target, order=order, state=state)
+        return target
 
     def _address(self, name: str | None) -> int:
         """Kernels skip what has the address 0."""
@@ -260,8 +309,8 @@ class Program:
     def _rows(self, array: f.Array, count: int | None = None, multiplied: bool = False) -> Rows:
         """An array's buffer, by default with a row for each token. Integer products read a quantized copy."""
         if array not in self._buffers:
-            quantized = (multiplied or array in self._multiplied) and self._dtype in ("int4", "int8")
-            self._buffers[array] = Rows(count or self._tokens, array.width, quantized)
+            group_bytes = _GROUP_BYTES.get(self._dtype, 0) * (multiplied or array in self._multiplied)
+            self._buffers[array] = Rows(count or self._tokens, array.width, group_bytes)
         return self._buffers[array]
 
     def _call(self, kernel: Callable[[int, int, int], None], over: int = r.TOKENS, **fields: _Field) -> None:

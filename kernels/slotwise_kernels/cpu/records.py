@@ -37,7 +37,7 @@ def reader(dtype: np.dtype[np.void]) -> Any:
 
 
 # A buffer of float32 rows, zero beyond `width`. If `quantized` is set, writers keep that copy current.
-ROWS = record("values stride_bytes width groups quantized")
+ROWS = record("values stride_bytes width groups quantized group_bytes")
 
 # A product with several `heads` has a matrix for each, as experts do. Head h has the rows from
 # h * max_tokens on, in both buffers. A call runs `heads` tasks for each chunk, or one for each row.
@@ -45,11 +45,15 @@ OP = record(
     """
     code over source second target
     weights bias scales post_weights post_bias size
-    format panels heads matrix_bytes activation gated lora_target
+    format panels heads panel_bytes activation gated lora_target
     kind cache_offset kernel argument
     """,
     "eps scale cap alpha",
 )
+
+# The kernels of a `published_layout`, which a product or an embedding names as its `kernel`. They multiply
+# so many rows by one panel, multiply one row by several panels, and read one row of a panel.
+TILES = record("one two three four tallest most_rows stream row")
 
 # One adapter's two factors for one product. Panel p reads `rank` of the down products, from `offsets[p]` on.
 LORA = record("down down_panels up rank offsets format")
@@ -75,7 +79,7 @@ KIND = record(
 # `chunks` are RUN records, whose owner is the chunk's `state_source`. Only recurrent layers need them.
 STATE = record(
     """
-    ops num_ops kinds num_kinds threads scratch scratch_bytes max_tokens centered cache_format
+    ops num_ops kinds num_kinds threads scratch scratch_bytes max_tokens centered cache_format int8_cache
     num_experts active_experts sigmoid_scores renormalize num_groups active_groups group_ranked_by
     expert_runs num_expert_runs assigned_rows assignments shares
     states state_bytes chunks num_chunks state_slots
@@ -88,6 +92,7 @@ STATE = record(
 rows_at, op_at, lora_at, run_at, tile_at, kind_at, state_at = (
     reader(dtype) for dtype in (ROWS, OP, LORA, RUN, QUERY_TILE, KIND, STATE)
 )
+tiles_at = reader(TILES)
 OP_BYTES, LORA_BYTES, RUN_BYTES, TILE_BYTES, KIND_BYTES = (
     dtype.itemsize for dtype in (OP, LORA, RUN, QUERY_TILE, KIND)
 )

@@ -10,7 +10,7 @@ from typing import Any
 from numba import types
 
 from slotwise_kernels.batch import BLOCK_TOKENS, MAX_REGIONS, REGION_END, REGION_QUERY_POSITION, REGION_START
-from slotwise_kernels.cpu import llvm, simd
+from slotwise_kernels.cpu import int8_cache, llvm, simd
 from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
 from slotwise_kernels.cpu.formats import FP32
 from slotwise_kernels.cpu.jit import helper, inline
@@ -107,12 +107,18 @@ def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
             at = keys + kind.head_bytes // 2 + (lane + token) * size
             if kind.latent:
                 simd.store(scratch + 4 * (key_dim + lane), value)
+            elif state.int8_cache:
+                simd.store(halves + 4 * lane, value)
             elif wide:
                 simd.store(at, value)
             else:
                 simd.store_f16(at, value)
 
-        if wide:
+        if state.int8_cache:
+            int8_cache.write_keys(scratch, kind.head_dim, token, keys)
+            if not kind.latent:
+                int8_cache.write_values(halves, kind.value_dim, token, keys + kind.head_bytes // 2)
+        elif wide:
             for dimension in range(kind.head_dim):
                 simd.float32_at(keys)[dimension * BLOCK_TOKENS + token] = simd.float32_at(scratch)[dimension]
         else:

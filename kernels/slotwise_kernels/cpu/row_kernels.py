@@ -8,7 +8,7 @@ from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.nonlinear import activate, soft_cap, times_sigmoid
 from slotwise_kernels.cpu.rows import quantize_row, row_address
 
-ARGUMENT = r.record("source second target activation heads passed max_tokens", "cap")
+ARGUMENT = r.record("source second target activation heads passed max_tokens order state", "cap")
 _argument_at = r.reader(ARGUMENT)
 
 
@@ -76,3 +76,18 @@ def join_heads(argument: int, row: int, thread: int) -> None:
         _copy(row_address(source, row) + 4 * head * (source.width // op.heads), out, op.passed)
         _copy(row_address(results, head * op.max_tokens + row), out + 4 * op.passed, results.width)
     _finish(target, row)
+
+
+def reorder(argument: int, row: int, thread: int) -> None:
+    """target[j] = source[order[j]]. With a `state`, each expert has an order for the rows that it takes."""
+    op = _argument_at(argument)
+    source, target, order = row_address(r.rows_at(op.source), row), r.rows_at(op.target), op.order
+    if op.state:
+        run = r.state_at(op.state).expert_runs
+        while r.run_at(run).first_row + r.run_at(run).num_rows <= row:
+            run += r.RUN_BYTES
+        order += 4 * target.width * r.run_at(run).owner
+    out = simd.float32_at(row_address(target, row))
+    for column in range(target.width):
+        out[column] = simd.float32_at(source)[simd.int32_at(order)[column]]
+    quantize_row(target, row)

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 from slotwise_kernels.cpu import simd
-from slotwise_kernels.cpu.activations import quantize_group
+from slotwise_kernels.cpu.activations import quantize_as
 from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
-from slotwise_kernels.cpu.formats import ACTIVATION_GROUP_BYTES, GROUP
+from slotwise_kernels.cpu.formats import FP32, GROUP, PANEL, PUBLISHED
 from slotwise_kernels.cpu.jit import helper, inline
-from slotwise_kernels.cpu.records import OUTPUTS, rows_at
+from slotwise_kernels.cpu.records import OUTPUTS, rows_at, tiles_at
 from slotwise_kernels.cpu.simd import LANES
+from slotwise_kernels.cpu.threads import call_tile
 
 
 @inline
@@ -19,7 +20,7 @@ def row_address(rows: Any, row: int) -> int:
 
 @inline
 def quantized_address(rows: Any, row: int) -> int:
-    return int(rows.quantized + row * rows.groups * ACTIVATION_GROUP_BYTES)
+    return int(rows.quantized + row * rows.groups * rows.group_bytes)
 
 
 @helper
@@ -27,7 +28,7 @@ def quantize_row(rows: Any, row: int) -> None:
     if rows.quantized:
         values, out = row_address(rows, row), quantized_address(rows, row)
         for group in range(rows.groups):
-            quantize_group(values + 4 * GROUP * group, out + ACTIVATION_GROUP_BYTES * group)
+            quantize_as(rows.group_bytes, values + 4 * GROUP * group, out + rows.group_bytes * group)
 
 
 @inline
@@ -71,9 +72,13 @@ def normalize_groups(state: Any, op: Any, row: int) -> None:
 def embed(state: Any, op: Any, row: int) -> None:
     hidden = rows_at(op.target)
     vectors = hidden.groups * GROUP // LANES
-    source = op.weights + simd.int64_at(state.token_ids)[row] * vectors * vector_bytes(op.format)
+    token, dtype = simd.int64_at(state.token_ids)[row], op.format
+    source = op.weights + token * vectors * vector_bytes(dtype)
+    if dtype == PUBLISHED:
+        source, dtype, panel = row_address(hidden, row), FP32, op.weights + token // PANEL * op.panel_bytes
+        call_tile(tiles_at(op.kernel).row, panel, token % PANEL, hidden.groups, source, 0)
     for vector in range(vectors):
-        value = load_as(op.format, source + vector * vector_bytes(op.format))
+        value = load_as(dtype, source + vector * vector_bytes(dtype))
         simd.store(row_address(hidden, row) + 64 * vector, value * simd.splat(op.scale))
     quantize_row(hidden, row)
 

@@ -29,7 +29,7 @@ class VectorType(types.Type):  # type: ignore[misc]
 
 floats, ints, masks = VectorType("float32"), VectorType("int32"), VectorType("bool")
 _LLVM_TYPES = {floats: FLOATS, ints: INTS, masks: ir.VectorType(ir.IntType(1), LANES)}
-_HALVES, _BYTES = ir.VectorType(ir.HalfType(), LANES), ir.VectorType(llvm.I8, LANES)
+_BYTES = ir.VectorType(llvm.I8, LANES)
 _ADDRESS, _VOID = types.int64, types.void
 
 
@@ -113,6 +113,9 @@ as_ints = operation(ints, floats)(lambda b, value: b.bitcast(value, INTS))
 as_floats = operation(floats, ints)(lambda b, value: b.bitcast(value, FLOATS))
 to_floats = operation(floats, ints)(lambda b, value: b.sitofp(value, FLOATS))
 first_lane = operation(types.float32, floats)(lambda b, value: b.extract_element(value, I32(0)))
+spread_lane = operation(floats, floats, types.int32)(
+    lambda b, x, lane: llvm.broadcast(b, b.extract_element(x, lane))
+)
 fma = operation(floats, floats, floats, floats)(llvm.multiply_add)
 
 # Comparisons are false for NaN.
@@ -155,29 +158,19 @@ lane_max = _reduction(types.float32, floats, _larger)
 lane_sum_ints = _reduction(types.int32, ints, lambda b, x, y: b.add(x, y))
 lane_max_ints = _reduction(types.int32, ints, _larger_int)
 
-# A float16's bits, moved to a float32's places, read as the value times 2**-112.
-_HALF_REBIAS = 2.0**112
-
-
-@operation(floats, _ADDRESS)
-def load_f16(builder: Any, address: Any) -> Any:
-    if host().converts_halves:
-        return builder.fpext(llvm.load(builder, address, _HALVES), FLOATS)
-    bits = builder.shl(builder.sext(llvm.load(builder, address, SHORTS), INTS), filled(INTS, 13))
-    moved = builder.bitcast(builder.and_(bits, filled(INTS, ~0x70000000)), FLOATS)
-    exponent = filled(INTS, 0x1F << 23)
-    not_finite = builder.icmp_signed("==", builder.and_(bits, exponent), exponent)
-    special = builder.bitcast(builder.or_(bits, filled(INTS, 0xFF << 23)), FLOATS)
-    return builder.select(not_finite, special, builder.fmul(moved, filled(FLOATS, _HALF_REBIAS)))
+load_f16 = operation(floats, _ADDRESS)(
+    lambda b, at: llvm.widen_f16(b, llvm.load(b, at, SHORTS), host().converts_halves)
+)
+load_int8 = operation(ints, _ADDRESS)(lambda b, at: b.sext(llvm.load(b, at, _BYTES), INTS))
 
 
 @operation(_VOID, _ADDRESS, floats)
 def store_f16(builder: Any, address: Any, value: Any) -> None:
     """The values must lie within float16's range, or be NaN."""
     if host().converts_halves:
-        llvm.store(builder, address, builder.fptrunc(value, _HALVES))
+        llvm.store(builder, address, builder.fptrunc(value, llvm.HALVES))
         return
-    bits = builder.bitcast(builder.fmul(value, filled(FLOATS, 1 / _HALF_REBIAS)), INTS)
+    bits = builder.bitcast(builder.fmul(value, filled(FLOATS, 1 / llvm.HALF_REBIAS)), INTS)
     rounded = builder.lshr(builder.add(bits, filled(INTS, 0x1000)), filled(INTS, 13))
     sign = builder.and_(builder.lshr(bits, filled(INTS, 16)), filled(INTS, 0x8000))
     llvm.store(builder, address, builder.trunc(builder.or_(rounded, sign), SHORTS))

@@ -45,3 +45,9 @@ def pause(builder: Any) -> None:
 def call_task(builder: Any, address: Any, *arguments: Any) -> None:
     """Call a `jit.task_function` by its address."""
     builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 3).as_pointer()), arguments)
+
+
+@operation(types.void, *[_INT] * 6)
+def call_tile(builder: Any, address: Any, *arguments: Any) -> None:
+    """Call a kernel of `records.TILES`."""
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 5).as_pointer()), arguments)

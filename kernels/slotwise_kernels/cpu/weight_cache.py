@@ -5,6 +5,7 @@ or has another layout version is packed again.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import json
@@ -26,7 +27,7 @@ from slotwise_kernels.cpu.records import address_of
 
 logger = logging.getLogger(__name__)
 
-LAYOUT_VERSION = 4  # raise it with any change to `formats`, `packing` or `outliers`
+LAYOUT_VERSION = 4  # raise it with any change to the layouts, `packing`, `sections` or `outliers`
 _TRAILER = struct.Struct("<QQI")  # layout version, offset of the index, CRC-32 of all before the trailer
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
@@ -51,6 +52,10 @@ class PackedWeights:
     def address(self, name: str) -> int:
         """0 for a section that the model lacks."""
         return address_of(self._bytes) + self._offsets[name] if name in self._offsets else 0
+
+    def text(self, name: str) -> str | None:
+        """A section from `sections.text_section`."""
+        return ctypes.string_at(self.address(name)).decode() if name in self._offsets else None
 
     def integers(self, name: str, count: int) -> list[int]:
         """A section of int64 values."""

@@ -14,7 +14,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from slotwise_kernels.gpu.language import await_inputs, dot, early_launch, kernel, padded_head_dim
+from slotwise_kernels.gpu.language import (
+    await_inputs,
+    dot,
+    early_launch,
+    fp8_as_bytes,
+    from_fp8,
+    kernel,
+    padded_head_dim,
+)
 from slotwise_kernels.gpu.layout import (
     BLOCK_TOKENS,
     ITEM_END_ROW,
@@ -49,6 +57,15 @@ _NO_POSITION = tl.constexpr(2**31 - 1)
 _NO_SCORE = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGE_GRID_TOKENS = 32  # with more tokens to merge, programs take several
+
+
+@kernel()
+def _load_cached(pointers: tl.tensor, mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if pointers.dtype.element_ty == tl.uint8:
+        values = from_fp8(tl.load(pointers, mask, 0)).to(dtype)
+    else:
+        values = tl.load(pointers, mask, 0.0)
+    return values
 
 
 @kernel()
@@ -119,9 +136,9 @@ def _attend_region(
             blocks = tl.load(table + indices)
             slots = blocks * (KV_HEADS * BLOCK_TOKENS) + (read & (BLOCK_TOKENS - 1))
             at = (slots.to(tl.int64) * (HEAD_DIM + RANK))[:, None]
-            k = tl.load(keys + at + dims, in_head, 0.0)
+            k = _load_cached(keys + at + dims, in_head, q.dtype)
             if NEAR:
-                partner = tl.load(keys + at + partners, in_head, 0.0).to(tl.float32)
+                partner = _load_cached(keys + at + partners, in_head, q.dtype).to(tl.float32)
                 cos, sin = cos_sin((positions - positions // group)[:, None], rates)
                 k = (k.to(tl.float32) * cos + partner * sin).to(q.dtype)
             # The mask enters as the product's first term: a branch between the two products would keep
@@ -139,12 +156,12 @@ def _attend_region(
             else:
                 scores = dot(q, tl.trans(k), bias)
             if RANK:
-                v = tl.load(keys + at + HEAD_DIM + ranks, ranks < RANK, 0.0)
+                v = _load_cached(keys + at + HEAD_DIM + ranks, ranks < RANK, q.dtype)
                 scores = dot(q_latent, tl.trans(v), scores)
             raised = tl.maximum(largest, tl.max(scores, 1) * scale)
             fade, weights = tl.exp2(largest - raised), tl.exp2(scores * scale - raised[:, None])
             if not RANK:
-                v = tl.load(values + at + dims, in_head, 0.0)
+                v = _load_cached(values + at + dims, in_head, q.dtype)
             total = dot(weights.to(v.dtype), v, total * fade[:, None])
             mass = mass * fade + tl.sum(weights, 1)
             largest = raised
@@ -272,6 +289,7 @@ def _merge_kernel(
 
 def attend(queries: Tensor, cache: Tensor, step: GpuStep, rotary: Rotary, scoring: Scoring) -> Tensor:
     assert queries.is_contiguous() and cache.is_contiguous()
+    cache = fp8_as_bytes(cache)
     (tokens, _, heads, width), kv_heads, work = queries.shape, cache.shape[2], step.work[rotary.kind]
     rank = width - 2 * len(rotary.frequencies) if len(cache) == 1 else 0
     assert not (rank and scoring.softcap)

@@ -12,6 +12,7 @@ from slotwise_kernels.gpu.layout import GpuStep
 from slotwise_kernels.gpu.matmul import widen
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.layers.ops import Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
+from slotwise_kernels.layers.quantized import FP8, LARGEST_FP8
 from slotwise_kernels.layers.spec import Activation, Adapter, DecoderSpec
 from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.reference import ops as reference
@@ -55,7 +56,7 @@ class CheckedOps:
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         x, wanted = self._ops.embed(token_ids, matrix), self._step.token_ids
-        self._compare("embedding", x[: self._tokens], widen(_rows(matrix, wanted)).weight)
+        self._compare("embedding", x[: self._tokens], widen(matrix.rows(wanted)).weight)
         return x
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -116,7 +117,7 @@ class CheckedOps:
         queries = self._ops.rotate_and_store(heads, cache, step, rotary, q_norm, k_norm)
         used = self._used_regions(rotary)
         self._compare("rotary", queries[: self._tokens][used], wanted[used])
-        self._compare("rotary", cache.flatten(0, -2), wanted_cache.flatten(0, -2))
+        self._compare("rotary", cache.flatten(0, -2), _nearest(cache, wanted_cache).flatten(0, -2))
         return queries
 
     def attend(
@@ -150,7 +151,7 @@ class CheckedOps:
 
     def mix(self, x: Tensor, router_x: Tensor, mixture: Mixture, activation: Activation) -> Tensor:
         y = self._ops.mix(x, router_x, mixture, activation)
-        if self._is_new("experts"):
+        if self._is_new("experts", *_kind(mixture.gate_up), *_kind(mixture.down)):
             plain = replace(mixture, router=widen(mixture.router))
             clear = _chooses_clearly(reference.logits(self._real(router_x), plain.router), plain)
             wanted = reference.mix(self._real(x), self._real(router_x), plain, activation, _expert)
@@ -183,12 +184,12 @@ class CheckedOps:
         return x[: self._tokens].float()
 
     def _product(self, name: str, y: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        if self._is_new(name, matrix.weight.shape):
-            outputs, inputs = matrix.weight.shape
+        if self._is_new(name, matrix.weight.shape, *_kind(matrix)):
+            outputs, inputs = len(matrix.weight), x.shape[1]
             stride, wanted = max(_WIDENED_VALUES // inputs, 1), torch.empty_like(y, dtype=torch.float32)
             for first in range(0, outputs, stride):
                 part = slice(first, first + stride)
-                wanted[:, part] = reference.linear(x.float(), widen(_rows(matrix, part)))
+                wanted[:, part] = reference.linear(x.float(), widen(matrix.rows(part)))
             self._compare(name, y, wanted)
         return y
 
@@ -228,14 +229,19 @@ def _chooses_clearly(logits: Tensor, mixture: Mixture) -> Tensor:
     return torch.stack([taken.gather(1, other).all(1) for other in others]).all(0)
 
 
-def _rows(matrix: Matrix, rows: slice | Tensor) -> Matrix:
-    return Matrix(
-        matrix.weight[rows],
-        None if matrix.bias is None else matrix.bias[rows],
-        None if matrix.scales is None else matrix.scales[:, rows],
-    )
+def _kind(matrix: Matrix) -> tuple[Hashable, ...]:
+    return matrix.coding, matrix.input_type, *matrix.tensors()
 
 
 def _expert(stack: Matrix, expert: int) -> Matrix:
-    bias, scales = (None if part is None else part[expert] for part in (stack.bias, stack.scales))
-    return widen(Matrix(stack.weight[expert], bias, scales))
+    return widen(stack.expert(expert))
+
+
+def _nearest(actual: Tensor, wanted: Tensor) -> Tensor:
+    """`wanted` as an FP8 cache would hold it. A value close to a tie may go either way."""
+    if actual.dtype != FP8:
+        return wanted
+    down, up = (
+        (wanted * factor).clamp(-LARGEST_FP8, LARGEST_FP8).to(FP8).float() for factor in (0.999, 1.001)
+    )
+    return up.where(up == actual.float(), down)

@@ -18,7 +18,7 @@ from slotwise_kernels.gpu.matmul import activation_type
 from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.sampler.fused import GpuSampler, variants
-from slotwise_kernels.gpu.self_check import Rehearsal, check_graphs, refuse_mismatch
+from slotwise_kernels.gpu.self_check import Rehearsal, cache_type, check_graphs, refuse_mismatch
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes
@@ -57,10 +57,10 @@ class GpuDecoder:
     ) -> None:
         self._spec, self._options, self._progress = spec, options, progress
         self._device = find_device(options.gpu_fraction)
-        check_supported(spec, options.weights)
+        check_supported(spec)
         free_bytes = self._device.free_bytes()
-        check_fits(spec, options.weights, free_bytes)
-        self._dtype = activation_type(options.weights)
+        check_fits(spec, weights, options.weights, free_bytes)
+        self._dtype, self._cache_dtype = activation_type(options.weights), cache_type(options)
         self._adapters: dict[str, DeviceAdapter] = {}
         self._adapter_addresses: dict[str, int] = {}
         self._runner: Runner | None = None
@@ -75,9 +75,9 @@ class GpuDecoder:
             self._sampler = GpuSampler(spec.vocab_size, options.max_step_outputs, where)
             self._step_bytes = 0 if INTERPRETED else self._rehearse(ops)
         self.weight_bytes = self._model.weight_bytes
-        self.block_bytes = pool_bytes(spec, PoolSize(blocks=1, sliding_blocks=1), self._dtype)
-        self.sliding_block_bytes = pool_bytes(spec, PoolSize(sliding_blocks=1), self._dtype)
-        self.state_bytes = pool_bytes(spec, PoolSize(states=1), self._dtype)
+        self.block_bytes = pool_bytes(spec, PoolSize(blocks=1, sliding_blocks=1), self._cache_dtype)
+        self.sliding_block_bytes = pool_bytes(spec, PoolSize(sliding_blocks=1), self._cache_dtype)
+        self.state_bytes = pool_bytes(spec, PoolSize(states=1), self._cache_dtype)
 
     def free_bytes(self) -> int:
         # Twice a step: the graphs keep activations of their own, and the step before keeps its logits.
@@ -86,12 +86,12 @@ class GpuDecoder:
     def allocate(self, num_blocks: int, num_sliding_blocks: int | None = None, num_states: int = 0) -> None:
         options, where = self._options, self._device.torch_device
         size = PoolSize.of(num_blocks, num_sliding_blocks, num_states)
-        needed = pool_bytes(self._spec, size, self._dtype)
+        needed = pool_bytes(self._spec, size, self._cache_dtype)
         with explain_exhaustion(
             f"a KV pool of {gibibytes(needed)} does not fit in the GPU memory that "
             f"the model leaves, {gibibytes(self.free_bytes())}; use a smaller --kv-tokens or --ctx-size"
         ):
-            pool = new_pool(self._spec, size, self._dtype, where)
+            pool = new_pool(self._spec, size, self._cache_dtype, where)
             self._runner = Runner(self._model, pool, self._layout, self._device, options.max_step_tokens)
             if options.cuda_graphs and not INTERPRETED:
                 self._runner.capture(self._progress)

@@ -55,6 +55,39 @@ def early_launch() -> bool:
     return not INTERPRETED and bool(cuda_capability_geq(9, 0))
 
 
+@functools.cache
+def has_fp8() -> bool:
+    """Whether tensor cores multiply FP8, as they do from Ada on."""
+    return INTERPRETED or bool(cuda_capability_geq(8, 9))
+
+
+def fp8_as_bytes(tensor: Tensor) -> Tensor:
+    """Triton refuses FP8 arguments on Ampere, so kernels take their bytes."""
+    return tensor.view(torch.uint8) if tensor.dtype == torch.float8_e4m3fn else tensor
+
+
+@kernel()
+def from_fp8(codes: tl.tensor) -> tl.tensor:
+    """The bytes of E4M3 values -> float32."""
+    if not _INTERPRETED and cuda_capability_geq(8, 9):
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:  # in a float16's places, the bits read as the value over 256
+        wide = codes.to(tl.uint16)
+        values = ((wide & 127) << 7 | (wide & 128) << 8).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return values
+
+
+@kernel()
+def to_fp8(x: tl.tensor) -> tl.tensor:
+    """Floats -> the bytes of the nearest E4M3 values, up to the largest."""
+    x = x.to(tl.float32)
+    size = tl.where(tl.abs(x) < 448.0, tl.abs(x), 448.0)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum's last place is worth 2 ** -9
+    return (tl.where(size < 0.015625, subnormal, normal) | tl.where(x < 0, 128, 0)).to(tl.uint8)
+
+
 @kernel()
 def await_inputs() -> None:
     """Wait until the kernel before has ended, then let the next one start (programmatic dependent launch).

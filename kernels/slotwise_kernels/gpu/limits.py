@@ -9,16 +9,12 @@ from slotwise_kernels.gpu.language import HEAD_DIMS
 from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.pointwise import MAX_HIDDEN_SIZE
 from slotwise_kernels.gpu.recurrence import MAX_CONV_WIDTH, MAX_KEY_DIM
-from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat
+from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat, Weights
 
-_WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP}
+_WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP, "fp8": 1 + 4 / INT8_GROUP, "int4": 0.6}
 
 
-def check_supported(spec: DecoderSpec, weight_format: WeightFormat) -> None:
-    if weight_format not in _WEIGHT_BYTES:
-        raise BackendError(
-            f"the gpu kernels have no {weight_format} weights; use --weights int8, bf16 or fp32"
-        )
+def check_supported(spec: DecoderSpec) -> None:
     nets = [layer.mixer for layer in spec.layers if isinstance(layer.mixer, DeltaNet)]
     norms = (shape[0] for name, shape in spec.shapes().items() if name.endswith("norm"))
     for name, value, limit in (
@@ -33,13 +29,13 @@ def check_supported(spec: DecoderSpec, weight_format: WeightFormat) -> None:
             raise BackendError(f"the model's {name} is {value}, and the gpu kernels take at most {limit}")
 
 
-def check_fits(spec: DecoderSpec, weight_format: WeightFormat, free_bytes: int) -> None:
+def check_fits(spec: DecoderSpec, weights: Weights, weight_format: WeightFormat, free_bytes: int) -> None:
     count = count_weights(spec)
-    needed, smallest = count * _WEIGHT_BYTES[weight_format], count * _WEIGHT_BYTES["int8"]
+    sizes = {name: count * size for name, size in _WEIGHT_BYTES.items()}
+    needed = weights.stored_bytes if weight_format == "published" else sizes[weight_format]
     if needed > free_bytes:
-        remedy = (
-            f"--weights int8 needs {gibibytes(smallest)}" if smallest < free_bytes else "use a larger one"
-        )
+        smaller = next((name for name in ("int8", "int4") if sizes[name] < free_bytes), None)
+        remedy = f"--weights {smaller} needs {gibibytes(sizes[smaller])}" if smaller else "use a larger one"
         raise BackendError(
             f"the model needs {gibibytes(needed)} for {weight_format} weights alone, but this replica has "
             f"{gibibytes(free_bytes)} of GPU memory; a model must fit one GPU: {remedy}"

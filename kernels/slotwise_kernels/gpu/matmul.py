@@ -1,6 +1,6 @@
 """Weights on the device, and the products that cuBLAS does not offer or does more slowly.
 
-Those are: int8 weights, a float32 result with a bias, a row's result that does not depend on the number
+Those are: quantized weights, a float32 result with a bias, a row's result that does not depend on the number
 of rows, a product for each expert in one launch, and on some GPUs a product with few rows.
 """
 
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from slotwise_kernels.gpu import quantized, quantized_step
 from slotwise_kernels.gpu.language import (
     absent,
     await_inputs,
@@ -22,8 +23,9 @@ from slotwise_kernels.gpu.language import (
     next_power_of_2,
     prefetch,
 )
-from slotwise_kernels.gpu.tiles import Tiles
+from slotwise_kernels.gpu.tiles import ROW_CLASSES, Tiles
 from slotwise_kernels.layers.ops import Matrix
+from slotwise_kernels.layers.quantized import Quantized, Stored
 from slotwise_kernels.layers.spec import WeightFormat
 
 INT8_GROUP = 128  # inputs that share a scale: one step of the kernel's loop
@@ -44,10 +46,14 @@ def activation_type(weight_format: WeightFormat) -> torch.dtype:
     return torch.float32 if weight_format == "fp32" else torch.bfloat16
 
 
-def pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:
+def pack(weight: Stored, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:
     """An int8 matrix has float32 scales [groups of inputs, outputs]."""
     dtype = activation_type(weight_format)
     bias = None if bias is None else bias.to(device, dtype, copy=True)
+    if isinstance(weight, Quantized):
+        return quantized.pack(weight, bias, device)
+    if weight_format in ("int4", "fp8"):
+        return quantized.pack(quantized.quantize(weight, weight_format, device), bias, device)
     if weight_format != "int8":
         return Matrix(weight.to(device, dtype, copy=True).contiguous(), bias)
     outputs, inputs = weight.shape
@@ -65,6 +71,8 @@ def pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, devic
 
 
 def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
+    if matrix.coding:
+        return quantized.values(matrix.rows(token_ids)).bfloat16().contiguous()
     rows = functional.embedding(token_ids, matrix.weight)
     if matrix.scales is None:
         return rows
@@ -74,10 +82,10 @@ def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
 
 def widen(matrix: Matrix) -> Matrix:
     """The float32 values that a packed matrix, or a stack of them, stands for."""
-    weight = matrix.weight.float()
-    if matrix.scales is not None:
+    weight = quantized.values(matrix) if matrix.coding else matrix.weight.float()
+    if matrix.scales is not None and not matrix.coding:
         weight *= matrix.scales.mT.repeat_interleave(INT8_GROUP, -1)[..., : weight.shape[-1]]
-    return Matrix(weight, None if matrix.bias is None else matrix.bias.float())
+    return Matrix(weight, None if matrix.bias is None else matrix.bias.float(), input_type=matrix.input_type)
 
 
 @kernel()
@@ -101,6 +109,30 @@ def _join_splits(
     return total, last
 
 
+@kernel()
+def _add_steps(
+    total: tl.tensor, weight: tl.tensor, x: tl.tensor, scales: tl.tensor, first_step: tl.tensor,
+    end_step: tl.tensor, num_outputs: tl.tensor, num_inputs: tl.tensor, in_matrix: tl.tensor, real: tl.tensor,
+    RAGGED: tl.constexpr, STAGES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """For floats, and for `--weights int8`."""
+    inputs: tl.constexpr = weight.shape[1]
+    for step in tl.range(first_step, end_step, num_stages=STAGES):  # these stages also cover the scales
+        weight_mask, x_mask = in_matrix[:, None], real[None, :]
+        if RAGGED:
+            inside = tl.arange(0, inputs) < num_inputs - step * inputs
+            weight_mask, x_mask = weight_mask & inside[None, :], x_mask & inside[:, None]
+        a = tl.load(weight + step * inputs, weight_mask, 0.0)
+        b = tl.load(x + step * inputs, x_mask, 0.0)
+        if a.dtype == tl.int8:
+            # Every level is exact in bfloat16, so the scale is applied to the float32 sum.
+            scale = tl.load(scales + step * num_outputs, in_matrix, 0.0)
+            total += dot(a, b, tl.full(total.shape, 0.0, tl.float32)) * scale[:, None]
+        else:
+            total = dot(a, b, total)
+    return total
+
+
 @kernel("num_rows", "row_tiles", "splits", "biased", "pairs_per_row")
 def _product_kernel(
     result: tl.tensor,
@@ -112,6 +144,10 @@ def _product_kernel(
     counts: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
+    zeros: tl.tensor,
+    mins: tl.tensor,
+    order: tl.tensor,
+    x_scales: tl.tensor,
     num_rows: tl.tensor,
     row_tiles: tl.tensor,
     splits: tl.tensor,
@@ -128,11 +164,16 @@ def _product_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    ZERO: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """One tile of the result, computed transposed: weights @ x.T.
 
     Hopper's matrix instruction needs 64 rows in its first operand, and takes only that one from registers.
-    The weights have those rows even for one token, and int8 weights are converted in registers.
+    The weights have those rows even for one token, and quantized weights are converted in registers.
+    BITS and the three after it are a `Coding`'s, or 0.
     """
     output_tiles = tl.cdiv(num_outputs, OUTPUTS)
     if EXPERTS:
@@ -161,32 +202,43 @@ def _product_kernel(
     in_matrix = outputs < num_outputs
     inputs, steps = tl.arange(0, INPUTS), tl.cdiv(num_inputs, INPUTS)
     first_step, end_step = tl.program_id(1) * steps // splits, (tl.program_id(1) + 1) * steps // splits
+    row_length = steps * (INPUTS * BITS // 8) if BITS else num_inputs
     if not EXPERTS:
         if MAY_SPLIT:
             # The memory would idle during the small kernel before this one.
             line: tl.constexpr = 1024 // weight.dtype.element_ty.primitive_bitwidth
-            ahead = tl.minimum(first_step * INPUTS + tl.arange(0, _PREFETCHED_LINES) * line, num_inputs - 1)
-            starts = tl.minimum(outputs, num_outputs - 1).to(tl.int64) * num_inputs
+            step_length: tl.constexpr = INPUTS * BITS // 8 if BITS else INPUTS
+            ahead = tl.minimum(
+                first_step * step_length + tl.arange(0, _PREFETCHED_LINES) * line, row_length - 1
+            )
+            starts = tl.minimum(outputs, num_outputs - 1).to(tl.int64) * row_length
             prefetch(weight + starts[:, None] + ahead[None, :])
         await_inputs()
-    x += (rows // pairs_per_row).to(tl.int64)[None, :] * x_stride + inputs[:, None]
-    weight += (first_output + outputs)[:, None] * num_inputs + inputs[None, :]
-    scales += first_output * steps + outputs
+    x_rows = (rows // pairs_per_row).to(tl.int64)[None, :]
+    x += x_rows * x_stride
+    weight += (first_output + outputs)[:, None] * row_length
 
     total = tl.full([OUTPUTS, ROWS], 0.0, tl.float32)
-    for step in tl.range(first_step, end_step, num_stages=STAGES):  # these stages also cover the scales
-        weight_mask, x_mask = in_matrix[:, None], real[None, :]
-        if RAGGED:
-            inside = inputs < num_inputs - step * INPUTS
-            weight_mask, x_mask = weight_mask & inside[None, :], x_mask & inside[:, None]
-        a = tl.load(weight + step * INPUTS, weight_mask, 0.0)
-        b = tl.load(x + step * INPUTS, x_mask, 0.0)
-        if a.dtype == tl.int8:
-            # Every level is exact in bfloat16, so the scale is applied to the float32 sum.
-            scale = tl.load(scales + step * num_outputs, in_matrix, 0.0)
-            total += dot(a, b, tl.full([OUTPUTS, ROWS], 0.0, tl.float32)) * scale[:, None]
-        else:
-            total = dot(a, b, total)
+    if BITS:
+        factors = (first_output * steps * (INPUTS // GROUP) + outputs)[:, None]
+        if order is not None:
+            order += first_output // num_outputs * num_inputs
+        for step in tl.range(first_step, end_step, num_stages=STAGES):
+            if x_scales is not None:
+                scale = tl.load(scales + factors + step * num_outputs, in_matrix[:, None], 0.0).to(tl.float32)
+                scale *= tl.load(x_scales + x_rows * steps + step, real[None, :], 0.0)
+                total += quantized_step.multiply_8_bits(weight, x, step, in_matrix, real) * scale
+            else:
+                total = quantized_step.add_decoded(
+                    total, weight, x, scales, zeros, mins, order, factors, step, num_outputs, num_inputs,
+                    in_matrix, real, BITS, FLOATING, ZERO, GROUP, RAGGED,
+                )  # fmt: skip
+    else:
+        scales += first_output * steps + outputs
+        total = _add_steps(
+            total, weight + inputs[None, :], x + inputs[:, None], scales, first_step, end_step, num_outputs,
+            num_inputs, in_matrix, real, RAGGED, STAGES,
+        )  # fmt: skip
     if MAY_SPLIT:  # noqa: SIM102 (resolved while compiling)
         if splits > 1:
             total, last = _join_splits(total, partials, arrivals, real, splits)
@@ -211,12 +263,23 @@ def product(
     one for each pair or for each token.
     """
     assert matrix.weight.is_contiguous() and x.stride(1) == 1
-    outputs, inputs = matrix.weight.shape[-2:]
+    outputs, inputs, coding = matrix.weight.shape[-2], x.shape[1], matrix.coding
+    bias, order, x_scales = (
+        absent(x.dtype, x.device) if matrix.bias is None else matrix.bias,
+        matrix.order,
+        None,
+    )
+    if order is not None and not assignment:  # only experts, which each have an order, gather in the kernel
+        x, order = x.index_select(1, order), None
+    if matrix.input_type:
+        x, x_scales = quantized_step.round_inputs(x, matrix.input_type)
     nothing = absent(torch.int32, x.device)
     pairs, counts, result_rows = assignment or (nothing, nothing, len(x))
     experts, most_rows = pairs.shape if assignment else (0, len(x))
     tile = tiles.product(matrix.weight.dtype, result_rows, experts)
     assert matrix.scales is None or tile.inputs == INT8_GROUP
+    if coding and not matrix.input_type and tile.rows > ROW_CLASSES["few"]:
+        tile = tile._replace(stages=max(tile.stages - 1, 2))  # its factors need shared memory too
     # Each expert in use may end with a tile that holds a single row.
     used = min(max(experts, 1), result_rows)
     row_tiles = used + (result_rows - used) // tile.rows
@@ -233,11 +296,15 @@ def product(
         x,
         matrix.weight,
         absent(torch.float32, x.device) if matrix.scales is None else matrix.scales,
-        absent(x.dtype, x.device) if matrix.bias is None else matrix.bias,
+        bias,
         pairs,
         counts,
         partials,
         _arrivals(x.device),
+        matrix.zeros,
+        matrix.mins,
+        order,
+        x_scales,
         most_rows,
         row_tiles,
         splits,
@@ -254,6 +321,10 @@ def product(
         OUTPUTS=tile.outputs,
         INPUTS=tile.inputs,
         STAGES=tile.stages,
+        BITS=coding.bits if coding else 0,
+        FLOATING=coding.floating if coding else False,
+        ZERO=coding.zero if coding else 0,
+        GROUP=coding.group if coding else 0,
         num_warps=tile.warps,
         launch_pdl=early_launch(),
     )

@@ -5,7 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from slotwise_kernels import batch
-from slotwise_kernels.gpu.language import await_inputs, ceil_div, early_launch, kernel, next_power_of_2
+from slotwise_kernels.gpu.language import (
+    await_inputs,
+    ceil_div,
+    early_launch,
+    fp8_as_bytes,
+    kernel,
+    next_power_of_2,
+    to_fp8,
+)
 from slotwise_kernels.gpu.layout import (
     BLOCK_TOKENS,
     MAX_REGIONS,
@@ -72,6 +80,14 @@ def _load_halves(
 
 
 @kernel()
+def _store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    if pointers.dtype.element_ty == tl.uint8:
+        tl.store(pointers, to_fp8(values), mask)
+    else:
+        tl.store(pointers, values, mask)
+
+
+@kernel()
 def _store_turned(
     first: tl.tensor,
     second: tl.tensor,
@@ -84,8 +100,8 @@ def _store_turned(
 ) -> None:
     cos, sin = cos_sin(position, rates)
     cos, sin = cos * gain, sin * gain
-    tl.store(first, x * cos - y * sin, mask)
-    tl.store(second, y * cos + x * sin, mask)
+    _store(first, x * cos - y * sin, mask)
+    _store(second, y * cos + x * sin, mask)
 
 
 @kernel()
@@ -165,7 +181,7 @@ def _rotary_kernel(
             cached = keys + at
             _store_turned(cached + first, cached + second, real & in_half, x, y, key_position, rates, gain)
             if values is not None:
-                tl.store(values + at + dims, value, real & (dims < HEAD_DIM))
+                _store(values + at + dims, value, real & (dims < HEAD_DIM))
 
 
 def _side_by_side(heads: Heads) -> Tensor:
@@ -183,6 +199,7 @@ def rotate_and_store(
     inputs: Heads, cache: Tensor, step: GpuStep, rotary: Rotary, q_norm: Norm | None, k_norm: Norm | None
 ) -> Tensor:
     assert cache.is_contiguous()
+    cache = fp8_as_bytes(cache)
     qkv, head_dim = _side_by_side(inputs), cache.shape[-1]
     tokens, heads = len(qkv), inputs.queries.shape[1] // head_dim
     kv_heads = 0 if inputs.keys is None else cache.shape[2]

@@ -20,6 +20,7 @@ from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.step import DECODE_CHUNK_TOKENS
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.pool import PoolSize, cache_layout
+from slotwise_kernels.layers.quantized import FP8
 from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec
 
 # Of `relative_error`: several times what rounding causes, and far below what a wrong kernel does.
@@ -29,6 +30,10 @@ _ADAPTER = "self-check"
 PAST_BLOCKS = 24  # of random keys and values, from which every chunk's past is drawn
 _LONGEST_CHUNK = 200  # the reference holds a chunk's scores in full
 _GRAPH_PROMPT_TOKENS = 40
+
+
+def cache_type(options: DecoderOptions) -> torch.dtype:
+    return FP8 if options.small_cache else activation_type(options.weights)
 
 
 def refuse_mismatch(dtype: torch.dtype) -> Report:
@@ -75,9 +80,11 @@ class Rehearsal:
         blocks = 1 + max(max(chunk.blocks) for chunk in chunks)
         states = 1 + max((entry for chunk in chunks for _, entry in chunk.state_targets), default=0)
         size, generator = PoolSize(blocks, blocks, states), torch.Generator(where).manual_seed(0)
-        layouts = [cache_layout(model.spec, layer, size, self._dtype) for layer in model.spec.layers]
+        layouts = [
+            cache_layout(model.spec, layer, size, cache_type(self._options)) for layer in model.spec.layers
+        ]
         caches = {
-            (shape, dtype): torch.randn(shape, generator=generator, dtype=dtype, device=where)
+            (shape, dtype): torch.randn(shape, generator=generator, device=where).to(dtype)
             for shape, dtype in dict.fromkeys(layouts)
         }
         pool = [caches[layout] for layout in layouts]

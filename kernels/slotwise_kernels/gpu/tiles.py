@@ -85,12 +85,12 @@ class Tiles:
         if weight_type == torch.float32:
             return _FLOAT32_PRODUCT
         size = _row_class(rows / max(experts, 1))
-        weights = "int8" if weight_type == torch.int8 else "bf16"
+        weights = "int8" if weight_type.itemsize == 1 else "bf16"
         return ProductTile(*self._find(f"{'experts' if experts else 'product'} {weights}", size))
 
     def leaves_to_cublas(self, weight_type: torch.dtype, rows: int) -> bool:
         """The table has an entry for plain bf16 products only where its tile was faster than cuBLAS."""
-        if self.deterministic or weight_type == torch.int8:  # cuBLAS sums in an order that depends on `rows`
+        if self.deterministic or weight_type.itemsize == 1:  # cuBLAS sums in an order that depends on `rows`
             return False
         return weight_type == torch.float32 or f"product bf16 {_row_class(rows)}" not in self.tuned
 

@@ -127,7 +127,8 @@ class TorchModel(Generic[StepT]):
         return self._ops.attend(queries, cache, step, rotary, scoring).flatten(1)
 
     def _project(self, x: Tensor, first_matrix: str, step: StepT) -> Tensor:
-        y = self._ops.linear(x, self._parameters.matrices[first_matrix])
+        parts = [self._ops.linear(x, matrix) for matrix in self._parameters.products[first_matrix]]
+        y = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         self._ops.add_adapters(y, x, self._parameters.columns[first_matrix], step)
         return y
 

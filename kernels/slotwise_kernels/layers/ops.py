@@ -1,13 +1,26 @@
 """The kernels that `TorchModel` is built from. `reference.ops` defines what each computes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from slotwise_kernels.layers.quantized import Stored
 from slotwise_kernels.layers.spec import Activation, DeltaNet, Experts, WeightFormat
+
+INPUT_GROUP = 128
+
+
+class Coding(NamedTuple):
+    """What a kernel must know of a `Quantized` matrix besides its tensors."""
+
+    inputs: int
+    bits: int
+    floating: bool
+    zero: int
+    group: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,7 +29,29 @@ class Matrix:
 
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None = None
-    scales: Tensor | None = None  # of integer weights
+    scales: Tensor | None = None  # of quantized weights: [groups of inputs, outputs], as are the next two
+    zeros: Tensor | None = None
+    mins: Tensor | None = None
+    order: Tensor | None = None  # see `Quantized`
+    coding: Coding | None = None
+    input_type: torch.dtype | None = None  # if set, each INPUT_GROUP inputs are rounded to it, with a scale
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By field."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+    def with_tensors(self, tensors: Mapping[str, Any]) -> "Matrix":
+        return replace(self, **tensors)
+
+    def expert(self, index: int) -> "Matrix":
+        """One of a stack."""
+        return self.with_tensors({name: tensor[index] for name, tensor in self.tensors().items()})
+
+    def rows(self, rows: slice | Tensor) -> "Matrix":
+        """Some outputs."""
+        tensors = ((name, tensor) for name, tensor in self.tensors().items() if name != "order")
+        return self.with_tensors({n: t[rows] if n in ("weight", "bias") else t[:, rows] for n, t in tensors})
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +127,7 @@ class Ops(Protocol[StepT]):
     """A module or an object with these functions. Activations may be strided views with a dense last axis."""
 
     def pack(
-        self, weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device
+        self, weight: Stored, bias: Tensor | None, weight_format: WeightFormat, device: torch.device
     ) -> Matrix: ...
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor: ...

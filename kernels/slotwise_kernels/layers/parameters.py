@@ -1,5 +1,7 @@
 """A model's tensors on one device, in the form that `Ops` takes them."""
 
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -7,16 +9,14 @@ from torch import Tensor
 
 from slotwise_kernels.layers import forward as f
 from slotwise_kernels.layers.ops import Matrix, Mixture, Norm, Ops, Recurrence, Rotary
+from slotwise_kernels.layers.quantized import Stored, alike, join, runs_of
 from slotwise_kernels.layers.spec import DecoderSpec, Experts, WeightFormat, Weights
 
 
 def _stack(matrices: list[Matrix]) -> Matrix:
-    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
-    scales = [matrix.scales for matrix in matrices if matrix.scales is not None]
-    return Matrix(
-        torch.stack([matrix.weight for matrix in matrices]),
-        torch.stack(biases) if biases else None,
-        torch.stack(scales) if scales else None,
+    tensors = [matrix.tensors() for matrix in matrices]
+    return matrices[0].with_tensors(
+        {name: torch.stack([own[name] for own in tensors]) for name in tensors[0]}
     )
 
 
@@ -33,11 +33,12 @@ class Parameters:
     ) -> None:
         self._spec, self._weights, self._ops = spec, weights, ops
         self._format, self._device = weight_format, device
-        # The head decides the logits directly, so the tables never drop to four bits.
-        self._table_format: WeightFormat = "int8" if weight_format == "int4" else weight_format
-        self.loaded_bytes = 0
-        # Matrices that read the same input are stacked into one product, under the name of the first.
-        self.matrices: dict[str, Matrix] = {}
+        # The head decides the logits directly, so the tables are never rounded more coarsely than to int8.
+        self._table_format: WeightFormat = "int8" if weight_format in ("int4", "fp8") else weight_format
+        self._shapes, self.loaded_bytes = spec.shapes(), 0
+        self.matrices: dict[str, Matrix] = {}  # the tables, and the stacks with a matrix for each head
+        # Matrices that read the same input go by the name of the first. Neighbours of one kind are joined.
+        self.products: dict[str, list[Matrix]] = {}
         self.columns: dict[str, dict[str, slice]] = {}  # each one's share of such a product's result
         self.norms: dict[str, Norm] = {}
         self.vectors: dict[str, Tensor] = {}
@@ -89,10 +90,15 @@ class Parameters:
                 self.mixtures[layer] = self._mixture(f"layers.{layer}.", experts)
 
     def _load_table(self, name: str) -> None:
-        self.matrices[name], _ = self._fuse(name, weight_format=self._table_format)
+        self.matrices[name] = self._pack(self._read(name), self._bias([name]), self._table_format)
 
     def _load_product(self, *names: str) -> None:
-        self.matrices[names[0]], self.columns[names[0]] = self._fuse(*names)
+        parts = list(map(self._read, names))
+        self.products[names[0]] = [
+            self._pack(join(parts[run]), self._bias(names[run])) for run in runs_of(parts)
+        ]
+        bounds = pairwise(accumulate(map(len, parts), initial=0))
+        self.columns[names[0]] = {name: slice(*ends) for name, ends in zip(names, bounds, strict=True)}
 
     def _load_norms(self, *names: str | None, eps: float) -> None:
         for name in filter(None, names):
@@ -101,11 +107,15 @@ class Parameters:
 
     def _mixture(self, at: str, experts: Experts) -> Mixture:
         def stacked(*names: str) -> Matrix:
-            each = ([f"{at}experts.{number}.{name}" for name in names] for number in range(experts.total))
-            return _stack([self._fuse(*own)[0] for own in each])
+            each = [[f"{at}experts.{number}.{name}" for name in names] for number in range(experts.total)]
+            joined: Iterable[Stored] = (join(list(map(self._read, own))) for own in each)
+            if self._format == "published":
+                joined = alike(list(joined))
+            return _stack([self._pack(one, self._bias(own)) for one, own in zip(joined, each, strict=True)])
 
         # The router is never quantized: it is small, and an error in it picks another expert.
-        router, _ = self._fuse(at + "router", weight_format="fp32" if self._format == "fp32" else "bf16")
+        floats: WeightFormat = self._format if self._format in ("fp32", "published") else "bf16"
+        router = self._pack(self._weights[at + "router"], self._bias([at + "router"]), floats)
         return Mixture(
             router,
             stacked("gate", "up"),
@@ -115,26 +125,26 @@ class Parameters:
             self._vector(at + "expert_scales") if experts.scaled else None,
         )
 
-    def _fuse(
-        self, *names: str, weight_format: WeightFormat | None = None
-    ) -> tuple[Matrix, dict[str, slice]]:
-        parts = [self._weights[name] for name in names]
-        columns, first = {}, 0
-        for name, part in zip(names, parts, strict=True):
-            columns[name] = slice(first, first + len(part))
-            first += len(part)
-        bias = None
-        if any(f"{name}.bias" in self._weights for name in names):
-            bias = torch.zeros(first)
-            for name in names:
-                if f"{name}.bias" in self._weights:
-                    bias[columns[name]] = self._weights[f"{name}.bias"]
-        return self._pack(torch.cat(parts) if len(parts) > 1 else parts[0], bias, weight_format), columns
+    def _read(self, name: str) -> Stored:
+        return self._weights.stored(name) if self._format == "published" else self._weights[name]
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, weight_format: WeightFormat | None = None) -> Matrix:
+    def _bias(self, names: Sequence[str]) -> Tensor | None:
+        """Of these matrices, joined."""
+        weights = self._weights
+        if not any(f"{name}.bias" in weights for name in names):
+            return None
+        return torch.cat(
+            [
+                weights[f"{name}.bias"].float().cpu()
+                if f"{name}.bias" in weights
+                else torch.zeros(self._shapes[name][0])
+                for name in names
+            ]
+        )
+
+    def _pack(self, weight: Stored, bias: Tensor | None, weight_format: WeightFormat | None = None) -> Matrix:
         matrix = self._ops.pack(weight, bias, weight_format or self._format, self._device)
-        tensors = (matrix.weight, matrix.bias, matrix.scales)
-        self.loaded_bytes += sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        self.loaded_bytes += sum(tensor.nbytes for tensor in matrix.tensors().values())
         return matrix
 
     def _vector(self, name: str) -> Tensor:

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     from torch import Tensor
 
-WeightFormat = Literal["int4", "int8", "bf16", "fp32"]
+    from slotwise_kernels.layers.quantized import Stored
+
+# With "published", each quantized matrix keeps the checkpoint's own format, and the others become bf16.
+WeightFormat = Literal["int4", "int8", "fp8", "bf16", "fp32", "published"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 # By tensor name. Matrices are [outputs, inputs], or [heads, outputs, inputs] where each head has its own.
 Shapes = dict[str, tuple[int, ...]]
@@ -424,6 +427,13 @@ class Weights(Protocol):
 
     def __getitem__(self, name: str) -> "Tensor":
         """A CPU tensor of any floating type, which the caller must not change."""
+
+    def stored(self, name: str) -> "Stored":
+        """The same for a product's matrix or bias, but a quantized matrix stays so."""
+
+    @property
+    def stored_bytes(self) -> int:
+        """About what all tensors take in the "published" format."""
 
 
 @dataclass(frozen=True, slots=True)

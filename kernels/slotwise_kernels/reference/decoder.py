@@ -12,6 +12,7 @@ from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes
+from slotwise_kernels.layers.quantized import FP8
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.progress import Progress, no_progress
@@ -43,7 +44,9 @@ class ReferenceDecoder:
         torch.set_num_threads(options.threads)
         self._spec, self._options = spec, options
         self._model = TorchModel(spec, weights, ops, options.weights, torch.device("cpu"), progress)
-        self._dtype = torch.float32 if options.weights == "fp32" else torch.float16
+        self._dtype = (
+            FP8 if options.small_cache else torch.float32 if options.weights == "fp32" else torch.float16
+        )
         self._pool: list[Tensor] = []
         self._adapters: dict[str, Adapter] = {}
         self.weight_bytes = self._model.weight_bytes

@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE, REGION_QUERY_POSITION
-from slotwise_kernels.layers.ops import Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
+from slotwise_kernels.layers.ops import INPUT_GROUP, Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
+from slotwise_kernels.layers.quantized import FP8, LARGEST_FP8, Stored, as_floats, round_to_8_bits
 from slotwise_kernels.layers.spec import Activation, ClampedSwiglu, WeightFormat
 from slotwise_kernels.layers.step_tensors import StepTensors
 from slotwise_kernels.reference.rounding import round_to_format
 
 
-def pack(weight: Tensor, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:
+def pack(weight: Stored, bias: Tensor | None, weight_format: WeightFormat, device: torch.device) -> Matrix:
     """Copy a checkpoint's matrix. Here it is rounded to the format, but stays float32."""
     return Matrix(
-        round_to_format(weight, weight_format).to(device),
+        round_to_format(as_floats(weight), weight_format).to(device),
         None if bias is None else bias.to(device, torch.float32, copy=True),
     )
 
@@ -33,12 +34,19 @@ def embed(token_ids: Tensor, matrix: Matrix) -> Tensor:
 
 def linear(x: Tensor, matrix: Matrix) -> Tensor:
     """[rows, inputs] -> [rows, outputs]"""
-    return functional.linear(x, matrix.weight, matrix.bias)
+    return functional.linear(_rounded(x, matrix.input_type), matrix.weight, matrix.bias)
+
+
+def _rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    if dtype is None:
+        return x
+    levels, scales = round_to_8_bits(x.flatten(0, -2), dtype, INPUT_GROUP)
+    return (levels.float() * scales.repeat_interleave(INPUT_GROUP, 1)[:, : x.shape[-1]]).view(x.shape)
 
 
 def linear_by_head(x: Tensor, stack: Matrix) -> Tensor:
     """[rows, heads, inputs] -> [rows, heads, outputs], each head with its own matrix."""
-    return torch.einsum("thi,hoi->tho", x, stack.weight)
+    return torch.einsum("thi,hoi->tho", _rounded(x, stack.input_type), stack.weight)
 
 
 def logits(x: Tensor, matrix: Matrix) -> Tensor:
@@ -112,6 +120,7 @@ def rotate_and_store(
         slots = step.slots[int(rotary.sliding)]
         real = slots >= 0
         for half, rows in zip(cache, (k, v) if len(cache) == 2 else [torch.cat([k, v], -1)], strict=True):
+            rows = rows.clamp(-LARGEST_FP8, LARGEST_FP8) if cache.dtype == FP8 else rows
             half[slots[real] // BLOCK_TOKENS, :, slots[real] % BLOCK_TOKENS] = rows[real].to(cache.dtype)
     q = q if q_norm is None else normalize(q, q_norm)
     positions = step.regions[rotary.kind, :, :, REGION_QUERY_POSITION]
@@ -197,10 +206,6 @@ def _unit(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
-def _expert(stack: Matrix, expert: int) -> Matrix:
-    return Matrix(stack.weight[expert], None if stack.bias is None else stack.bias[expert])
-
-
 def choose_experts(router_logits: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
     """Each row's experts and their shares, both [rows, active]."""
     experts = mixture.experts
@@ -223,7 +228,7 @@ def mix(
     router_x: Tensor,
     mixture: Mixture,
     activation: Activation,
-    unstack: Callable[[Matrix, int], Matrix] = _expert,
+    unstack: Callable[[Matrix, int], Matrix] = Matrix.expert,
 ) -> Tensor:
     """Send each row of x [rows, hidden] through the experts that its row of `router_x` chooses; same shape.
 

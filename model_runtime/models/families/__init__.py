@@ -6,6 +6,7 @@ from typing import Any
 from model_runtime.errors import StartError
 from model_runtime.models.families import deepseek, gemma, gpt_oss, llama, qwen
 from model_runtime.models.families.family import Family
+from model_runtime.models.quantized.schemes import schemes_of
 
 FAMILIES: Mapping[str, Family] = {
     **llama.FAMILIES,
@@ -34,8 +35,5 @@ def family_of(settings: Mapping[str, Any]) -> Family:
         model_type = text.get("model_type", known[0]) if isinstance(text, dict) else known[0]
     if model_type not in known:
         raise StartError(f"the architecture {model_type!r} is not supported; these are: {', '.join(known)}")
-    if settings.get("quantization_config"):
-        raise StartError(
-            "quantization_config is not supported: use the plain checkpoint with --weights, or a GGUF file"
-        )
+    schemes_of(settings)
     return FAMILIES[str(model_type)]

@@ -50,6 +50,12 @@ class GgufTensor:
     def read_bytes(self) -> NDArray[np.uint8]:
         return np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
 
+    def read_blocks(self) -> list[NDArray[np.uint8]]:
+        """A matrix in runs of rows, each [rows, blocks, a block's bytes]."""
+        blocks = self.read_bytes().reshape(self.shape[0], -1, gguf.GGML_QUANT_SIZES[self.type][1])
+        step = max(1, _SLAB_VALUES // self.shape[-1])
+        return [blocks[first : first + step] for first in range(0, len(blocks), step)]
+
     def read(self) -> NDArray[np.floating]:
         """Decoded to float32; or, to halve the peak for a large embedding, to float16, whose rounding
         is far below that of any quantization."""

@@ -1,4 +1,4 @@
-"""Tensors from a GGUF file, decoded one at a time and put back in their checkpoint's order."""
+"""Tensors from a GGUF file, read one at a time and put back in their checkpoint's order."""
 
 import re
 from dataclasses import replace
@@ -9,14 +9,16 @@ from torch import Tensor
 from model_runtime.models.families.family import Family
 from model_runtime.models.files import as_start_error
 from model_runtime.models.gguf.architectures import architecture_of
+from model_runtime.models.gguf.blocks import BLOCK_TYPES
 from model_runtime.models.gguf.file import GgufFile, GgufTensor
 from model_runtime.models.weights import CheckpointWeights
-from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat
+from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, join, map_rows, widen_to_int8
+from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet
 
 _EXPERTS = re.compile(r"(blk\.\d+\.ffn_)(\w+)_exps\.(weight|bias)")
 _OF_LAYER = re.compile(r"layers\.(\d+)\.(\w+)(?:\.bias)?")
-# Q4_K_M averages 4.9 bits and Q5_0 has 5.5. Going down to four bits from five would lose what the file kept.
-_INT4_BELOW_BITS = 5.3
+_FLOATS = ("F32", "F16", "BF16")
+_WIDENED_BITS = 8.5
 
 
 def with_stored_frequencies(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
@@ -31,13 +33,29 @@ def with_stored_frequencies(spec: DecoderSpec, file: GgufFile) -> DecoderSpec:
     return replace(spec, kinds=tuple(kinds))
 
 
-def nearest_format(file: GgufFile) -> WeightFormat | None:
-    """By the bits that the layers' matrices average; None if they are not quantized."""
-    matrices = [
-        tensor for name, tensor in file.tensors.items() if name.startswith("blk.") and len(tensor.shape) > 1
-    ]
-    bits = 8 * sum(tensor.nbytes for tensor in matrices) / sum(tensor.size for tensor in matrices)
-    return None if bits >= 16 else "int4" if bits < _INT4_BELOW_BITS else "int8"
+def is_quantized(file: GgufFile) -> bool:
+    """Whether any matrix of the layers is."""
+    return any(
+        name.startswith("blk.") and each.type.name not in _FLOATS for name, each in file.tensors.items()
+    )
+
+
+def _held_bytes(tensor: GgufTensor) -> int:
+    """In a backend's "published" format."""
+    kind = tensor.type.name
+    bits = BLOCK_TYPES[kind].held_bits if kind in BLOCK_TYPES else 16 if kind in _FLOATS else _WIDENED_BITS
+    return int(tensor.size * bits / 8)
+
+
+def widening_notice(file: GgufFile) -> str | None:
+    widened = [each for each in file.tensors.values() if _held_bytes(each) > 1.1 * each.nbytes]
+    if not widened:
+        return None
+    held, stored = sum(map(_held_bytes, widened)), sum(each.nbytes for each in widened)
+    return (
+        f"The {', '.join(sorted({each.type.name for each in widened}))} tensors have no kernel of their own. "
+        f"They are widened, from {stored / 2**20:,.0f} MB in the file to {held / 2**20:,.0f} MB in memory."
+    )
 
 
 class GgufWeights(CheckpointWeights):
@@ -46,17 +64,23 @@ class GgufWeights(CheckpointWeights):
     def __init__(self, file: GgufFile, spec: DecoderSpec, family: Family, fingerprint: str) -> None:
         super().__init__(GgufSource(file), spec, family, fingerprint)
         self._spec, self._architecture = spec, architecture_of(file)
+        self.stored_bytes = sum(map(_held_bytes, file.tensors.values()))
 
     def __getitem__(self, name: str) -> Tensor:
-        tensor = super().__getitem__(name)
+        return as_floats(self._restored(name, super().__getitem__(name)))
+
+    def stored(self, name: str) -> Stored:
+        return self[name] if name.endswith(".bias") else self._restored(name, super().stored(name))
+
+    def _restored(self, name: str, tensor: Stored) -> Stored:
         if not (found := _OF_LAYER.fullmatch(name)):
             return tensor
         mixer, role = self._spec.layers[int(found[1])].mixer, found[2]
         if self._architecture.pairs_neighbours and role in ("q", "k"):  # we rotate i with i + head_dim / 2
-            tensor = _transposed_rows(tensor, -1, self._spec.head_dim // 2, 2, 1)
+            tensor = map_rows(tensor, lambda rows: _transposed_rows(rows, -1, self._spec.head_dim // 2, 2, 1))
         if self._architecture.tiles_value_heads and isinstance(mixer, DeltaNet):
             tensor = _grouped_by_key_head(tensor, role, mixer)
-        return -tensor if role == "decay_rate" else tensor
+        return -as_floats(tensor) if role == "decay_rate" else tensor
 
 
 def _transposed_rows(tensor: Tensor, *sizes: int) -> Tensor:
@@ -64,16 +88,23 @@ def _transposed_rows(tensor: Tensor, *sizes: int) -> Tensor:
     return tensor.reshape(*sizes, *tensor.shape[1:]).transpose(1, 2).reshape(tensor.shape)
 
 
-def _grouped_by_key_head(tensor: Tensor, role: str, net: DeltaNet) -> Tensor:
+def _grouped_by_key_head(tensor: Stored, role: str, net: DeltaNet) -> Stored:
     def grouped(rows: Tensor) -> Tensor:
         return _transposed_rows(rows, 1, net.num_value_heads // net.num_key_heads, net.num_key_heads, -1)
 
     match role:
         case "v" | "recall_gate" | "beta" | "decay" | "decay_rate" | "decay_bias":
-            return grouped(tensor)
+            return map_rows(tensor, grouped)
         case "o":
-            return grouped(tensor.T).T.contiguous()
+            columns = grouped(torch.arange(tensor.shape[1]))
+            # A block can span heads, so its columns stay, and the inputs are reordered.
+            return (
+                replace(tensor, order=columns.argsort())
+                if isinstance(tensor, Quantized)
+                else tensor[:, columns]
+            )
         case "conv":
+            tensor = as_floats(tensor)
             first_value = 2 * net.num_key_heads * net.key_dim
             return torch.cat([tensor[:first_value], grouped(tensor[first_value:])])
     return tensor
@@ -110,6 +141,15 @@ class GgufSource:
             return _decoded(name, self._tensors[name])
         keys, values = (_decoded(name, half) for half in self._latent_halves[name])
         return torch.cat([keys.mT, values], 1).flatten(0, 1)
+
+    def read_stored(self, name: str) -> Stored:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.type.name in _FLOATS:
+            return self.read(name)
+        if tensor.type.name not in BLOCK_TYPES:
+            return widen_to_int8(self.read(name))
+        with as_start_error(f"cannot read {name} from {tensor.path}"):
+            return join([BLOCK_TYPES[tensor.type.name].unpack(slab) for slab in tensor.read_blocks()])
 
     def _add_experts(self, stack: GgufTensor, prefix: str, matrices: str, kind: str) -> None:
         """`matrices` is gate, up or down; or gate_up, which has those two one after the other."""

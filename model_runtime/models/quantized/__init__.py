@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints: what their configs declare, and how their tensors are packed."""
