@@ -41,7 +41,7 @@ def main() -> int:
     options, worst = parser.parse_args(), 0.0
     for model in options.models:
         path = resolve(model)
-        tokens = load_tokenizer(path).pretrained.encode(real_text())[: options.tokens]
+        tokens = load_tokenizer(path).pretrained.encode(real_text()[: 8 * options.tokens])[: options.tokens]
         expected, _ = logits_of(path / "decoded" if (path / "decoded").exists() else path, tokens)
         if options.cache:
             for name, backend in ("int8", "cpu"), ("FP8", "reference"):

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from model_runtime.models.checkpoint import resolve_description
+from model_runtime.models.checkpoint import is_gguf, resolve_description
+from model_runtime.models.files import read_json
 from model_runtime.models.kind import ModelKind, checkpoint_kind
-from model_runtime.models.loading import describe_checkpoint
+from model_runtime.models.loading import describe_checkpoint, open_checkpoint
+from model_runtime.models.quantized.schemes import schemes_of
 from model_runtime.startup.footprint import cache_bytes, count_weights
 from serve_app.cli.remote import printable
 from serve_app.generation.chat.model_files import tool_format
@@ -37,12 +39,21 @@ def _facts(spec: DecoderSpec, path: Path) -> dict[str, str]:
         return f"{_size(size)} for a request of {tokens:,} tokens"
 
     lengths = sorted({min(_USUAL_TOKENS, spec.trained_tokens), spec.trained_tokens})
+    sizes = [f"{_size(packed_bytes(spec, each))} in {each}" for each in _FORMATS]
     return {
-        "Weights": ", ".join(f"{_size(packed_bytes(spec, each))} in {each}" for each in _FORMATS),
+        "Weights": ", ".join(_published(path) + sizes),
         "Context": f"{spec.trained_tokens:,} tokens",
         "Cache": ", ".join(map(request, lengths)),
         "Tools": tool_format(path),
     }
+
+
+def _published(path: Path) -> list[str]:
+    """What a quantized model takes by default. A config tells the scheme, but not which modules have it."""
+    if not is_gguf(path):
+        return [f"published as {scheme}" for scheme in schemes_of(read_json(path / "config.json"))[:1]]
+    checkpoint = open_checkpoint(path)
+    return [f"{_size(checkpoint.weights.stored_bytes)} as published"] * checkpoint.is_quantized
 
 
 def _size(size_bytes: int) -> str:

@@ -22,6 +22,7 @@ from tests.resources import ROOT
 EXAMPLES = {
     "host": ("::1", "::1", "::1"),
     "weights": ("int4", "int4", "int4"),
+    "kv_cache_dtype": ("fp8", "fp8", "fp8"),
     "kernels": ("cpu", "cpu", "cpu"),
     "preset": ("llama.cpp", "llama.cpp", "llama.cpp"),
     "truncation": ("auto", "auto", "auto"),
@@ -140,6 +141,11 @@ def test_llama_servers_command_lines_work_as_typed():
     automatic = model("-t -1 -n -1 --keep -1 -s -1 -fa on -fa --jinja --no-context-shift")
     assert (automatic.threads, automatic.default_max_tokens) == (None, 32768)
     assert automatic.defaults == {"n_keep": -1, "seed": None, "context_shift": False}
+
+
+@pytest.mark.parametrize(("given", "meant"), [("q8_0", "int8"), ("IQ4_NL", "int8"), ("f16", "auto")])
+def test_a_quantized_cache_type_gives_the_8_bit_cache(given, meant):
+    assert model(f"-ctk {given} -ctv {given}").runtime_options().kv_cache_dtype == meant
 
 
 def test_a_window_with_slots_is_explained():

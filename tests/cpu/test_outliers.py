@@ -9,31 +9,36 @@ from model_runtime.models.adapters.lora import read_adapter
 from model_runtime.models.loading import describe_checkpoint
 from tests.decoders import mean_kl, open_decoder, random_tokens, run_sequence
 from tests.dense import transformers_logits
+from tests.models.gguf_files import write_gguf
 from tests.tiny_models import write_tiny_adapter, write_tiny_model
 
 TOKENS = random_tokens(30)
 LEAST_GAIN = "slotwise_kernels.cpu.outliers._OUTLIER_GAIN"
 
 
-def int8_divergence(path, expected, adapter=None):
-    with closing(open_decoder(path, "cpu", "int8")) as decoder:
+def int8_divergence(path, expected, adapter=None, weights="int8"):
+    with closing(open_decoder(path, "cpu", weights)) as decoder:
         if adapter:
             decoder.add_adapter("tuned", read_adapter(str(adapter), describe_checkpoint(path)))
         return mean_kl(expected, run_sequence(decoder, TOKENS, adapter=adapter and "tuned"))
 
 
-def test_two_massive_neurons_still_cancel(tmp_path, monkeypatch):
+@pytest.mark.parametrize("weights", ["int8", "published"])
+def test_two_massive_neurons_still_cancel(tmp_path, monkeypatch, weights):
     file = write_tiny_model(tmp_path) / "model.safetensors"
     tensors = load_file(file)
     gate, up, down = (tensors[f"model.layers.0.mlp.{part}_proj.weight"] for part in ("gate", "up", "down"))
     up[5] *= 1000
     gate[99], up[99], down[:, 99] = gate[5], up[5], -down[:, 5]
     save_file(tensors, file, {"format": "pt"})
-    expected = transformers_logits(tmp_path, TOKENS)
+    path, expected = tmp_path, transformers_logits(tmp_path, TOKENS)
+    if weights == "published":
+        path = write_gguf(tmp_path / "m.gguf", tmp_path, "Q8_0")
+        expected = run_sequence(open_decoder(path), TOKENS)
 
-    assert int8_divergence(tmp_path, expected) < 0.005
+    assert int8_divergence(path, expected, weights=weights) < 0.005
     monkeypatch.setattr(LEAST_GAIN, float("inf"))
-    assert int8_divergence(tmp_path, expected) > 0.05
+    assert int8_divergence(path, expected, weights=weights) > 0.05
 
 
 @pytest.mark.parametrize("family", ["llama", "phi"])

@@ -42,6 +42,10 @@ def test_the_command_needs_only_the_config_and_the_tokenizer(tmp_path, capsys):
     assert "5.0 MB for a request of 2,048 tokens" in printed  # 2 KB a layer, for 2,048 and for 512 tokens
     assert "which the system prompt explains" in printed
 
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
+    assert main(["check", str(tmp_path)]) == 0
+    assert "published as awq with 4 bits in groups of 128" in capsys.readouterr().out
+
     edit_json(tmp_path / "config.json", hidden_activation="relu2")
     assert main(["check", str(tmp_path)]) == 1
     assert "'relu2' is not supported" in capsys.readouterr().err

@@ -78,7 +78,8 @@ class CpuDecoder:
         cached = needed >= _SMALLEST_CACHED_BYTES
         key = f"{weights.fingerprint} {options.weights} {spec.layers} {spec.folded} {spec.shapes()}"
         self._packed = load_packed(
-            key if cached else None, lambda: pack_model(spec, weights, options.weights, progress)
+            key if cached else None,
+            lambda: pack_model(spec, weights, options.weights, progress, options.threads),
         )
         self.weight_bytes = self._packed.size_bytes
         pools = self._pools = Pools(spec, 1 if options.small_cache else 4 if options.weights == "fp32" else 2)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from slotwise_kernels.cpu.formats import GROUP
+from slotwise_kernels.cpu.packing import padded
 from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, slabs
 from slotwise_kernels.layers.spec import Adapter, Mlp
 
@@ -20,6 +21,9 @@ NUM_OUTLIERS = GROUP
 # A neuron's gain is the product of its weights' norms. In an ordinary layer of SmolLM2, the largest is under
 # 5 times the median.
 _OUTLIER_GAIN = 8
+# Decoding takes long, so quantized weights are first judged by the scales of their gate and up rows. By
+# those, the outliers in SmolLM2 are over 11 times the median.
+_SUSPECT_GAIN = 5
 
 
 def outliers_name(layer: str) -> str:
@@ -33,12 +37,26 @@ def find_outliers(tensors: Mapping[str, Stored], layer: str, mlp: Mlp, norm: Ten
     def floats(name: str) -> Iterator[Tensor]:
         return (as_floats(slab).float() for slab in slabs(tensors[f"{layer}.{name}"]))
 
+    quantized = [each for name in mlp.inputs if isinstance(each := tensors[f"{layer}.{name}"], Quantized)]
+    if len(quantized) == len(mlp.inputs) and not _look_suspect(quantized, norm):
+        return None
     gains = torch.stack([slab.square().sum(0) for slab in floats("down")]).sum(0).sqrt()
     for name in mlp.inputs:
         gains *= torch.cat([torch.linalg.vector_norm(slab * norm.float(), dim=1) for slab in floats(name)])
     if len(gains) < NUM_OUTLIERS or gains.max() <= _OUTLIER_GAIN * gains.median():
         return None
     return gains.topk(NUM_OUTLIERS).indices.sort().values
+
+
+def _look_suspect(matrices: list[Quantized], norm: Tensor) -> bool:
+    gains = torch.ones(len(matrices[0]))
+    for matrix in matrices:
+        inputs, group = matrix.shape[1], matrix.shared_group(GROUP)
+        scales, sizes = matrix.combined("scale", group), norm.float().expand(inputs)
+        assert scales is not None
+        sizes = sizes if matrix.order is None else sizes[matrix.order]
+        gains *= (scales * padded(sizes[None], 1, group).view(-1, group).norm(dim=1)).norm(dim=1)
+    return bool(gains.max() > _SUSPECT_GAIN * gains.median())
 
 
 def split_weights(tensors: Mapping[str, Stored], layer: str, neurons: Tensor) -> dict[str, Stored]:

@@ -111,7 +111,8 @@ def _pack_slab(slab: Quantized, layout: Layout) -> Tensor:
 
     quads = _padded(slab.codes, rows, inputs).view(torch.int32)
     quads = by_panel(quads, inputs // 4, inputs // GROUP).view(torch.int32).unflatten(2, (-1, PANEL))
-    header, piece = [], [plane.view(torch.uint8).flatten(2) for plane in _planes(quads, layout.bits)]
+    header: list[Tensor] = []
+    piece = [plane.view(torch.uint8).flatten(2) for plane in _planes(quads, layout.bits)]
     for factor, (_, group, _) in zip(slab.factors, layout.factors, strict=True):
         values = by_panel(
             factor.regrouped(group, slab.shape[1]), inputs // group, inputs // max(group, GROUP)
@@ -132,7 +133,7 @@ def _planes(quads: Tensor, bits: int) -> list[Tensor]:
 
 def _merged(quads: Tensor, bits: int) -> Tensor:
     """Put as many successive quads into each byte as fit."""
-    first, *others = quads.unflatten(2, (-1, 8 // bits)).unbind(3)
+    first, *others = torch.unflatten(quads, 2, (-1, 8 // bits)).unbind(3)
     for index, other in enumerate(others, 1):
         first = first | other << bits * index
     return first.contiguous()

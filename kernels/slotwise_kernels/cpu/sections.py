@@ -1,7 +1,9 @@
 """What a model packs: for each operation, the named sections of bytes that it reads."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -36,6 +38,7 @@ from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, Experts, Mlp, We
 from slotwise_kernels.progress import Progress
 
 _Tensors = Mapping[str, Stored]
+_OPERATIONS_AHEAD = 6  # for each thread: about a layer
 _SLAB_VALUES = 1 << 18  # converted at a time: fits the cache, and bounds temporary memory
 
 
@@ -212,17 +215,42 @@ def _sections(weights: Weights, operation: f.Operation, dtype: WeightFormat) -> 
             yield from _experts(weights, layer, experts, dtype)
 
 
+def _ahead(work: Iterable[Iterator[Section]], threads: int) -> Iterator[Iterator[Section]]:
+    """The same sections, made on several threads. Published weights take many small steps to repack."""
+
+    def finish(sections: Iterator[Section]) -> Iterator[Section]:
+        return iter([(name, iter(list(pieces))) for name, pieces in sections])
+
+    before = torch.get_num_threads()
+    try:
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            running: deque[Future[Iterator[Section]]] = deque()
+            for sections in work:
+                running.append(pool.submit(finish, sections))
+                if len(running) > threads * _OPERATIONS_AHEAD:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+    finally:
+        torch.set_num_threads(before)
+
+
 def pack_model(
-    spec: DecoderSpec, weights: Weights, dtype: WeightFormat, progress: Progress
+    spec: DecoderSpec, weights: Weights, dtype: WeightFormat, progress: Progress, threads: int = 1
 ) -> Iterator[Section]:
     """All of a model's sections, in the order in which a step reads them."""
-    for operation in f.forward_pass(spec):
+    operations, packed = f.forward_pass(spec), set()
+    work: Iterator[Iterator[Section]] = (_sections(weights, operation, dtype) for operation in operations)
+    if dtype == "published":  # each thread holds a layer, and so there is at most one for eight layers
+        work = _ahead(work, max(1, min(threads, spec.num_layers // 8)))
+    for operation, sections in zip(operations, work, strict=True):
         if isinstance(operation, f.Attend | f.Recur):
             progress("packing", operation.layer, spec.num_layers + 1)
-        yield from _sections(weights, operation, dtype)
+        for section in sections:
+            packed.add(section[0])
+            yield section
     progress("packing", spec.num_layers, spec.num_layers + 1)
-    head = _read(weights, "embed" if spec.tied_head else "head", dtype)
-    if not (spec.tied_head and isinstance(head, Quantized)):
+    if not (spec.tied_head and "embed.layout" in packed):
+        head = _read(weights, "embed" if spec.tied_head else "head", dtype)
         yield from _matrices("head", [head], head_format(dtype))
     if "head.bias" in weights:
         yield "head.bias", _vector(weights["head.bias"])

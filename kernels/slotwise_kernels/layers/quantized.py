@@ -9,6 +9,7 @@ never round them again.
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import groupby
 from typing import Literal, NamedTuple
 
@@ -70,7 +71,7 @@ class Quantized:
     def combined(self, role: Role, group: int) -> Tensor | None:
         """The product of one role's factors, as float32 [outputs, groups]."""
         own = [each.regrouped(group, self.shape[1]).float() for each in self.factors if each.role == role]
-        return math.prod(own[1:], start=own[0]) if own else None  # type: ignore[type-var, return-value]
+        return reduce(torch.mul, own) if own else None
 
     def values(self) -> Tensor:
         """float32 [outputs, inputs]"""
@@ -86,8 +87,13 @@ class Quantized:
         groups = levels.unflatten(1, (-1, group))
         if self.zero:
             groups -= self.zero
-        for role, apply in (("zero", groups.sub_), ("scale", groups.mul_), ("min", groups.add_)):
-            if (factor := self.combined(role, group)) is not None:  # type: ignore[arg-type]
+        steps: dict[Role, Callable[[Tensor], Tensor]] = {
+            "zero": groups.sub_,
+            "scale": groups.mul_,
+            "min": groups.add_,
+        }
+        for role, apply in steps.items():
+            if (factor := self.combined(role, group)) is not None:
                 apply(factor[..., None])
         levels = levels[:, :inputs]
         return levels if self.order is None else levels[:, self.order.argsort()]
@@ -207,4 +213,4 @@ def _from_fp4(codes: Tensor) -> Tensor:
 
 
 def _groups(matrix: Tensor, group: int) -> Tensor:
-    return functional.pad(matrix, (0, -matrix.shape[1] % group)).unflatten(1, (-1, group))
+    return functional.pad(matrix, (0, -matrix.shape[1] % group)).reshape(len(matrix), -1, group)

@@ -65,7 +65,9 @@ def _mxfp4(blocks: Bytes) -> Quantized:
     return Quantized(_rows(_fields(blocks[..., 1:], 4, 16)), 4, (scales,), floating=True)
 
 
-def _two_levels(blocks: Bytes, at: int, group: int, scales: Bytes, mins: Bytes) -> tuple[Factor, ...]:
+def _two_levels(
+    blocks: Bytes, at: int, group: int, scales: NDArray[Any], mins: NDArray[Any]
+) -> tuple[Factor, ...]:
     """A float16 scale and min for the block, and small integers that multiply them in each group."""
     return (
         _half("scale", 256, blocks, at),

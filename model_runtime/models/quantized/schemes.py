@@ -65,8 +65,8 @@ def _gptq(config: _Config) -> Iterator[Scheme]:
     _require(config, "is_marlin_format", None, False)
     _require(config, "rotation", None)
     key = "checkpoint_format" if "checkpoint_format" in config else "format"
-    packing = _require(config, key, None, "gptq", "gptq_v2") or "gptq"
-    for changes in ({}, *(config.get("dynamic") or {}).values()):
+    packing: Packing = "gptq_v2" if _require(config, key, None, "gptq", "gptq_v2") == "gptq_v2" else "gptq"
+    for changes in (None, *(config.get("dynamic") or {}).values()):
         own = {**config, **(changes or {})}
         yield Scheme(packing, _require(own, "bits", 4, 8), _group(own.get("group_size", 128)))
 

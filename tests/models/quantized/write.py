@@ -116,6 +116,7 @@ def main():
         np.save(out / "logits.npy", plain(torch.tensor([TOKENS])).logits[0].detach().numpy())
         if options.decoded:
             plain.save_pretrained(out / "decoded")
+            AutoTokenizer.from_pretrained(options.source).save_pretrained(out)
             continue
         for path in out.iterdir():
             if path.name not in ("config.json", "model.safetensors", "logits.npy"):
