@@ -62,7 +62,8 @@ async def batch(client: Client, bodies: list[Body]) -> None:
     route = f"/v1/batches/{state['id']}"
     try:
         while state["status"] in ("validating", "in_progress"):
-            await asyncio.sleep(0.25)
+            # Each look costs the model processor time, so they are frequent only near the end.
+            await asyncio.sleep(0.2 if len(bodies) - state["request_counts"]["completed"] < SLOTS else 1.5)
             state = await client.call(TENANT, "GET", route)
     except asyncio.CancelledError:
         await client.call(TENANT, "POST", f"{route}/cancel")
@@ -184,7 +185,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--load", choices=LOADS, default="batch", help="how the background work is sent")
     parser.add_argument("--seconds", type=float, default=15, help="of each period, for latency")
-    parser.add_argument("--lines", type=int, default=10 * SLOTS, help="of each round, for throughput")
+    parser.add_argument("--lines", type=int, default=6 * SLOTS, help="of each round, for throughput")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -99,23 +99,27 @@ def p95(values: list[float]) -> float:
 
 
 async def flood(bench: Bench) -> None:
-    async def first_tokens(seconds: float) -> list[float]:
+    """A tenant that sends one prompt after another takes over half the replica, and then waits its turn."""
+
+    async def first_tokens(seconds: float, pause_s: float = 0.0) -> list[float]:
         times, end = [], time.monotonic() + seconds
         while time.monotonic() < end or len(times) < 20:
-            await asyncio.sleep(_random.uniform(0, 0.1))
+            await asyncio.sleep(pause_s + _random.uniform(0, 0.1))
             times.append((await bench.must_complete("quiet", 128, 2)).first_token_s)
         return times
 
     alone = await first_tokens(bench.seconds / 3)
     async with bench.busy("flood", 10 * SLOTS, 128, 128):
         await asyncio.sleep(bench.seconds / 4)
-        beside = await first_tokens(bench.seconds)
-    ratio = p95(beside) / p95(alone)
-    bench.findings.check(
-        ratio <= 1.6,
-        f"time to first token at p95: {p95(alone) * 1e3:.0f} ms alone, {p95(beside) * 1e3:.0f} ms beside "
-        f"{10 * SLOTS} streams of another tenant ({len(beside)} requests): {ratio:.2f}x (limit 1.6)",
-    )
+        for how, pause_s in ("within its share", 2 * statistics.median(alone)), ("without pauses", 0.0):
+            beside = await first_tokens(bench.seconds, pause_s)
+            ratio = p95(beside) / p95(alone)
+            bench.findings.check(
+                ratio <= 1.6,
+                f"time to first token at p95, {how}: {p95(alone) * 1e3:.0f} ms alone, "
+                f"{p95(beside) * 1e3:.0f} ms beside {10 * SLOTS} streams of another tenant "
+                f"({len(beside)} requests): {ratio:.2f}x (limit 1.6)",
+            )
 
 
 async def weights(bench: Bench) -> None:

@@ -1,7 +1,7 @@
 """Biases and bans: `logit_bias`, the end-of-text tokens and `bad_words`."""
 
 import math
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
 
@@ -30,13 +30,14 @@ class TokenSearch:
     def _containing_any(self, texts: tuple[str, ...]) -> NDArray[np.bool_]:
         joined, tokens, lengths, ends = self._joined
         found = np.zeros(len(ends), bool)
+        places = []
         for text in {encoded(text) for text in texts if text}:
-            too_short = int(np.searchsorted(lengths, len(text)))
-            places, place = [], joined.find(text, ends[too_short - 1] if too_short else 0)
+            too_short = bisect_left(lengths, len(text))
+            place = joined.find(text, ends[too_short - 1] if too_short else 0)
             while place >= 0:
                 places.append(place)
                 place = joined.find(text, place + len(text))
-            found[tokens[np.searchsorted(ends, places, side="right")]] = True
+        found[tokens[np.searchsorted(ends, places, side="right")]] = True
         return found
 
     def starting_with(self, text: bytes) -> NDArray[np.int32]:
@@ -94,13 +95,10 @@ class Bans:
             biases[token] = bounded(biases.get(token, 0.0) + bias)
         biases |= {token: -math.inf for token, bias in settings.logit_bias if bias <= BANNING_BIAS}
 
-        self._endings: dict[bytes, list[bytes]] = {}  # a word's start -> what would complete it
         words = {encoded(word) for word in settings.bad_words if word}
         if sum(map(len, words)) > MAX_BAD_WORD_BYTES:
             raise InvalidRequest(f"bad_words may hold {MAX_BAD_WORD_BYTES} bytes in all", "bad_words")
-        for word in words:
-            for split in range(1, len(word)):
-                self._endings.setdefault(word[:split], []).append(word[split:])
+        self._words = sorted(word for word in words if len(word) > 1)
         if words:
             search.in_order  # noqa: B018 (sorted here, and not for the first draw)
             self._is_text = np.ones(len(search.token_bytes), bool)
@@ -114,7 +112,7 @@ class Bans:
     @property
     def follow_text(self) -> bool:
         """Whether the bans depend on the output so far."""
-        return bool(self._endings)
+        return bool(self._words)
 
     def prefixes_after(self, prefixes: WordPrefixes, token: int) -> WordPrefixes:
         if token in self._markers:
@@ -123,7 +121,11 @@ class Bans:
             return prefixes
         text = self._search.token_bytes[token]
         tails = [start + text for start in prefixes] + [text[i:] for i in range(len(text))]
-        return frozenset(tail for tail in tails if tail in self._endings)
+        return frozenset(tail for tail in tails if tail and self._longer_words(tail))
+
+    def _longer_words(self, start: bytes) -> range:
+        """The places in `_words` of those that begin with `start`, and go on. No UTF-8 text holds 0xff."""
+        return range(bisect_right(self._words, start), bisect_left(self._words, start + b"\xff"))
 
     def edits(self, prefixes: WordPrefixes, ban_eos: bool) -> Edits | None:
         key = (prefixes, ban_eos)
@@ -135,7 +137,8 @@ class Bans:
         banned = [self._eos_ids if ban_eos else self._eos_ids[:0]]
         if prefixes:
             completes = np.zeros_like(self._is_text)
-            for ending in {ending for start in prefixes for ending in self._endings[start]}:
+            words = self._words
+            for ending in {words[at][len(start) :] for start in prefixes for at in self._longer_words(start)}:
                 completes[self._search.starting_with(ending)] = True
             banned.append(np.flatnonzero(completes & self._is_text).astype(np.int32))
         edits = self._recent[key] = self._with_bans(np.concatenate(banned))

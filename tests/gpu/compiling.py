@@ -1,6 +1,7 @@
 """Compiles, for a GPU that need not be there, what the decoder launches: `python -m tests.gpu.compiling 90`.
 
 The variants are exactly those of a real start, with the target's tiles. Prints one line of JSON for each.
+With `--quantized` it compiles only the published formats, in every tile, and a model with the FP8 cache.
 """
 
 import itertools
@@ -68,6 +69,10 @@ def random_step(lengths, rng):
 
 
 def models():
+    if "--quantized" in sys.argv:
+        sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": 256, "intermediate_size": 32}
+        yield small_spec(8, 2, 128, **sizes), "fp8", False
+        return
     for weights, head_dim, hidden_size, experts, deterministic in MODELS:
         sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
         yield small_spec(8, 2, head_dim, experts=experts, **sizes), weights, deterministic
@@ -85,7 +90,9 @@ def main(capability):
     gpu.refuse_mismatch, gpu.check_graphs = lambda dtype: None, lambda *arguments: None
     rng = random.Random(0)
     for spec, weights, deterministic in models():
-        options = DecoderOptions(weights, STEP_TOKENS, STEP_OUTPUTS, deterministic=deterministic)
+        options = DecoderOptions(
+            weights, STEP_TOKENS, STEP_OUTPUTS, deterministic=deterministic, small_cache=weights == "fp8"
+        )
         launched.clear()
         decoder = gpu.GpuDecoder(spec, RandomWeights(spec), options)
         at_start = set(launched)
@@ -113,14 +120,14 @@ def main(capability):
 
 
 def compile_quantized(tiles):
-    """Each format in one of the tiles, since those differ little. With `--all`, in every one."""
+    """By default some formats, each in one of the tiles."""
     sizes = itertools.cycle((1, 40, 300))
-    for name in FORMATS:
+    for name in FORMATS if "--quantized" in sys.argv else ("Q4_K", "Q6_K", "AWQ", "W8A8", "FP8", "MXFP4"):
         matrix = pack(random_quantized(name, 256, 512), None, "published", torch.device("cpu"))
         stack = matrix.with_tensors(
             {field: torch.stack([each] * 2) for field, each in matrix.tensors().items()}
         )
-        for rows in (1, 40, 300) if "--all" in sys.argv else [next(sizes)]:
+        for rows in (1, 40, 300) if "--quantized" in sys.argv else [next(sizes)]:
             x = torch.ones(rows, 512, dtype=torch.bfloat16)
             product(x, matrix, x.dtype, tiles)
             if name in ("GPTQ-4-ordered", "MXFP4", "FP8"):

@@ -14,7 +14,7 @@ from slotwise_kernels.gpu.tiles import DEFAULTS, tuned_tiles
 from tests.resources import ROOT
 
 # For one thread block. sm_86 and sm_89 (A10, L4, L40S) run sm_80's tiles in less room than its 163 KiB.
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
+SHARED_BYTES = {80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def run_compiler(module, *arguments):
@@ -94,3 +94,17 @@ def test_no_tile_spills_registers(variants):
 
 def test_no_step_needs_a_variant_that_the_start_did_not_compile(variants):
     assert [variant for variant in variants if not variant["at_start"]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_quantized_format_and_the_fp8_cache_compile(capability):
+    run = run_compiler("compiling", str(capability), "--quantized")
+    assert run.returncode == 0, run.stderr[-4000:]
+    compiled = [json.loads(line) for line in run.stdout.splitlines()]
+    products = [each for each in compiled if each["name"] == "_product_kernel"]
+    assert all(each["tensor_cores"] for each in products)
+    assert any("*fp8e4nv" in each["types"] for each in products) == (capability >= 89)
+    assert any("*u8" in each["types"] for each in compiled if each["name"] == "_attention_kernel")
+    assert [each for each in compiled if each["shared_bytes"] > SHARED_BYTES[capability]] == []
+    assert [each for each in compiled if each["stack_bytes"] > 1024 or not each["at_start"]] == []
