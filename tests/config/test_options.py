@@ -203,7 +203,10 @@ def test_ordinary_variations_of_a_file_load_the_same(encoding, newline):
         ({"line": "--top-p 2"}, "--top-p: it must be from 0 to 1, not 2.0"),
         ({"line": "--temp nan"}, "--temp: it must be a finite number"),
         ({"line": "--request-timeout inf"}, "--request-timeout: it should be a finite number"),
-        ({"line": "--weights q4"}, "--weights: it should be 'int4', 'int8', 'bf16' or 'fp32', not \"q4\""),
+        (
+            {"line": "--weights q4"},
+            "--weights: it should be 'int4', 'int8', 'fp8', 'bf16', 'fp32' or 'published', not \"q4\"",
+        ),
         ({"line": "--replicas 3:1"}, "--replicas: MIN exceeds MAX"),
         ({"line": "--replicas many"}, '--replicas: expected N or MIN:MAX, not "many"'),
         ({"line": "--samplers top_q"}, "top_q"),

@@ -62,7 +62,8 @@ def test_a_gpu_without_bfloat16_is_refused(cuda):
 
 
 @pytest.mark.parametrize(
-    ("fraction", "remedy"), [(1.0, "--weights int8 needs 67.8 GiB"), (0.5, "a larger one")]
+    ("fraction", "remedy"),
+    [(1.0, "--weights int8 needs 67.8 GiB"), (0.5, "--weights int4 needs 39.4"), (0.4, "a larger one")],
 )
 def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(cuda, fraction, remedy):
     with pytest.raises(BackendError, match=rf"needs 131\.4 GiB for bf16.*must fit one GPU.*{remedy}"):
@@ -72,7 +73,6 @@ def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(cuda, fr
 @pytest.mark.parametrize(
     ("change", "weights", "message"),
     [
-        ({}, "int4", "no int4 weights; use --weights int8"),
         ({"head_dim": 640}, "bf16", "head size is 640.*at most 512"),
         ({"hidden_size": 12_288}, "bf16", "hidden size is 12288.*at most 8192"),
         ({"experts": Experts(640, 8, 64, True)}, "bf16", "experts is 640.*at most 512"),
