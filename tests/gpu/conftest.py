@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,12 @@ def _quicker_interpreter():
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
+
+
+@pytest.fixture
+def rows_alike(monkeypatch):
+    """The interpreter's products come from BLAS, which sums differently by a row's place in the tile."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
 
 
 @pytest.fixture(autouse=True)

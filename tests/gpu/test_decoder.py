@@ -139,9 +139,7 @@ def test_new_shapes_with_adapters_are_captured_some_steps_apart(monkeypatch):
     assert logprob_error(logits[1], logits[2]) < 1e-6
 
 
-def test_deterministic_logits_are_the_same_bits_in_any_batch(monkeypatch):
-    # The interpreter's products come from BLAS, which sums differently by a row's place in the tile.
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ik,kj->ij", a, b, dtype=dtype))
+def test_deterministic_logits_are_the_same_bits_in_any_batch(rows_alike):
     spec = small_spec(2, 1, experts=Experts(3, 2, 32, renormalize=True))
     decoder, tokens = build(GpuDecoder, "bf16", spec, deterministic=True), random_tokens(19, 96)
     alone = run_together(decoder, [Feed(tokens, SHIFT_AND_EXTEND)], (64,))

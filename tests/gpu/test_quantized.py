@@ -125,7 +125,7 @@ def test_a_model_passes_the_self_check_and_equals_the_reference(formats, experts
     assert np.median(errors) < (0.12 if formats == ["FP8"] else 0.04)
 
 
-def test_the_fp8_cache_keeps_shift_self_extend_and_batch_invariance():
+def test_the_fp8_cache_keeps_shift_self_extend_and_batch_invariance(rows_alike):
     spec, policy = small_spec(), ContextPolicy(n_ctx=32, n_keep=3, n_discard=16, group=2, neighbours=8)
     weights, tokens = RandomWeights(spec), random_tokens(40, spec.vocab_size)
     options = DecoderOptions("fp32", 64, 64, deterministic=True, small_cache=True)

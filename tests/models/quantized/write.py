@@ -111,6 +111,10 @@ def main():
         shutil.rmtree(out, ignore_errors=True)
         write = write_compressed if name in COMPRESSED else write_gptq if name in GPTQ else write_awq
         weights, plain = write(options.source, out, name, options.group), load(options.source).float()
+        # A tool may keep the other tensors in a precision of its own.
+        stored = load_file(out / "model.safetensors")
+        floats = [name for name, _ in plain.named_parameters() if name in stored]
+        plain.load_state_dict({name: stored[name].float() for name in floats}, strict=False)
         for module, weight in weights.items():
             plain.get_submodule(module).weight.data = weight.detach().float().contiguous()
         np.save(out / "logits.npy", plain(torch.tensor([TOKENS])).logits[0].detach().numpy())
