@@ -50,7 +50,7 @@ class Settings:
     preset: Preset = _setting("neutral", "The order and defaults that other settings start from.")
     samplers: tuple[str, ...] = _setting(NEUTRAL_ORDER, "Sampler stages, in order.", "--sampling-seq")
     seed: int | None = _setting(None, "Fixes the answer; -1 picks one.", "random_seed", "-s")
-    temperature: float = _setting(1.0, "Divides the logits; 0 takes the likeliest.", "temp", "--temp", low=0)
+    temperature: float = _setting(1.0, "Divides the logits; 0 or less is greedy.", "temp", "--temp")
     dynatemp_range: float = _setting(0.0, "How far entropy moves the temperature.", low=0)
     dynatemp_exponent: float = _setting(1.0, "Exponent of that entropy.", "--dynatemp-exp", low=0)
     top_k: int = _setting(0, "Keeps the k likeliest tokens; 0 or less is off.")
@@ -81,7 +81,9 @@ class Settings:
     logit_bias: tuple[tuple[int, float], ...] = _setting((), "Added to logits; false or -100 bans.")
     bad_words: tuple[str, ...] = _setting((), "Text that is never generated.")
     ignore_eos: bool = _setting(False, "Bans the end-of-text tokens.")
-    min_tokens: int = _setting(0, "Bans them until this many tokens are out.", "min_length", low=0)
+    min_tokens: int = _setting(
+        0, "Bans them until this many tokens are out.", "min_length", "min_new_tokens", low=0
+    )
     grammar: Grammar | None = _setting(None, "A GBNF grammar that the output must follow.")
 
     # The output
@@ -90,6 +92,8 @@ class Settings:
         "Cap on output tokens; -1 is the server's default.",
         "max_completion_tokens",
         "n_predict",
+        "max_output_tokens",
+        "max_new_tokens",
         low=-1,
     )
     thinking_budget: int | None = _setting(
@@ -99,7 +103,11 @@ class Settings:
         "--reasoning-budget",
         low=-1,
     )
-    stop: tuple[str, ...] = _setting((), "Text that ends the output, and is left out of it.", "stop_words")
+    stop: tuple[str, ...] = _setting(
+        (), "Text that ends the output, and is left out of it.", "stop_words", "stop_sequences"
+    )
+    stop_token_ids: tuple[int, ...] = _setting((), "Tokens that do the same, once `min_tokens` are out.")
+    include_stop_str_in_output: bool = _setting(False, "Keep the text that ended the output.", "no_stop_trim")
     n: int = _setting(1, "Choices for each prompt.", "n_cmpl", low=1, high=256)
     top_logprobs: int | None = _setting(
         None, "Report log probabilities, with this many alternatives.", "n_probs", low=0, high=20

@@ -1,11 +1,13 @@
 """Servers on tiny models, for tests/http, tests/dialects and tests/generation."""
 
 import contextlib
+import json
 
 import httpx
 import pytest
 
 from serve_app.config.server import ModelConfig, ServerConfig
+from serve_app.tenants.keys import hash_key
 from tests.api_support import ScriptedEngine, write_thinking_model
 from tests.local_server import eventually, local_server
 from tests.tiny_models import write_tiny_model
@@ -24,6 +26,13 @@ def thinking_folder(tmp_path_factory):
 def model_config(folder, name, **options):
     options = {"kernels": "cpu", "threads": 1, "kv_tokens": 16384, "stream_interval_ms": 0} | options
     return ModelConfig(model=str(folder), aliases=(name,), **options)
+
+
+def write_tenants(folder, **tenants):
+    """A tenants file in which the tenant `a` has the key `key-a`."""
+    entries = {name: {"keys": [hash_key(f"key-{name}")], **limits} for name, limits in tenants.items()}
+    (folder / "tenants.yaml").write_text(json.dumps({"tenants": entries}))
+    return folder / "tenants.yaml"
 
 
 @contextlib.contextmanager

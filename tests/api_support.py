@@ -77,6 +77,10 @@ def events_of(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     assert response.text.endswith("\n\n")
     blocks = [block for block in response.text.split("\n\n") if block and not block.startswith(":")]
+    for index, block in enumerate(blocks):
+        if block.startswith("event: "):
+            name, blocks[index] = block.removeprefix("event: ").split("\n")
+            assert json.loads(blocks[index][6:])["type"] == name
     assert all(block.startswith("data: ") for block in blocks)
     return [json.loads(block[6:]) for block in blocks if block != "data: [DONE]"]
 

@@ -22,6 +22,7 @@ from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.store.database import Database, open_database
 from serve_app.config.server import ServerConfig
 from serve_app.dialects.app import create_app
+from serve_app.dialects.triton.grpc_server import GrpcServer
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.server import HttpServer
 from serve_app.replica.embedding import EmbeddingReplica
@@ -90,7 +91,9 @@ def local_server(config, *, engines=None, ledger=None):
         parts = [*services.values(), monitor]
         if database:
             parts.insert(0, app.state.batch_runner)  # so that it stops before the models
-        thread = threading.Thread(target=uvloop.run, args=(_serve(server, listener, parts),), daemon=True)
+        thread = threading.Thread(
+            target=uvloop.run, args=(_serve(server, listener, parts, app),), daemon=True
+        )
         thread.start()
         try:
             eventually(lambda: server.started or not thread.is_alive())
@@ -107,10 +110,10 @@ def _service(model, engines, ledger, usage_log, database):
     accounting = {"usage_log": usage_log, "database": database, "price": model.price}
     if model.name not in engines:
         path = resolve(model.model, model.revision)
-        if checkpoint_kind(path) == "embedding":
-            from model_runtime.pooling.embedding import EmbeddingModel
+        if checkpoint_kind(path) != "decoder":
+            from model_runtime.pooling.loading import load_pooling_model
 
-            embedder = EmbeddingModel(path)
+            embedder = load_pooling_model(path)
             return EmbeddingReplica(embedder, model.name, "local", ledger, **accounting)
         from model_runtime.startup.build import start_engine
 
@@ -125,11 +128,16 @@ def _service(model, engines, ledger, usage_log, database):
     )
 
 
-async def _serve(server, listener, parts):
+async def _serve(server, listener, parts, app):
+    if port := app.state.shared.config.grpc_port:
+        grpc_server = GrpcServer(app.state.shared, "127.0.0.1", port)
+        await grpc_server.start()
     for part in parts:
         part.start()
     try:
         await server.serve([listener])
     finally:
+        if port:
+            await grpc_server.stop(0)
         for part in parts:
             await part.close()

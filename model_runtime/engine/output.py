@@ -37,7 +37,11 @@ class Output:
         self._policy = request.context
         self.shifts = self._policy.shifts(self.prompt_tokens - 2)  # before the latest token's draw
         self._eos_ids = vocabulary.eos_ids
-        self._detokenizer = Detokenizer(vocabulary, settings.stop, request.visible_tokens)
+        self._stop_ids = frozenset(settings.stop_token_ids)
+        self._stops_after = self.prompt_tokens + settings.min_tokens
+        self._detokenizer = Detokenizer(
+            vocabulary, settings.stop, request.visible_tokens, keep_stop=settings.include_stop_str_in_output
+        )
         self._wants_logprobs = settings.top_logprobs is not None
         self._guarded = not settings.ignore_eos if settings.loop_guard is None else settings.loop_guard
         self._has_own_cap = settings.max_tokens is not None and settings.max_tokens >= 0
@@ -92,8 +96,9 @@ class Output:
         """Returns the text that the token makes safe to send."""
         tokens, detokenizer, policy = self.tokens, self._detokenizer, self._policy
         tokens.append(token)
-        text = detokenizer.push(token)
         length = len(tokens)
+        is_stop = token in self._stop_ids and length > self._stops_after
+        text = detokenizer.stop_at(token) if is_stop else detokenizer.push(token)
         if length > policy.n_ctx:
             self.shifts = policy.shifts(length - 2)
         count = length - self.prompt_tokens

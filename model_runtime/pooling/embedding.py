@@ -1,6 +1,6 @@
 """Sentence-transformers checkpoints, run on transformers: an encoder, a pooling, then optional heads."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.tokenizer import read_pretrained
+from model_runtime.pooling.encoder import batches, encoder_inputs, load_encoder, longest_input
+from model_runtime.pooling.inputs import IDS_ADVICE, Inputs, PoolingOptions, RefusedInput
 
-_BATCH_TOKENS = 4096  # padding included
 Stage = Callable[[Tensor], Tensor]
 
 # From [tokens, hidden] to [hidden], by the mode's name and its older flag, in the order of concatenation.
@@ -56,28 +57,28 @@ class EmbeddingModel:
             modules = _modules(path)
             settings = read_json(path / "sentence_bert_config.json", required=False)
             _refuse_options(settings, _ENCODER_OPTIONS, transformer_task="feature-extraction")
-            self._encoder = _load_encoder(path).to(device)
+            self._encoder = load_encoder(path, transformers.MODEL_MAPPING).to(device)
             pretrained = read_pretrained(path)
             self._tokenizer, self._pad_id = pretrained.backend_tokenizer, pretrained.pad_token_id or 0
             self._lower_case = bool(settings.get("do_lower_case"))
             self._prompt = _default_prompt(path)
             self._poolings = _poolings(read_json(modules[1][1] / "config.json"), self._prompt)
             self._heads = [_dense(folder) if kind == "Dense" else _normalize for kind, folder in modules[2:]]
-            positions = getattr(self._encoder.config, "max_position_embeddings", pretrained.model_max_length)
-            self.max_tokens: int = settings.get("max_seq_length") or min(
-                positions, pretrained.model_max_length
-            )
+            self.max_tokens = longest_input(path, self._encoder, pretrained)
+            probe = self._tokenizer.encode("a")
+            text = [place for place, is_special in enumerate(probe.special_tokens_mask) if not is_special]
+            ids: list[int] = probe.ids
+            self._opening, self._closing = ids[: text[0]], ids[text[-1] + 1 :]
             self.dimensions: int = self._encode([[self._pad_id]]).shape[1]
 
-    def embed(
-        self, inputs: Sequence[str | Sequence[int]], dimensions: int | None = None
-    ) -> tuple[NDArray[np.float32], int]:
-        """The vectors [inputs, dimensions], and the tokens read. Token ids are taken as they are."""
+    def embed(self, inputs: Inputs, options: PoolingOptions) -> tuple[NDArray[np.float32], int]:
+        """The vectors [inputs, dimensions], and the tokens read. Token ids get no special tokens added."""
+        dimensions = options.dimensions
         if dimensions is not None and not 0 < dimensions <= self.dimensions:
             raise InvalidRequest(f"dimensions must be between 1 and {self.dimensions}", param="dimensions")
-        sequences = [self._tokenize(entry) for entry in inputs]
+        sequences = [self._tokenize(index, entry, options) for index, entry in enumerate(inputs)]
         vectors = torch.empty(len(sequences), self.dimensions)
-        for batch in _batches(sequences):
+        for batch in batches(sequences):
             vectors[batch] = self._encode([sequences[index] for index in batch])
         if dimensions is not None and dimensions < self.dimensions:
             vectors = vectors[:, :dimensions]
@@ -85,58 +86,63 @@ class EmbeddingModel:
                 vectors = _normalize(vectors)
         return vectors.contiguous().numpy(), sum(map(len, sequences))
 
-    def count(self, inputs: Sequence[str | Sequence[int]]) -> int:
+    def count(self, inputs: Inputs, options: PoolingOptions) -> int:
         """The tokens that `embed` would read."""
-        return sum(len(self._tokenize(entry)) for entry in inputs)
+        return sum(len(self._tokenize(index, entry, options)) for index, entry in enumerate(inputs))
 
-    def _tokenize(self, entry: str | Sequence[int]) -> Sequence[int]:
+    def _tokenize(self, index: int, entry: str | Sequence[int], options: PoolingOptions) -> list[int]:
         if isinstance(entry, str):
             text = self._prompt + entry
-            try:
-                text.encode()
-            except UnicodeEncodeError:
-                raise InvalidRequest("an input is not valid Unicode", param="input") from None
             # Unlike `encode`, this lets other threads run meanwhile.
-            tokens: Sequence[int] = self._tokenizer.encode_batch(
-                [text.lower() if self._lower_case else text]
-            )[0].ids
+            tokens: list[int] = self._tokenizer.encode_batch([text.lower() if self._lower_case else text])[
+                0
+            ].ids
         else:
-            tokens = entry
+            tokens = list(entry)
+            self._check_ids(index, tokens, options)
         if not tokens:
-            raise InvalidRequest("an input is empty", param="input")
-        if len(tokens) > self.max_tokens:
-            message = f"an input has {len(tokens)} tokens, and this model reads at most {self.max_tokens}"
-            raise InvalidRequest(message, param="input", code="context_length_exceeded")
-        known = self._encoder.get_input_embeddings().num_embeddings
-        if min(tokens) < 0 or max(tokens) >= known:
-            raise InvalidRequest(f"an input has a token id outside 0 to {known - 1}", param="input")
+            raise RefusedInput(index, "is empty.")
+        most = min(options.max_tokens or self.max_tokens, self.max_tokens)
+        if len(tokens) > most and (options.truncate or options.max_tokens):
+            closing = self._closing if self._is_closed(tokens) else []
+            return tokens[: max(most - len(closing), 1)] + closing
+        if len(tokens) > most:
+            complaint = (
+                f'has {len(tokens)} tokens, and this model reads at most {most}. Set `truncation` to "auto".'
+            )
+            advice = "" if isinstance(entry, str) else f" {IDS_ADVICE}"
+            raise RefusedInput(index, complaint + advice, "context_length_exceeded")
         return tokens
+
+    def _check_ids(self, index: int, tokens: list[int], options: PoolingOptions) -> None:
+        known = self._encoder.get_input_embeddings().num_embeddings
+        if min(tokens, default=0) < 0 or max(tokens, default=0) >= known:
+            raise RefusedInput(index, f"has a token id outside 0 to {known - 1}. {IDS_ADVICE}")
+        is_framed = tokens[: len(self._opening)] == self._opening and self._is_closed(tokens)
+        if options.needs_frame and not is_framed:
+            frame = " … ".join(map(self._spelled, (self._opening, self._closing))).strip()
+            complaint = (
+                f"lacks this model's special tokens ({frame}), so its ids may be of another vocabulary."
+            )
+            raise RefusedInput(
+                index, f"{complaint} {IDS_ADVICE} If they are this model's, set `check_token_ids` to false."
+            )
+
+    def _is_closed(self, tokens: list[int]) -> bool:
+        return tokens[len(tokens) - len(self._closing) :] == self._closing
+
+    def _spelled(self, tokens: list[int]) -> str:
+        return "".join(map(self._tokenizer.id_to_token, tokens))
 
     @torch.no_grad()
     def _encode(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        lengths, device = [len(sequence) for sequence in sequences], self._encoder.device
-        padded = [[*sequence, *[self._pad_id] * (max(lengths) - len(sequence))] for sequence in sequences]
-        mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
-        output = self._encoder(
-            input_ids=torch.tensor(padded, device=device), attention_mask=mask.long().to(device)
-        )
+        lengths = [len(sequence) for sequence in sequences]
+        output = self._encoder(**encoder_inputs(sequences, self._pad_id, self._encoder.device))
         states = (rows[:length] for rows, length in zip(output.last_hidden_state, lengths, strict=True))
         vectors = torch.stack([torch.cat([pool(rows) for pool in self._poolings]) for rows in states]).cpu()
         for head in self._heads:
             vectors = head(vectors)
         return vectors
-
-
-def _batches(sequences: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """Indices, grouped by length so that little is padded."""
-    batch: list[int] = []
-    for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
-        if batch and (len(batch) + 1) * len(sequences[index]) > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
 
 
 def _modules(path: Path) -> list[tuple[str, Path]]:
@@ -157,33 +163,6 @@ def _refuse_options(settings: Mapping[str, Any], understood: Sequence[str], **ex
     for option, value in settings.items():
         if value and option not in understood and value != expected.get(option):
             raise StartError(f"the option {option} of this embedding model is not supported")
-
-
-def _load_encoder(path: Path) -> Any:
-    settings = read_json(path / "config.json")
-    if "AutoModel" in settings.get("auto_map", {}):
-        raise StartError("this embedding model needs code of its own (auto_map), which is never run")
-    for option in ("is_encoder_decoder", "quantization_config", "transformers_weights"):
-        if settings.get(option):
-            raise StartError(f"the option {option} of this embedding model is not supported")
-    if (path / "adapter_config.json").exists():
-        raise StartError("an embedding model with an adapter is not supported: merge it first")
-    config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    architecture = transformers.MODEL_MAPPING[type(config)]
-    transformers.logging.disable_progress_bar()
-    encoder, report = architecture.from_pretrained(
-        path,
-        config=config,
-        dtype=torch.float32,
-        use_safetensors=True,
-        local_files_only=True,
-        output_loading_info=True,
-        # Without this, config.json could name an attention kernel to download from the Hub and run.
-        attn_implementation="sdpa" if architecture._supports_sdpa else "eager",
-    )
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-        raise StartError(f"the checkpoint lacks the tensor {missing[0]}")
-    return encoder.eval()
 
 
 def _default_prompt(path: Path) -> str:

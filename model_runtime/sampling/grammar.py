@@ -6,6 +6,7 @@ The library is imported on first use, so that the runtime works without it.
 import atexit
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -35,6 +36,7 @@ COMPILE_LIMIT_S = 2.0  # of processor time, so that a busy machine refuses no mo
 MAX_WORKERS = 4
 
 _FIELDS = {"json_schema": "json_schema", "regex": "regex", "gbnf": "grammar", "lark": "grammar"}
+_JSON_OPENING = re.compile(r"[{\[]")
 _STACK_BYTES = 64 * 2**20  # more than a worker has, so that what passed there cannot overflow here
 _STACK_SIZE_LOCK = threading.Lock()
 _WORKER_LIMIT = threading.Semaphore(MAX_WORKERS)
@@ -63,7 +65,8 @@ class GrammarCompiler:
         self._tokenizer: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, grammar: Grammar) -> CompiledGrammar:
+    def compile(self, grammar: Grammar, prefill: str = "") -> CompiledGrammar:
+        """The grammar goes on from `prefill`, the answer so far, if it can have begun there."""
         from llguidance import LLMatcher, LLParserLimits
 
         text, tokenizer = _compile_in_worker(grammar), self._shared_tokenizer(grammar)
@@ -71,6 +74,8 @@ class GrammarCompiler:
         def build() -> CompiledGrammar:
             limits = LLParserLimits(verbose_errors=False)  # which would quote the output
             matcher = LLMatcher(tokenizer, text, log_level=0, limits=limits)
+            if prefill and not matcher.is_error():
+                matcher = _after_prefill(matcher, tokenizer, prefill)
             mask = matcher.compute_bitmask()[: 4 * -(-self._vocabulary.size // 32)]
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
@@ -96,6 +101,28 @@ class GrammarCompiler:
                     raise InvalidRequest(message, _FIELDS[grammar.kind]) from error
                 add_cpu_seconds(began - time.thread_time())  # it serves all requests, so none is charged
             return self._tokenizer
+
+
+def _after_prefill(matcher: "LLMatcher", tokenizer: "LLTokenizer", prefill: str) -> "LLMatcher":
+    """A matcher that has read the part of `prefill` that the grammar covers. Prose before JSON is not."""
+
+    def after(text: str) -> "LLMatcher | None":
+        copy = matcher.deep_copy()
+        return copy if all(map(copy.consume_token, tokenizer.tokenize_str(text))) else None
+
+    opening = _JSON_OPENING.search(prefill)
+    for text in dict.fromkeys(
+        [prefill, prefill.lstrip(), *([prefill[opening.start() :]] if opening else [])]
+    ):
+        if continued := after(text):
+            return continued
+    if opening and not prefill[: opening.start()].strip() and after(opening[0]):
+        raise InvalidRequest(
+            "The last message begins a JSON value that the constraint does not allow. "
+            "Keys must come in the schema's order.",
+            "messages",
+        )
+    return matcher
 
 
 class GrammarCursor:
@@ -219,6 +246,8 @@ def _run_with_large_stack(work: Callable[[], Result], grammar: Grammar) -> Resul
     def run() -> None:
         try:
             outcome.set_result(work())
+        except InvalidRequest as error:
+            outcome.set_exception(error)
         except BaseException as error:  # a panic in llguidance is no Exception
             outcome.set_exception(_compile_error(grammar, str(error)))
         seconds.set_result(time.thread_time())

@@ -61,7 +61,7 @@ class RuleCompiler:
             return self._compile(request)
         settings = request.settings
         sources = (settings.grammar, settings.bad_words, settings.logit_bias, request.visible_tokens)
-        key = (batch_key(request), sources)
+        key = (batch_key(request), sources, request.prefill)
         with self._lock:
             rules = self._in_use.get(key)
         if rules is None:
@@ -74,4 +74,5 @@ class RuleCompiler:
     def _compile(self, request: GenerationRequest) -> Rules:
         settings = request.settings
         bans = Bans(settings, self._eos_ids, self._search, request.visible_tokens)
-        return Rules(bans, self._grammars.compile(settings.grammar) if settings.grammar else None)
+        grammar = self._grammars.compile(settings.grammar, request.prefill) if settings.grammar else None
+        return Rules(bans, grammar)

@@ -14,11 +14,16 @@ class Detokenizer:
     """
 
     def __init__(
-        self, vocabulary: Vocabulary, stops: Iterable[str] = (), visible: frozenset[int] = frozenset()
+        self,
+        vocabulary: Vocabulary,
+        stops: Iterable[str] = (),
+        visible: frozenset[int] = frozenset(),
+        *,
+        keep_stop: bool = False,
     ) -> None:
         self._token_bytes = vocabulary.token_bytes
         self._special_ids, self._eos_ids = vocabulary.special_ids, vocabulary.eos_ids
-        self._visible = visible
+        self._visible, self._keep_stop = visible, keep_stop
         self._stops = sorted({stop for stop in stops if stop}, key=len)
         self._stops_by_spelling = sorted(self._stops)
         self._partial_character = b""
@@ -29,12 +34,7 @@ class Detokenizer:
         """The text that `token` makes safe to send."""
         data = self._token_bytes[token]
         if (token in self._special_ids or token in self._eos_ids) and token not in self._visible:
-            name = data.decode(errors="replace")
-            if name not in self._stops:
-                return ""
-            text = self.flush()
-            self.stop_text = self.stop_text or name
-            return text
+            return self.stop_at(token) if data.decode(errors="replace") in self._stops else ""
         if data.isascii() and not self._partial_character:
             text = data.decode()
         else:
@@ -42,6 +42,14 @@ class Detokenizer:
             text, used = utf_8_decode(data, "replace", False)
             self._partial_character = data[used:]
         return self._hold_back_stops(text) if self._stops else text
+
+    def stop_at(self, token: int) -> str:
+        """End the text with `token`, in place of `push`."""
+        text = self.flush()
+        if self.stop_text is not None:
+            return text
+        self.stop_text = self._token_bytes[token].decode(errors="replace")
+        return text + self.stop_text * self._keep_stop
 
     def flush(self) -> str:
         """What was held back, now that no token follows."""
@@ -55,7 +63,7 @@ class Detokenizer:
         text = self._held + new_text
         if found := [stop for stop in self._stops if stop in text]:
             self.stop_text, self._held = min(found, key=text.index), ""
-            return text[: text.index(self.stop_text)]
+            return text[: text.index(self.stop_text)] + self.stop_text * self._keep_stop
         # Each character is passed once, since the start of the held text only moves on.
         safe = 0
         while safe < len(text) and not self._starts_a_stop(text[safe:]):

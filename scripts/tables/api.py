@@ -16,4 +16,5 @@ _KEYS = {
 def routes() -> Iterator[tuple[str, ...]]:
     yield "Route", "Purpose", "Key"
     for route in ROUTES:
-        yield f"`{route.method} {route.path.replace(':path', '')}`", route.summary, _KEYS[route.access]
+        if not route.same_as:
+            yield f"`{route.method} {route.template}`", route.summary, _KEYS[route.access]

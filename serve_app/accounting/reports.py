@@ -12,6 +12,7 @@ from serve_app.observability.metrics import Counts
 class ReplicaState:
     model: str
     replica: str
+    window: int = 0  # the most tokens of a request, or of an input
     num_slots: int = 0  # an embedding model has none
     busy_slots: int = 0
     slots: tuple[SlotStatus, ...] = ()

@@ -52,9 +52,10 @@ def _encode(custom_id: str | None, response: bytes, error: dict[str, Any] | None
 def _tokens(body: bytes) -> dict[str, int]:
     """Parses only the response's `usage`. No string can imitate it, since a string's quotes are escaped."""
     usage, _ = json.JSONDecoder().raw_decode(body[body.rindex(b'"usage":{') + len(b'"usage":') :].decode())
+    read, written = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
     return {
-        "input_tokens": usage["prompt_tokens"],
-        "cached_tokens": usage.get("prompt_tokens_details", {}).get("cached_tokens", 0),
-        "output_tokens": usage.get("completion_tokens", 0),
-        "reasoning_tokens": usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0),
+        "input_tokens": usage[f"{read}_tokens"],
+        "cached_tokens": usage.get(f"{read}_tokens_details", {}).get("cached_tokens", 0),
+        "output_tokens": usage.get(f"{written}_tokens", 0),
+        "reasoning_tokens": usage.get(f"{written}_tokens_details", {}).get("reasoning_tokens", 0),
     }

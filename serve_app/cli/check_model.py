@@ -20,8 +20,8 @@ _USUAL_TOKENS = 4096
 def check_model(model: str, revision: str | None) -> int:
     """Raises StartError with the reason if it is not supported."""
     path = resolve_description(model, revision)
-    if checkpoint_kind(path) is ModelKind.EMBEDDING:
-        print(f"{model}: an embedding model, which runs in float32 and is checked only when it starts")
+    if (kind := checkpoint_kind(path)) is not ModelKind.GENERATING:
+        print(f"{model}: {kind.noun}, which runs in float32 and is checked only when it starts")
         return 0
     spec = describe_checkpoint(path)
     facts = _facts(spec, path)

@@ -6,13 +6,14 @@ and a table of options that is built at run time.
 
 import argparse
 import re
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from serve_app.config.options import OPTIONS, Option
-from serve_app.config.sources import ConfigError, Given, suggestion
+from serve_app.config.options import KEYS, OPTIONS, Option, as_key
+from serve_app.config.sources import ConfigError, Given
 
 _GROUPS = {"server": "server", "model": "model", "setting": "defaults for requests"}
 
@@ -40,23 +41,34 @@ class _Collect(argparse.Action):
             values = option_string != option.negative_flag
         elif option.shape in ("list", "mapping"):
             earlier = namespace.flags.get(option.name)
-            values = [*(earlier.raw if earlier else ()), values]
+            values = [*(earlier.raw if earlier else ()), *(values if self.nargs == "+" else [values])]
         namespace.flags[option.name] = Given(option.name, values, str(option_string))
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    arguments, unknown = _build().parse_known_args(argv)
+    words = [_with_hyphens(word) for word in (sys.argv[1:] if argv is None else argv)]
+    arguments, unknown = _build().parse_known_args(words)
+    flags = [word.split("=")[0] for word in unknown if re.match(r"--?[a-zA-Z]", word)]
+    if flags and arguments.command == "serve":
+        # `load_config` refuses them, together with whatever is wrong with the others.
+        arguments.flags |= {flag: Given(f"unknown {flag}", True, flag) for flag in flags}
+        return arguments
+    if flags:
+        raise ConfigError("; ".join(f"{flag}: no such flag" for flag in flags))
     if unknown:
-        word = unknown[0].split("=")[0]
-        if not word.startswith("-"):
-            raise ConfigError(f"unexpected argument {word!r}")
-        known = (flag for option in OPTIONS for flag in option.flags if arguments.command == "serve")
-        raise ConfigError(f"{word}: no such flag{suggestion(word, known)}")
+        raise ConfigError(f"unexpected argument {unknown[0]!r}")
     if arguments.command == "serve" and arguments.positional_model is not None:
         if "model" in arguments.flags:
             raise ConfigError(f"unexpected argument {arguments.positional_model!r}: a flag names the model")
         arguments.flags["model"] = Given("model", arguments.positional_model, "MODEL")
     return arguments
+
+
+def _with_hyphens(word: str) -> str:
+    """vLLM also takes `--max_model_len`."""
+    name, equals, value = word.partition("=")
+    is_known = name.startswith("--") and as_key(name) in KEYS
+    return name.replace("_", "-") + equals + value if is_known else word
 
 
 def _build() -> argparse.ArgumentParser:
@@ -127,8 +139,9 @@ def _argparse_details(option: Option) -> dict[str, Any]:
     """How many values a flag takes, and how `--help` shows it."""
     text = option.description + (f" Default: {option.default_text}." if option.default_text else "")
     plain = re.sub(r"\[(.*?)\]\(.*?\)", r"\1", text).replace("`", "")  # without Markdown's links and quotes
+    takes_several = option.translate and option.shape == "list"  # as vLLM's flags do
     return {
-        "nargs": {"switch": 0, "optional value": "?"}.get(option.shape),
+        "nargs": "+" if takes_several else {"switch": 0, "optional value": "?"}.get(option.shape),
         "help": argparse.SUPPRESS if option.scope == "ignored" else plain.replace("%", "%%"),
         "metavar": "PATH"
         if option.is_path

@@ -51,7 +51,8 @@ def _check_machine(config: ServerConfig) -> None:
     """Report a busy port or a bad file now, before the slow start of Ray."""
     if config.ingress_replicas != Replicas():
         raise ConfigError("ingress-replicas needs --ray-address: embedded, one ingress owns the port")
-    bind(config.host, config.port).close()
+    for port in filter(None, (config.port, config.grpc_port)):
+        bind(config.host, port).close()
     for model in config.models:
         if model.chat_template:
             read_bytes(model.chat_template)

@@ -57,6 +57,7 @@ class Ingress:
         models: list[DeploymentHandle],
     ) -> None:
         Console(target.console, verbose=config.verbose)
+        self._drain_s = max(model.request_timeout for model in config.models)
         sys.setswitchinterval(_GIL_TURN_S)
         from serve_app.dialects.app import create_app  # imported late: the driver does not need it
 
@@ -91,9 +92,16 @@ class Ingress:
             self._app = create_app(
                 config, services, access_control, self._monitor, database, FailedStarts(names)
             )
+            if config.grpc_port:
+                from serve_app.dialects.triton.grpc_server import GrpcServer
+
+                self._grpc = GrpcServer(self._app.state.shared, config.host, config.grpc_port)
+                await self._grpc.start()
         self._monitor.start()
         if database:
-            in_background(keep_deleting_expired(database, config.usage_retention_days))
+            in_background(
+                keep_deleting_expired(database, config.usage_retention_days, config.response_retention_days)
+            )
             self._app.state.batch_runner.start()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -102,7 +110,14 @@ class Ingress:
     async def __del__(self) -> None:
         if hasattr(self, "_app"):
             await self._hand_over_batches()
+            await self._stop_grpc(
+                self._drain_s
+            )  # Ray does not know of these calls, so it has not waited for them
             await self._monitor.close()
+
+    async def _stop_grpc(self, grace_s: float) -> None:
+        if hasattr(self, "_grpc"):
+            await self._grpc.stop(grace_s)
 
     async def _hand_over_batches(self) -> None:
         if runner := self._app.state.batch_runner:
@@ -140,7 +155,9 @@ class ListeningIngress(Ingress):
         """Take no more requests, and disconnect those that do not end soon, so each gets its record."""
         self._server.should_exit = True
         await self._hand_over_batches()
-        await asyncio.wait([self._serving], timeout=_STOP_GRACE_S)
+        await asyncio.gather(
+            asyncio.wait([self._serving], timeout=_STOP_GRACE_S), self._stop_grpc(_STOP_GRACE_S)
+        )
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
         await asyncio.wait([self._serving], timeout=1)

@@ -73,17 +73,17 @@ class ModelReplica:
         kind = checkpoint_kind(path)
         model.check_kind(kind)
         database = open_database(config.database)
-        if kind is ModelKind.EMBEDDING:
+        if kind is not ModelKind.GENERATING:
             import torch
 
-            from model_runtime.pooling.embedding import EmbeddingModel
+            from model_runtime.pooling.loading import load_pooling_model
 
             on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
             if model.kernels == "gpu" and not on_gpu:
                 raise StartError("--kernels gpu needs a GPU, and PyTorch finds none")
-            embedder = EmbeddingModel(path, threads, "cuda" if on_gpu else "cpu")
+            embedder = load_pooling_model(path, threads, "cuda" if on_gpu else "cpu")
             progress(READY, 1, 1)
-            logger.info("%s: replica %s is ready, for embeddings", model.name, self._id)
+            logger.info("%s: replica %s is ready, as %s", model.name, self._id, kind.noun)
             return EmbeddingReplica(
                 embedder,
                 model.name,

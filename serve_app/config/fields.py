@@ -3,11 +3,9 @@
 Requests and the server's own defaults are both validated by it, so they take the same spellings and values.
 """
 
-import json
 import math
 import sys
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args, get_type_hints
 
 from pydantic import (
@@ -16,18 +14,16 @@ from pydantic import (
     ModelWrapValidatorHandler,
     PlainValidator,
     PrivateAttr,
-    ValidateAs,
     create_model,
     model_validator,
 )
 
 from model_runtime.errors import InvalidRequest
 from model_runtime.sampling.chain import parse_samplers
-from model_runtime.settings import DECLARATIONS, Grammar, Settings
+from model_runtime.settings import DECLARATIONS, Settings
+from serve_app.config.constraints import CONSTRAINTS
 from serve_app.config.validation import (
     WHOLE_FLOATS,
-    FieldError,
-    JsonObject,
     TrackedObject,
     must_be,
     show,
@@ -35,18 +31,15 @@ from serve_app.config.validation import (
     wrong_value,
 )
 
-MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_STRING_CHARACTERS = 256
 MAX_STRINGS = {"stop": 64, "dry_sequence_breakers": 64, "bad_words": 1024}
 BAN = -100.0
-_OVER_THE_LIMIT = f"is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB"
+MAX_STOP_TOKENS = 256
 _INT32_MAX = 2**31 - 1
 
 SPELLINGS: dict[str, str] = {
     **{spelling: name for name, declared in DECLARATIONS.items() for spelling in (name, *declared.aliases)},
-    "json_schema": "grammar",
-    "regex": "grammar",
-    "response_format": "grammar",
+    **dict.fromkeys(CONSTRAINTS, "grammar"),
     "logprobs": "top_logprobs",
 }
 """Each accepted field, and the setting that it gives."""
@@ -60,79 +53,6 @@ TYPES: dict[str, Any] = {
 _Text = Annotated[str, Field(max_length=MAX_STRING_CHARACTERS)]
 ShortText = Annotated[_Text, must_be(f"text of at most {MAX_STRING_CHARACTERS} characters")]
 TokenId = Annotated[int, Field(ge=0)]
-
-
-def schema_grammar(schema: Any) -> Grammar:
-    """Raises FieldError unless `schema` is a JSON object within the limit on size."""
-    if not isinstance(schema, dict):
-        raise wrong_value("a JSON Schema object", schema)
-    if _has_more_values(schema, MAX_GRAMMAR_BYTES // 2):  # writing it out would hold the GIL for long
-        raise FieldError(_OVER_THE_LIMIT)
-    try:
-        source = json.dumps(schema, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-        source.encode()  # fails on a lone surrogate
-    except (TypeError, ValueError):
-        raise FieldError("holds a value that JSON does not have") from None
-    return Grammar("json_schema", _bounded(source))
-
-
-def _bounded(source: str) -> str:
-    if len(source.encode()) > MAX_GRAMMAR_BYTES:
-        raise FieldError(_OVER_THE_LIMIT)
-    return source
-
-
-def _has_more_values(container: dict[str, Any], most: int) -> bool:
-    """Whether there are over `most` values at all depths. It looks at no more than that many."""
-    unvisited: list[Any] = [container]
-    while unvisited:
-        if isinstance(value := unvisited.pop(), dict | list):
-            if (most := most - len(value)) < 0:
-                return True
-            unvisited += value.values() if isinstance(value, dict) else value
-    return False
-
-
-def _grammar(source: Any) -> Grammar | None:
-    if isinstance(source, Grammar):  # a default that the server has parsed already
-        return source
-    if not isinstance(source, str):
-        raise wrong_value("text", source)
-    return (
-        Grammar("lark" if source.startswith("%llguidance") else "gbnf", _bounded(source)) if source else None
-    )
-
-
-def _json_schema(schema: Any) -> Grammar:
-    if isinstance(schema, str):
-        source = _bounded(schema)
-        with suppress(ValueError, RecursionError):  # it stays text, and is refused as such
-            schema = json.loads(source)
-    return schema_grammar(schema)
-
-
-class NamedSchema(JsonObject):
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
-
-
-class ResponseFormat(JsonObject):
-    """OpenAI nests the schema under `json_schema`. llama.cpp also takes it beside `type`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")
-
-
-def _response_format(given: Any) -> Grammar | None:
-    # Only the part that counts is checked, and a fault in it is reported for the whole field.
-    if isinstance(given, dict) and (not given or given.get("type") == "text"):
-        return None
-    if not isinstance(given, dict) or given.get("type") not in ("json_object", "json_schema"):
-        raise FieldError("must be an object whose `type` is text, json_object or json_schema")
-    holder = given if given.get("json_schema") is None else given["json_schema"]
-    if not isinstance(holder, dict) or (given["type"] == "json_schema" and holder.get("schema") is None):
-        raise FieldError("of type json_schema needs `json_schema.schema`")
-    return schema_grammar({"type": "object"} if holder.get("schema") is None else holder["schema"])
 
 
 def _bias_collection(given: Any) -> Any:
@@ -201,16 +121,21 @@ _SPECIAL_TYPES: dict[str, Any] = {
     ],
     "n_probs": Annotated[_number("top_logprobs"), AfterValidator(lambda count: count or None)],
     "logprobs": Annotated[bool | _number("top_logprobs"), must_be("true, false or from 0 to 20")],
-    "grammar": Annotated[Any, PlainValidator(_grammar, str)],
-    "regex": Annotated[Any, ValidateAs(str, lambda text: Grammar("regex", _bounded(text)) if text else None)],
-    "json_schema": Annotated[Any, PlainValidator(_json_schema, dict[str, Any] | str)],
-    "response_format": Annotated[Any, PlainValidator(_response_format, ResponseFormat)],
+    "temperature": Annotated[_number("temperature"), AfterValidator(lambda value: max(value, 0.0))],
+    "stop_token_ids": Annotated[
+        list[Annotated[int, Field(ge=0, le=_INT32_MAX, strict=True)]],
+        Field(max_length=MAX_STOP_TOKENS, fail_fast=True, strict=False),
+        must_be(f"a list of at most {MAX_STOP_TOKENS} token ids"),
+        AfterValidator(tuple),
+    ],
+    **{
+        field: Annotated[Any, PlainValidator(constraint.read, constraint.documented_as)]
+        for field, constraint in CONSTRAINTS.items()
+    },
 }
 _DESCRIPTIONS = {
     "logprobs": "True, or the same as `top_logprobs`.",
-    "regex": "A regular expression that the output must match.",
-    "json_schema": "A JSON Schema that the output must follow.",
-    "response_format": "OpenAI's way to ask for JSON, with or without a schema.",
+    **{field: constraint.description for field, constraint in CONSTRAINTS.items() if constraint.description},
 }
 
 

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from model_runtime.settings import DECLARATIONS, Settings
+from serve_app.config import vllm
 from serve_app.config.fields import TYPES
 from serve_app.config.server import ModelConfig, ServerConfig
 
-Scope = Literal["server", "model", "setting", "ignored"]  # a setting is a default for requests
+Scope = Literal["server", "model", "setting", "ignored"]
+"""A setting is a default for requests. Other servers' flags are ignored, unless they `translate`."""
+
 Shape = Literal["value", "optional value", "switch", "list", "mapping"]
 
 
@@ -29,6 +32,7 @@ class Option:
     auto: bool = False
     secret: bool = False
     limits: Mapping[str, Any] = field(default_factory=dict)
+    translate: vllm.Translate | None = None  # for a flag of vLLM's
 
     @property
     def negative_flag(self) -> str | None:
@@ -89,10 +93,18 @@ def _request_defaults() -> Iterator[Option]:
             )
 
 
-def _ignored(shape: Shape, reason: str, options: str) -> Iterator[Option]:
+def _ignored(
+    shape: Shape, reason: str, options: str, translate: vllm.Translate | None = None
+) -> Iterator[Option]:
     for flags in (tuple(spellings.split()) for spellings in options.split(",")):
-        yield Option(as_key(flags[0]), "ignored", shape, flags, reason)
+        yield Option(as_key(flags[0]), "ignored", shape, flags, reason, translate=translate)
 
+
+VLLM_OPTIONS = tuple(
+    option
+    for flags in vllm.FLAGS
+    for option in _ignored(flags.shape, flags.help, flags.spellings, flags.translate)
+)
 
 OPTIONS: tuple[Option, ...] = (
     *_declared(ServerConfig, "server"),
@@ -113,6 +125,7 @@ OPTIONS: tuple[Option, ...] = (
     *_ignored("switch", "it is always on", "--cont-batching -cb, --jinja, --metrics, --kv-unified -kvu"),
     *_ignored("switch", "the checkpoint decides that", "--embeddings --embedding"),
     *_ignored("switch", "the runtime decides how to load", "--mlock, --no-mmap, --no-warmup"),
+    *VLLM_OPTIONS,
 )
 
 KEYS: dict[str, tuple[Option, bool]] = {

@@ -137,9 +137,9 @@ class ModelConfig(SharedOptions):
 
     def check_kind(self, kind: ModelKind) -> None:
         """Refuse options that a model of this kind would silently ignore."""
-        if kind is ModelKind.EMBEDDING and self.adapters:
+        if kind is not ModelKind.GENERATING and self.adapters:
             raise StartError(
-                f"{self.name} is an embedding model, which takes no adapters: "
+                f"{self.name} is {kind.noun}, which takes no adapters: "
                 f"remove {', '.join(self.adapters)}, or merge the weights into a model of their own"
             )
 
@@ -160,6 +160,13 @@ class ServerConfig:
         "127.0.0.1", "Address to listen on. Beyond loopback it needs `--tenants`, `--api-key` or `--no-auth`."
     )
     port: int = option(8000, "Port to listen on.", ge=1, le=65535)
+    grpc_port: int | None = option(
+        None,
+        "Also answer [Triton's gRPC protocol](triton.md#grpc) on this port.",
+        ge=1,
+        le=65535,
+        unset="off",
+    )
     tenants: Path | None = option(None, "The [tenants file](tenants.md), which is reloaded when it changes.")
     api_keys: tuple[Name, ...] = option(
         (),
@@ -183,7 +190,10 @@ class ServerConfig:
         30, "Seconds that a client may [stall](api.md#connections) while it sends or reads.", gt=0
     )
     body_memory_mb: int = option(
-        512, "MiB of an ingress for [requests and responses](tenants.md#shares-of-an-ingress).", ge=16
+        512,
+        "MiB of an ingress for [requests and responses](tenants.md#shares-of-an-ingress). "
+        "Stored conversations may take a quarter more.",
+        ge=16,
     )
     ingress_share: float = option(
         0.25,
@@ -205,6 +215,13 @@ class ServerConfig:
     )
     file_storage_mb: int = option(
         2000, "MiB of [files](batches.md#limits) for each tenant that names no limit of its own.", ge=1
+    )
+    response_retention_days: int = option(
+        30, "Days that the database [keeps the text](responses.md#stored-responses) of responses; 0 is none.",
+        ge=0, le=36500,
+    )  # fmt: skip
+    response_storage_mb: int = option(
+        1000, "MiB of stored responses for each tenant. Beyond it, its oldest are deleted.", ge=1
     )
     ray_address: Name | None = option(
         None, "Deploy to this [running cluster](cluster.md#a-running-cluster).", unset="an embedded Ray"
@@ -245,6 +262,8 @@ class ServerConfig:
             raise ValueError(f"host {self.host} is open to others: give --tenants, --api-key or --no-auth")
         if self.no_auth and self.has_keys:
             raise ValueError("--no-auth contradicts --tenants and --api-key")
+        if self.grpc_port == self.port:
+            raise ValueError("grpc-port must differ from port")
         if self.ingress_replicas.min < 1:
             raise ValueError("ingress-replicas cannot go below 1")
         names = Counter(self.model_names)

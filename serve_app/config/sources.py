@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from serve_app.config.options import KEYS, Option, as_key
+from serve_app.config.options import KEYS, OPTIONS, Option, as_key
 from serve_app.config.server import ServerConfig
 from serve_app.config.validation import show
 from serve_app.config.values import describe, parse_value
@@ -25,6 +25,8 @@ _OTHER_VARIABLES = (
     "SLOTWISE_STATE_DIR",
     "SLOTWISE_URL",
 )
+
+_MOST_FAULTS = 50
 
 Locate = Callable[[Location], str]
 """Says where a key path is written, such as `config.yaml:7`."""
@@ -164,21 +166,38 @@ def _read_entry(keys: list[Given], where: str, folder: Path) -> _Layer:
 
 
 def _read_layer(givens: Iterable[Given], folder: Path) -> _Layer:
+    """Reports every fault at once, so that a command line from another server is mended in one go."""
     layer: _Layer = {}
+    faults = []
     for given in givens:
-        if as_key(given.key) not in KEYS:
-            raise ConfigError(f"{given.origin}: no such option{suggestion(as_key(given.key), KEYS)}")
-        option, negated = KEYS[as_key(given.key)]
-        if given.raw is None:
-            continue
-        if option.name in layer:
-            raise ConfigError(f"{given.origin}: the same option as {layer[option.name].origin}")
         try:
-            value = parse_value(option, given.raw, folder)
+            if item := _read_value(given, folder):
+                if item.option.name in layer:
+                    raise ValueError(f"the same option as {layer[item.option.name].origin}")
+                layer[item.option.name] = item
         except ValueError as error:
-            raise ConfigError(f"{given.origin}: {error}") from None
-        layer[option.name] = _Value(option, not value if negated else value, given.origin)
+            faults.append(f"{given.origin}: {error}")
+    if faults:
+        raise ConfigError("; ".join(faults[:_MOST_FAULTS]))
     return layer
+
+
+def _read_value(given: Given, folder: Path) -> _Value | None:
+    if as_key(given.key) not in KEYS:
+        raise ValueError(f"no such {'flag' if given.origin.startswith('-') else 'option'}{_suggested(given)}")
+    (option, negated), raw = KEYS[as_key(given.key)], given.raw
+    if raw is None:
+        return None
+    if option.translate and (ours := option.translate(raw)):
+        (option, negated), raw = KEYS[as_key(ours[0])], ours[1]
+    value = parse_value(option, raw, folder)
+    return _Value(option, not value if negated else value, given.origin)
+
+
+def _suggested(given: Given) -> str:
+    if given.origin.startswith("-"):
+        return suggestion(given.origin, (flag for option in OPTIONS for flag in option.flags))
+    return suggestion(as_key(given.key), KEYS)
 
 
 def suggestion(wrong: str, known: Iterable[str]) -> str:

@@ -25,7 +25,7 @@ def parse_value(option: Option, raw: object, folder: Path) -> Any:
     if option.auto and raw in (0, -1, "0", "-1", "auto"):
         return None
     if option.shape == "list":
-        raw = _as_list(raw, commas=option.scope != "setting")
+        raw = _as_list(raw, commas=option.scope != "setting" or option.kind == tuple[int, ...])
     elif option.shape == "mapping":
         raw = _as_mapping(raw)
     try:
@@ -55,7 +55,7 @@ def _parse_setting(option: Option, raw: object) -> Any:
     """A default for requests is checked just as a request's own field is."""
     if option.name == "logit_bias" and isinstance(raw, list):
         raw = [_bias_pair(item) for item in raw]
-    elif isinstance(raw, str) and option.kind in (bool, int, float):
+    elif (isinstance(raw, str) and option.kind in (bool, int, float)) or option.kind == tuple[int, ...]:
         raw = TypeAdapter(option.kind).validate_python(raw)
     try:
         return parse_settings({option.name: raw})[option.name]

@@ -9,17 +9,21 @@ from starlette.applications import Starlette
 from serve_app.accounting.store.database import Database
 from serve_app.batches.runner import BatchRunner
 from serve_app.config.server import ServerConfig
-from serve_app.dialects import operations, usage
+from serve_app.dialects import operations, rerank, usage
 from serve_app.dialects.admin import tenants
+from serve_app.dialects.anthropic import messages
 from serve_app.dialects.llama import completion, server, tokens
 from serve_app.dialects.openai import batches, chat, completions, embeddings, files, models
-from serve_app.dialects.triton import generate
+from serve_app.dialects.openai.responses import routes as responses
+from serve_app.dialects.triton import generate, infer, metadata
+from serve_app.dialects.triton.paths import TRITON_ERRORS, has_triton_errors
 from serve_app.generation.catalog import Catalog, StartFailures
 from serve_app.generation.service import GenerationService
 from serve_app.generation.workers import Workers
 from serve_app.http.app import build_app
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.encoding import encode_json
+from serve_app.http.errors import OPENAI_ERRORS, ErrorShape
 from serve_app.http.memory import BodyMemory
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.openapi import build_document
@@ -30,15 +34,20 @@ from serve_app.tenants.token_gate import TokenGate
 
 _MODULES = (
     chat,
+    responses,
     completions,
     embeddings,
     models,
     files,
     batches,
+    messages,
+    rerank,
     completion,
     tokens,
     server,
     generate,
+    infer,
+    metadata,
     operations,
     usage,
     tenants,
@@ -55,6 +64,10 @@ async def openapi(context: RequestContext) -> None:
 def offered_routes(has_keys: bool) -> Routes:
     """A server without keys has no admin routes."""
     return Routes(route for route in ROUTES if has_keys or route.access != "manage")
+
+
+def _errors_at(path: str) -> ErrorShape:
+    return TRITON_ERRORS if has_triton_errors(path) else OPENAI_ERRORS
 
 
 @cache
@@ -78,6 +91,6 @@ def create_app(
     memory = BodyMemory(config.body_memory_mb * 2**20, config.client_timeout)
     generation = GenerationService(workers, TokenGate(access_control.breaker))
     state = AppState(config, catalog, access_control, monitor, workers, memory, generation, database)
-    app = build_app(state, offered_routes(config.has_keys))
+    app = build_app(state, offered_routes(config.has_keys), _errors_at)
     app.state.batch_runner = database and BatchRunner(state, database.turns, ROUTES)
     return app

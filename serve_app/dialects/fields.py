@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, Field, GetPydanticSchema, PlainValidator
+from pydantic import AfterValidator, Field, GetPydanticSchema, PlainValidator, TypeAdapter
 from pydantic.json_schema import SkipJsonSchema
 from pydantic_core.core_schema import no_info_plain_validator_function
 
 from serve_app.config.fields import TokenId
-from serve_app.config.validation import FieldError, wrong_value
+from serve_app.config.validation import FieldError, show, wrong_value
 from serve_app.generation.planning import MAX_CHOICES
 from serve_app.generation.prompts import PromptContent
+from serve_app.generation.workers import checkpoint
 
 T = TypeVar("T")
 
@@ -59,6 +60,28 @@ def refused(reason: str, unless: object = None) -> AfterValidator:
             raise FieldError(f"is not supported: {reason}", "unsupported_parameter")
 
     return AfterValidator(check)
+
+
+def unsupported_content(kind: str) -> FieldError:
+    complaint = f"is of type {show(kind)}, but {TEXT_ONLY}, not images, audio or files"
+    return FieldError(complaint, "unsupported_content")
+
+
+def text_or_parts(read_part: Callable[[Any], T], documented_as: Any) -> PlainValidator:
+    """Validates content that is a list of parts, or one string, which `read_part` then gets."""
+
+    def checked_part(part: Any) -> T:
+        checkpoint()
+        return read_part(part)
+
+    parts = TypeAdapter(Annotated[list[Annotated[Any, PlainValidator(checked_part)]], Field(fail_fast=True)])
+
+    def read(content: Any) -> list[T]:
+        if not isinstance(content, str | list):
+            raise wrong_value("a string or a list of content parts", content)
+        return [read_part(content)] if isinstance(content, str) else parts.validate_python(content)
+
+    return PlainValidator(read, str | list[documented_as])
 
 
 def _text_or_list(given: Any) -> PromptContent:

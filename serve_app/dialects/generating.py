@@ -8,22 +8,25 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+from model_runtime.errors import InvalidRequest
 from serve_app.config.fields import SettingFields
+from serve_app.config.validation import JsonObject
 from serve_app.dialects.end_user import UserField
-from serve_app.dialects.fields import bounded_names
+from serve_app.dialects.fields import Unsupported, bounded_names, refused
 from serve_app.dialects.report import Reported, reported
 from serve_app.dialects.scheduling import SchedulingFields
-from serve_app.generation.chat.conversation import Chat
+from serve_app.generation.chat.conversation import Chat, start_conversation
 from serve_app.generation.errors import GenerationFailed, NoTokenLeft
 from serve_app.generation.events import Update
+from serve_app.generation.infill import Infill
 from serve_app.generation.planning import Plan
 from serve_app.generation.prompts import PlainPrompts
 from serve_app.generation.request import Request
 from serve_app.generation.service import Generation
 from serve_app.generation.workers import checkpoint
-from serve_app.http.body import RequestBody
+from serve_app.http.body import ModelField, RequestBody
 from serve_app.http.context import RequestContext
 from serve_app.http.encoding import encode_event, encode_json
 from serve_app.http.errors import ApiError
@@ -31,11 +34,41 @@ from serve_app.http.errors import ApiError
 _INLINE_LOGPROBS = 64  # writing more than this many on the event loop would hold up other streams
 
 
-class GenerationBody(SettingFields, SchedulingFields, UserField, RequestBody):
+class _UnsupportedFields(JsonObject):
+    """Fields of vLLM and SGLang that limit or end the output, so that passing over one would be wrong."""
+
+    allowed_token_ids: Annotated[Unsupported, refused("use `guided_choice` or `logit_bias`")] = None
+    custom_logit_processor: Annotated[Unsupported, refused("a request cannot run code")] = None
+    logits_processors: Annotated[Unsupported, refused("a request cannot run code")] = None
+    guided_whitespace_pattern: Annotated[Unsupported, refused("whitespace in JSON is always bounded")] = None
+    prompt_embeds: Annotated[Unsupported, refused("send text or token ids")] = None
+    repetition_detection: Annotated[Unsupported, refused("use `loop_guard`")] = None
+    stop_regex: Annotated[Unsupported, refused("use `stop`")] = None
+    structural_tag: Annotated[Unsupported, refused("use `tools` or `grammar`")] = None
+    use_beam_search: Annotated[Unsupported, refused("there is no beam search")] = None
+
+
+class GenerationBody(SettingFields, _UnsupportedFields, SchedulingFields, UserField, RequestBody):
     """A request that takes every generation setting."""
 
     @abstractmethod
-    def to_input(self) -> PlainPrompts | Chat: ...
+    def to_input(self) -> PlainPrompts | Infill | Chat: ...
+
+    def nested_settings(self) -> Iterable[tuple[str, str, Any]]:
+        """The name, the path and the value of each setting that a dialect has within a field of its own."""
+        return ()
+
+    def settings(self) -> dict[str, Any]:
+        values = super().settings()
+        for name, path, value in self.nested_settings():
+            if values.get(name) not in (None, value):
+                message = f"`{super().spellings()[name]}` and `{path}` disagree: give one of them."
+                raise InvalidRequest(message, path)
+            values[name] = value
+        return values
+
+    def spellings(self) -> dict[str, str]:
+        return super().spellings() | {name: path for name, path, _ in self.nested_settings()}
 
     def check(self, plan: Plan) -> None:
         """Raise InvalidRequest for a field that does not fit the settings in force or the prompts."""
@@ -45,10 +78,24 @@ class GenerationBody(SettingFields, SchedulingFields, UserField, RequestBody):
         return self.unknown_fields()
 
 
+class OneAnswerBody(ModelField, GenerationBody):
+    """For a dialect whose response has room for one choice."""
+
+    stream: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        values = super().settings()
+        if values.get("n", 1) != 1:
+            field = self.spellings()["n"]
+            raise InvalidRequest(f"`{field}` must be 1, since this route gives one answer.", field)
+        return values | {"n": 1}
+
+
 class Writer(ABC):
     """Translates one generation's updates into a dialect's events, or into its whole response."""
 
     end_of_stream = b""
+    encode_event = staticmethod(encode_event)
 
     def __init__(self, body: GenerationBody, generation: Generation) -> None:
         self.generation, self.plan, self.settings = generation, generation.plan, generation.plan.settings
@@ -71,8 +118,21 @@ class Writer(ABC):
         events: list[bytes] = []
         for update in updates:
             checkpoint()
-            events += map(encode_event, self.events(update))
+            events += map(self.encode_event, self.events(update))
         return b"".join(events)
+
+    async def first_events(self) -> bytes:
+        """Sent as soon as the request is accepted."""
+        return b""
+
+    async def last_events(self) -> bytes:
+        return self.end_of_stream
+
+    async def send_whole(self, context: RequestContext, choices: list[Update]) -> None:
+        if len(choices) == 1 and not self.has_logprobs:
+            await context.response.send(encode_json(self.whole(choices)))
+        else:
+            await context.send_large(lambda: self.whole(choices))
 
 
 B = TypeVar("B", bound=GenerationBody)
@@ -99,10 +159,24 @@ async def answer(
     body.check(generation.plan)
     writer = make_writer(body, generation)
     try:
-        await (_send_stream if stream else _send_whole)(context, writer)
+        if stream:
+            await _send_stream(context, writer)
+        else:
+            await writer.send_whole(context, await generation.collect())
     except GenerationFailed as error:
         status, report = 400 if isinstance(error, NoTokenLeft) else 500, reported(error.end, writer.ignored)
         raise ApiError(status, str(error), code="generation_failed", rejection=None, extra=report) from None
+
+
+async def count_prompt(context: RequestContext, chat: Chat) -> int:
+    """The tokens of a chat's prompt, whether or not they fit the window."""
+    template = (await context.target.model.text()).template
+
+    def count() -> int:
+        conversation = start_conversation(chat, template, grammar=None)
+        return sum(map(len, conversation.template.encode(conversation.render(chat.messages))))
+
+    return await context.in_thread(count)
 
 
 async def _send_stream(context: RequestContext, writer: Writer) -> None:
@@ -110,25 +184,19 @@ async def _send_stream(context: RequestContext, writer: Writer) -> None:
 
     async def send(events: bytes) -> None:
         if generation.finished:
-            await response.stream(events + writer.end_of_stream, last=True)
+            await response.stream(events + await writer.last_events(), last=True)
         elif events or not generation.failure:  # a failure before any output still gets its own status
             await response.stream(events)
 
     async with aclosing(generation.stream()) as batches:
         async for updates in batches:
+            if response.state == "unanswered" and (first := await writer.first_events()):
+                await response.stream(first)
             if writer.has_logprobs and _count_logprobs(updates) > _INLINE_LOGPROBS:
                 async with context.built(partial(writer.encode, updates)) as events:
                     await send(events)
             else:
                 await send(writer.encode(updates))
-
-
-async def _send_whole(context: RequestContext, writer: Writer) -> None:
-    choices = await writer.generation.collect()
-    if len(choices) == 1 and not writer.has_logprobs:
-        await context.response.send(encode_json(writer.whole(choices)))
-    else:
-        await context.send_large(lambda: writer.whole(choices))
 
 
 def _count_logprobs(updates: list[Update]) -> int:

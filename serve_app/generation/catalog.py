@@ -27,7 +27,11 @@ StartFailures = Callable[[], Awaitable[Mapping[str, str]]]
 """Gives the reason for each model whose replicas could not start."""
 
 _RETRY_S = 10.0
-_DOES = {ModelKind.GENERATING: "generates text", ModelKind.EMBEDDING: "gives embeddings"}
+_DOES = {
+    ModelKind.GENERATING: "generates text",
+    ModelKind.EMBEDDING: "gives embeddings",
+    ModelKind.RERANKING: "ranks documents",
+}
 _IMPORTING = threading.Lock()  # transformers imports lazily, and not safely from two threads
 
 
@@ -40,11 +44,11 @@ class ModelText:
     generation_defaults: Mapping[str, Any]
 
 
-def load_text(config: ModelConfig) -> ModelText | None:
-    """None for an embedding model, whose replicas tokenize for themselves."""
+def load_text(config: ModelConfig) -> ModelText | ModelKind:
+    """Only the kind of a model that does not generate, since its replicas tokenize for themselves."""
     path = resolve(config.model, config.revision)
-    if checkpoint_kind(path) is ModelKind.EMBEDDING:
-        return None
+    if (kind := checkpoint_kind(path)) is not ModelKind.GENERATING:
+        return kind
     with _IMPORTING:
         from model_runtime.models.tokenizer import load_tokenizer, read_chat_template
 
@@ -60,6 +64,7 @@ class ServedModel:
     def __init__(self, config: ModelConfig, service: Any) -> None:
         self.config, self.service = config, service
         self.failure: str | None = None  # why its files could not be loaded, until they can
+        self.last_window: int | None = config.ctx_size or None  # as its replicas last reported it
         self._retry_at = 0.0
         self._failed_kind: ModelKind | None = None  # of a model that failed to load, if its files tell
         self._loading = self._start_loading()
@@ -71,12 +76,13 @@ class ServedModel:
 
     async def kind(self) -> ModelKind:
         """Waits for the model to load. Raises Unavailable if that failed."""
-        return ModelKind.EMBEDDING if await self._loaded_text() is None else ModelKind.GENERATING
+        loaded = await self._loaded_text()
+        return loaded if isinstance(loaded, ModelKind) else ModelKind.GENERATING
 
     async def text(self) -> ModelText:
         """Only for a model that generates."""
         text = await self._loaded_text()
-        assert text is not None
+        assert isinstance(text, ModelText)
         return text
 
     async def is_kind(self, kind: ModelKind) -> bool:
@@ -88,17 +94,17 @@ class ServedModel:
                 return False
             raise
 
-    async def _loaded_text(self) -> ModelText | None:
+    async def _loaded_text(self) -> ModelText | ModelKind:
         loading = self._current()
         return loading.result() if loading.done() else await asyncio.wrap_future(loading)
 
-    def _current(self) -> Future[ModelText | None]:
+    def _current(self) -> Future[ModelText | ModelKind]:
         if self._loading.done() and self._loading.exception() and time.monotonic() > self._retry_at:
             self._loading = self._start_loading()
         return self._loading
 
-    def _start_loading(self) -> Future[ModelText | None]:
-        future: Future[ModelText | None] = Future()
+    def _start_loading(self) -> Future[ModelText | ModelKind]:
+        future: Future[ModelText | ModelKind] = Future()
         future.set_running_or_notify_cancel()  # so that a waiter who hangs up cannot cancel it
 
         def load() -> None:

@@ -95,8 +95,10 @@ async def embed_gated(
         return await service.embed(request)
     # Only the replica has the tokenizer. A token takes at least a byte, and usually several.
     deadline, inputs = time.monotonic() + timeout_s, request.inputs
-    await gate.refuse_if_late(caller, [_tokens(entry, _BYTES_PER_TOKEN) for entry in inputs], timeout_s)
-    costs = [_tokens(entry, 1) for entry in inputs]
+    query_bytes = len(request.options.query.encode())
+    likely = [_tokens(entry, _BYTES_PER_TOKEN) + query_bytes // _BYTES_PER_TOKEN for entry in inputs]
+    await gate.refuse_if_late(caller, likely, timeout_s)
+    costs = [_tokens(entry, 1) + query_bytes for entry in inputs]
     parts: list[Embeddings] = []
     start = 0
     while start < len(inputs):
@@ -113,7 +115,8 @@ async def embed_gated(
         part, tokens = request, 0
         if reservation.count < len(inputs):
             part_id = f"{request.request_id}-{len(parts)}"
-            part = replace(request, request_id=part_id, inputs=inputs[start : start + reservation.count])
+            some = inputs[start : start + reservation.count]
+            part = replace(request, request_id=part_id, inputs=some, first_index=start)
         try:
             parts.append(await service.embed(part))
             tokens = parts[-1].prompt_tokens

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from model_runtime.context import resolve_context
@@ -12,12 +12,13 @@ from model_runtime.settings import Settings
 from model_runtime.text.thought import ThoughtMarkers
 from serve_app.generation.catalog import ModelText
 from serve_app.generation.chat.conversation import Chat, Conversation, start_conversation
-from serve_app.generation.chat.grammar import shape_reply
 from serve_app.generation.chat.reply import ReplyShape
 from serve_app.generation.chat.thinking import closing_text, thinking_after, thought_markers
+from serve_app.generation.infill import Infill, encode_infill, infill_tokens
+from serve_app.generation.loose_tools import checked_reply
 from serve_app.generation.prompts import Prompt, PromptLimit, encode_plain
 from serve_app.generation.request import Request
-from serve_app.generation.settings import check_grammar, resolve_settings, unused_settings
+from serve_app.generation.settings import resolve_settings, unused_settings
 
 MAX_CHOICES = 256
 _PROMPT_END_TOKENS = 64  # enough to hold a thought's marker, and the whitespace after it
@@ -40,6 +41,12 @@ class Plan:
     def num_choices(self) -> int:
         return len(self.requests) * self.settings.n
 
+    def uses_effort(self, spellings: Collection[str]) -> bool:
+        """Whether a chat's `reasoning_effort` has an effect. `spellings` are the settings that were sent."""
+        assert self.conversation
+        is_budget = bool(self.requests[0].thinking_limit) and "thinking_budget" not in spellings
+        return self.conversation.reads_effort or (is_budget and self.conversation.effort_budget is not None)
+
     def prompt_of(self, choice: int) -> Prompt:
         return self.prompts[choice // self.settings.n]
 
@@ -52,27 +59,34 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
     limit = PromptLimit(settings, window)
     conversation, shape, score_prompts = None, ReplyShape(), False
     visible_tokens: frozenset[int] = frozenset()
+    prefill, left_free = "", list[str]()
 
     if isinstance(given, Chat):
         conversation = start_conversation(given, text.template, settings.grammar)
         prompt, thinking = conversation.to_prompt(text.codec, limit)
         prompts, param = [prompt], request.spelling("grammar")
-        shape, grammar = shape_reply(conversation, thinking, settings.grammar, param)
+        if settings.grammar:
+            prefill = conversation.prefill(text.codec.decode(prompt.tokens[-_PROMPT_END_TOKENS:]))
+        shape, grammar, left_free = checked_reply(conversation, thinking, settings.grammar, param)
         thought = conversation.template.thought
         thoughts = [thought_markers(thought, thinking)]
         if conversation.effort_budget is not None and "thinking_budget" not in request.settings:
             settings = replace(settings, thinking_budget=conversation.effort_budget)
         if grammar:
-            check_grammar(grammar, "tools" if shape.calls else param)
             settings = replace(settings, grammar=grammar)
         if thinking != "never" or shape.calls:
             visible_tokens = frozenset(conversation.template.marker_ids.values())
         if not (given.separate_reasoning or shape.calls):
             shape = ReplyShape()
+    elif len(given.contents) * settings.n > MAX_CHOICES:
+        param = request.spelling("n") if settings.n > 1 else "prompt"
+        raise InvalidRequest(f"`n` times the number of prompts must be at most {MAX_CHOICES}.", param)
+    elif isinstance(given, Infill):
+        markers = infill_tokens(text.codec, given.param)
+        prompts = encode_infill(given, markers, text.codec, text.template.controls, limit)
+        settings = replace(settings, stop_token_ids=(*settings.stop_token_ids, *markers.ends))
+        thought, thoughts = None, [None] * len(prompts)
     else:
-        if len(given.contents) * settings.n > MAX_CHOICES:
-            param = request.spelling("n") if settings.n > 1 else "prompt"
-            raise InvalidRequest(f"`n` times the number of prompts must be at most {MAX_CHOICES}.", param)
         prompts = encode_plain(given, text.codec, limit)
         score_prompts = given.score and settings.top_logprobs is not None
         thought = None if settings.grammar else text.template.thought  # it holds from the first token
@@ -80,13 +94,13 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
         thoughts = [thought_markers(thought, thinking_after(end, thought)) for end in ends]
 
     limits: list[ThinkingLimit | None] = [None] * len(prompts)
-    unused, budget = unused_settings(request, settings), settings.thinking_budget
+    unused, budget = unused_settings(request, settings) + left_free, settings.thinking_budget
     if budget is not None and budget >= 0:
         if thought and any(thoughts):
             closing = text.codec.encode_continuation(
                 closing_text(thought, has_grammar=bool(settings.grammar))
             )
-            limits = [ThinkingLimit(markers, budget, closing) if markers else None for markers in thoughts]
+            limits = [ThinkingLimit(each, budget, closing) if each else None for each in thoughts]
         elif "thinking_budget" in request.settings:
             unused.append(request.spelling("thinking_budget"))
 
@@ -121,6 +135,7 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
                 prompt_logprobs=score_prompts,
                 visible_tokens=visible_tokens,
                 thinking_limit=limits[index],
+                prefill=prefill,
             )
         )
     return Plan(

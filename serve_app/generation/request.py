@@ -6,6 +6,7 @@ from typing import Any
 
 from serve_app.generation.catalog import Target
 from serve_app.generation.chat.conversation import Chat
+from serve_app.generation.infill import Infill
 from serve_app.generation.prompts import PlainPrompts
 from serve_app.tenants.access import Caller
 
@@ -15,7 +16,7 @@ class Request:
     id: str
     caller: Caller
     target: Target
-    input: PlainPrompts | Chat
+    input: PlainPrompts | Infill | Chat
     settings: Mapping[str, Any] = field(default_factory=dict)  # as `SettingFields.settings` gives them
     spellings: Mapping[str, str] = field(default_factory=dict)
     user: str | None = None  # this and the next are only for the usage record

@@ -66,6 +66,7 @@ class Generation:
         self.request, self.plan, self.codec = request, plan, codec
         self.ends: dict[int, End] = {}  # by choice, as they come
         self.failure: GenerationFailed | None = None
+        self.cached_tokens = 0  # of the latest update's prompt, for dialects that tell this before the end
         self._workers, self._model = workers, model
         self._pace = partial(workers.host_time.pace, request.caller.tenant, request.caller.limits.weight)
         choices = range(plan.num_choices)
@@ -130,7 +131,7 @@ class Generation:
         return await _in_thread(self._workers, self.request.caller, join)
 
     def _update(self, delta: Delta) -> Update:
-        choice, text = delta.choice, delta.text
+        choice, text, self.cached_tokens = delta.choice, delta.text, delta.cached_tokens
         if self._tokens:
             self._tokens[choice] += delta.tokens
         if choice in self._thoughts:

@@ -1,5 +1,6 @@
 """Work out the settings in force for a request, and which of those that it sent have no effect."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from serve_app.generation.tokenizing import Codec
 from serve_app.generation.workers import charge, checked, one_at_a_time
 
 _NEUTRAL = Settings()
+_ID = re.compile(r"-?[0-9]{1,30}")  # an object's keys are all strings
 _FREE_COMPILE_S = 0.02  # more than an ordinary schema takes
 
 
@@ -32,6 +34,7 @@ def resolve_settings(request: Request, text: ModelText) -> Settings:
         asked["logit_bias"] = sum_biases(_biases_by_id(asked["logit_bias"], text.codec))
     settings = with_preset(request.target.model.config.defaults | asked, text)
     text.codec.check_ids((token for token, _ in settings.logit_bias), "logit_bias")
+    text.codec.check_ids(settings.stop_token_ids, "stop_token_ids")
     if settings.grammar:
         check_grammar(settings.grammar, request.spelling("grammar"))
     return settings
@@ -71,12 +74,13 @@ def unused_settings(request: Request, settings: Settings) -> list[str]:
 
 
 def _biases_by_id(biases: list[Any] | dict[str, Any], codec: Codec) -> Iterable[Any]:
-    """In a list, llama.cpp also takes text in place of an id, and biases each of its tokens."""
+    """llama.cpp also takes text in place of an id, and biases each of its tokens."""
     if len(biases) > (size := codec.vocabulary.size):
         raise InvalidRequest(f"`logit_bias` has more entries than the {size} tokens there are.", "logit_bias")
+    pairs: Iterable[Any] = biases
     if isinstance(biases, dict):
-        return biases
-    return (each for pair in checked(biases) for each in _pairs_by_id(pair, codec))
+        pairs = ([int(key) if _ID.fullmatch(key) else key, bias] for key, bias in biases.items())
+    return (each for pair in checked(pairs) for each in _pairs_by_id(pair, codec))
 
 
 def _pairs_by_id(pair: Any, codec: Codec) -> list[Any]:

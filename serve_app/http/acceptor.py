@@ -25,7 +25,7 @@ from serve_app.tenants.access import RequestDenied
 _BACKLOG = 2048
 _AT_ONCE = 64  # accepted in one round, and allowed to wait beyond the cap
 _RETRY_S = 0.02
-_AUTHORIZATION = re.compile(rb"\r\nauthorization:([^\r]*)\r\n", re.IGNORECASE)
+_KEY_HEADERS = re.compile(r"\r\n(authorization|x-api-key|api-key):([^\r]*)(?=\r\n)", re.IGNORECASE)
 _HUNG_UP = getattr(select, "POLLRDHUP", select.POLLHUP)
 _REFUSAL_BODY = encode_json(too_many_open_requests().payload)
 _REFUSAL = (
@@ -91,8 +91,8 @@ class Acceptor:
 
     def _tenant_of(self, new: socket.socket) -> str:
         with contextlib.suppress(OSError, RequestDenied):
-            found = _AUTHORIZATION.search(new.recv(MAX_HEAD_BYTES, socket.MSG_PEEK))
-            headers = {"authorization": found[1].decode("latin-1")} if found else {}
+            head = new.recv(MAX_HEAD_BYTES, socket.MSG_PEEK).partition(b"\r\n\r\n")[0].decode("latin-1")
+            headers = {name.lower(): value for name, value in _KEY_HEADERS.findall(f"{head}\r\n")}
             return self._app.access_control.authenticate(headers).tenant
         return KEYLESS
 

@@ -1,5 +1,6 @@
 """Parse a request's body as JSON, and validate it."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
@@ -17,6 +18,8 @@ INERT_FIELDS = frozenset({
     "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "reasoning_effort",
     "id_slot", "slot_id", "n_indent", "n_cache_reuse", "penalize_nl", "t_max_predict_ms", "timings_per_token",
     "return_progress", "pad_id", "end_id", "length_penalty", "stream_options",
+    "guided_decoding_backend", "include", "max_tool_calls", "cache_control", "context_management",
+    "return_finish_reason", "return_stop_reason", "input_lengths",
 })  # fmt: skip
 
 
@@ -32,6 +35,11 @@ class RequestBody(TrackedObject):
         if not isinstance(data, dict):
             raise InvalidRequest("The body must be a JSON object.")
         return data
+
+    @classmethod
+    def parse_sent(cls, raw: bytes | bytearray, headers: Mapping[str, str]) -> dict[str, Any]:
+        """As `parse`, for a body whose headers say how to read it."""
+        return cls.parse(raw)
 
     @classmethod
     def read(cls, data: dict[str, Any], strict_fields: bool) -> Self:

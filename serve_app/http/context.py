@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -54,6 +54,9 @@ class RequestContext:
     caller: Caller = field(init=False)  # unless the route is open to all
     target: Target = field(init=False)  # if the route asks for a `model`
     free_s: float = 0.0  # of each job in a thread, which is not counted against the tenant
+    # For a dialect whose streams end in an event of their own when they fail. It gives the last events, or
+    # None to let a request that is still unanswered have the error's status.
+    failure_events: Callable[[ApiError], Awaitable[bytes | None]] | None = None
 
     @property
     def database(self) -> Database:

@@ -24,7 +24,7 @@ DEADLINE = "slotwise.deadline"
 
 def new_request_id(prefix: str) -> str:
     """A client's own x-request-id is never used, since usage records are keyed by this id."""
-    return f"{prefix}-{secrets.token_hex(12)}"
+    return f"{prefix}{'' if prefix.endswith('_') else '-'}{secrets.token_hex(12)}"
 
 
 class RequestIdHeader:

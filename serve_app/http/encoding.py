@@ -38,9 +38,18 @@ def encode_event(event: Any) -> bytes:
     return b"data: %b\n\n" % to_json(event, ensure_ascii=True)
 
 
-def encode_large(payload: Any) -> bytes:
+def encode_named_event(event: Any) -> bytes:
+    """For dialects whose clients go by the event's name, which repeats its `type`."""
+    return b"event: %b\n%b" % (event["type"].encode(), encode_event(event))
+
+
+def encode_large_named_event(event: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode_large(event, depth=8))
+
+
+def encode_large(payload: Any, depth: int = 5) -> bytes:
     """As `encode_json`, in many short calls: each holds the GIL, and a long one would stall every stream."""
-    return _in_pieces(payload, depth=5).encode()
+    return _in_pieces(payload, depth).encode()
 
 
 def _in_pieces(value: Any, depth: int) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -16,7 +17,7 @@ from serve_app.generation.workers import FREE_S
 from serve_app.http.body import MAX_BODY_BYTES, ModelField
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.edge import CALLER, CONNECTION, REQUEST_ID, new_request_id
-from serve_app.http.encoding import encode_event, encode_json
+from serve_app.http.encoding import encode_event, encode_json, encode_named_event
 from serve_app.http.errors import ApiError, as_api_error, too_many_open_requests
 from serve_app.http.memory import parsed_bytes
 from serve_app.http.reading import SMALL_BODY_BYTES, declared_bytes, read_pieces
@@ -130,7 +131,8 @@ class Endpoint:
         await self.app.workers.host_time.wait_for_turn(context.tenant)
         needed = await _run(context, lambda: parsed_bytes(raw), inline=not raw_memory)
         with await self.app.memory.parsed.take(context.tenant, needed):
-            data = await _run(context, lambda: model.parse(raw), inline=size <= _INLINE_PARSE_BYTES)
+            parse = partial(model.parse_sent, raw, context.request.headers)
+            data = await _run(context, parse, inline=size <= _INLINE_PARSE_BYTES)
             raw.clear()  # a request may wait for minutes, and should not hold its body three times
             if raw_memory:
                 raw_memory.release()
@@ -167,20 +169,26 @@ class Endpoint:
         else:
             logger.debug("Request %s ended with status %d (%s)", context.id, error.status, error.code)
 
-        if response.state == "streaming":
-            await response.stream(encode_event(error.payload), last=True)
-        elif response.state == "downloading":
+        if response.state == "downloading":
             raise cause  # the server drops the connection, so that the client knows the file to be incomplete
-        elif response.state == "unanswered":
-            if error.rejection:
-                model = context.target.model.config.name if hasattr(context, "target") else None
-                tenant = context.caller.tenant if hasattr(context, "caller") else None
-                tenant = cause.tenant if isinstance(cause, RequestDenied) else tenant
-                self.app.monitor.record_rejection(model, tenant, error.rejection)
-                # A refused request takes no share of a replica, so nothing else would limit a flood of them.
-                await context.pace(REQUEST_S + 2 * context.free_s)
+        if response.state == "ended":
+            return
+        if response.state == "unanswered" and error.rejection:
+            model = context.target.model.config.name if hasattr(context, "target") else None
+            tenant = context.caller.tenant if hasattr(context, "caller") else None
+            tenant = cause.tenant if isinstance(cause, RequestDenied) else tenant
+            self.app.monitor.record_rejection(model, tenant, error.rejection)
+            # A refused request takes no share of a replica, so nothing else would limit a flood of them.
+            await context.pace(REQUEST_S + 2 * context.free_s)
+        shape = self.route.errors
+        if context.failure_events and (events := await context.failure_events(error)):
+            await response.stream(events, last=True)
+        elif response.state == "streaming":
+            encode = encode_named_event if shape.named_events else encode_event
+            await response.stream(encode(shape.payload(error, context.id)), last=True)
+        else:
             response.headers |= error.headers
-            await response.send(encode_json(error.payload), error.status)
+            await response.send(encode_json(shape.payload(error, context.id)), error.status)
 
 
 async def _run(context: RequestContext, work: Callable[[], T], *, inline: bool) -> T:

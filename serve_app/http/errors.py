@@ -1,9 +1,10 @@
-"""Every failure, in the shape of OpenAI's errors."""
+"""Every failure as an `ApiError`, which has OpenAI's shape unless its route names another."""
 
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -23,7 +24,7 @@ STATUSES = {
     400: "The request is wrong; `param` names the field.",
     401: "The key is missing, wrong, expired or revoked.",
     403: "The key or the page's origin may not do this.",
-    404: "There is no such model, file, batch, tenant or key, or the caller may not use it.",
+    404: "There is no such model, response, file, batch, tenant or key, or the caller may not use it.",
     408: "The body came too slowly.",
     409: "The file, batch or tenant is not in a state that allows this.",
     413: "The body is over its limit, which for JSON is 8 MiB.",
@@ -64,7 +65,7 @@ class ApiError(Exception):
         extra: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.rejection = status, code, rejection
+        self.status, self.code, self.param, self.rejection = status, code, param, rejection
         self.headers = {name.lower(): value for name, value in (headers or {}).items()}
         if status in (429, 503):
             self.headers.setdefault("retry-after", "1")
@@ -74,6 +75,18 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.payload, self.status, self.headers)
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorShape:
+    """How a dialect writes its errors."""
+
+    response: Any  # the type, for the OpenAPI document
+    payload: Callable[[ApiError, str | None], Any]  # of an error and the request's id
+    named_events: bool = False
+
+
+OPENAI_ERRORS = ErrorShape(ErrorResponse, lambda error, _: error.payload)
 
 
 def too_many_open_requests() -> ApiError:

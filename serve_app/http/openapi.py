@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from serve_app.http.errors import STATUSES, ErrorResponse
+from serve_app.http.errors import STATUSES
 from serve_app.http.routing import Route
 
 Schema = dict[str, Any]
@@ -36,18 +36,19 @@ def build_document(routes: Sequence[Route]) -> Schema:
             route.upload and route.upload.form,
             route.response,
             route.events,
+            route.errors.response,
         )
         if kind
     }
     by_type, definitions = TypeAdapter.json_schemas(
-        [(kind, "validation", TypeAdapter(kind)) for kind in (*types, ErrorResponse)],
+        [(kind, "validation", TypeAdapter(kind)) for kind in types],
         ref_template="#/components/schemas/{model}",
         schema_generator=_SchemaGenerator,
     )
     schemas = {kind: schema for (kind, _), schema in by_type.items()}
     paths: dict[str, Schema] = {}
     for route in routes:
-        paths.setdefault(route.path.replace(":path", ""), {})[route.method.lower()] = _operation(
+        paths.setdefault(route.template, {})[route.method.lower()] = _operation(
             route, schemas, definitions["$defs"]
         )
     return {
@@ -87,11 +88,13 @@ def _operation(route: Route, schemas: dict[Any, Schema], definitions: Schema) ->
     elif route.model and not route.request and "{name" not in route.path:
         parameters.append({"name": "model", "in": "query", "schema": {"type": "string"}})
     errors = {
-        str(code): {"description": text, "content": content(ErrorResponse)} for code, text in STATUSES.items()
+        str(code): {"description": text, "content": content(route.errors.response)}
+        for code, text in STATUSES.items()
     }
     operation = {
         "summary": route.summary,
-        "operationId": route.handler.__name__,
+        "operationId": route.handler.__name__
+        + (re.sub(r"\W+", "_", route.template) if route.same_as else ""),
         "parameters": parameters,
         "security": [] if route.access == "open" else [{"key": []}],
         "responses": {"200": {"description": "The answer.", "content": answer}, **errors},

@@ -6,6 +6,7 @@ text is parsed by a child process, which runs this module, and the result is unp
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -25,6 +26,9 @@ _PLAIN_BYTES = 2**20
 _PLAIN_OBJECT_BYTES = 8 * 2**20
 
 _SLICE_BYTES = 256 * 1024
+
+# An escaped backslash, a whole surrogate pair, or half of one.
+_ESCAPES = re.compile(r"\\(?:\\|u(?i:d[89ab]..)\\u(?i:d[c-f]..)|(?P<lone>u(?i:d[89a-f][0-9a-f]{2})))")
 
 
 def object_bytes(text: bytes | bytearray) -> int:
@@ -46,7 +50,7 @@ def parse(text: bytes | bytearray) -> Any:
     if openings > MAX_CONTAINERS and _count_openings(_without_strings(text)) > MAX_CONTAINERS:
         raise InvalidRequest(f"The body holds more than {MAX_CONTAINERS} lists and objects.")
     try:
-        value = from_json(text.decode("utf-8-sig"))
+        value = from_json(_without_lone_surrogates(text.decode("utf-8-sig")))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None
@@ -54,6 +58,13 @@ def parse(text: bytes | bytearray) -> Any:
     if openings > MAX_NESTING and _nests_too_deeply(value):
         raise too_deep
     return value
+
+
+def _without_lone_surrogates(text: str) -> str:
+    """JavaScript writes half a pair when it cuts a string within an emoji. That half becomes U+FFFD."""
+    if "\\ud" not in text and "\\uD" not in text:
+        return text
+    return _ESCAPES.sub(lambda escape: "\\ufffd" if escape["lone"] else escape[0], text)
 
 
 def parse_in_child(

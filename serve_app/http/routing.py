@@ -1,7 +1,8 @@
 """Declare routes. The router and the OpenAPI document are both made from these declarations."""
 
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from pydantic import BaseModel
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from model_runtime.models.kind import ModelKind
 from serve_app.http.body import RequestBody
 from serve_app.http.context import RequestContext
+from serve_app.http.errors import OPENAI_ERRORS, ErrorShape
 from serve_app.http.query import Query
 
 Access = Literal["open", "tenant", "admin", "metrics", "manage"]
@@ -48,6 +50,13 @@ class Route:
     model: ModelKind | None = None
     metered: bool = False  # counts against the tenant's rate limits
     id_prefix: str = "req"
+    errors: ErrorShape = OPENAI_ERRORS
+    same_as: str | None = None  # the path of the route that this one is another spelling of
+
+    @property
+    def template(self) -> str:
+        """The path as documents show it, without the types of its parameters."""
+        return re.sub(r":\w+}", "}", self.path)
 
     @property
     def summary(self) -> str:
@@ -61,6 +70,7 @@ class _Options(TypedDict, total=False):
     model: ModelKind
     metered: bool
     id_prefix: str
+    errors: ErrorShape
 
 
 class Routes(list[Route]):
@@ -103,6 +113,10 @@ class Routes(list[Route]):
         self, path: str, response: Any, **options: Unpack[_Options]
     ) -> Callable[[PlainHandler], PlainHandler]:
         return self._decorator("DELETE", path, response, **options)
+
+    def also_at(self, path: str, **changes: Any) -> None:
+        """Offer the latest route under a further path, which is matched first."""
+        self.insert(-1, replace(self[-1], path=path, same_as=self[-1].template, **changes))
 
     def _decorator(self, method: Method, path: str, response: Any, **fields: Any) -> Callable[[Any], Any]:
         def add(handler: Any) -> Any:

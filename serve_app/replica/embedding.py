@@ -1,9 +1,9 @@
-"""One embedding model as an `EmbeddingService`."""
+"""One embedding model or reranker as an `EmbeddingService`."""
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_runtime.errors import InvalidRequest, Overloaded
+from model_runtime.pooling.inputs import Inputs, PoolingOptions, RefusedInput
 from model_runtime.request import MAX_WAITING, MAX_WAITING_PER_TENANT, StopReason
 from serve_app.accounting.background import run_to_end
 from serve_app.accounting.budgets import BudgetRefusal, budgets_of, key_id_of
@@ -27,7 +28,6 @@ from serve_app.replica.service import EmbeddingRequest, Embeddings
 from serve_app.replica.turns import Ticket, TurnMissed, Turns
 
 Result = TypeVar("Result")
-Inputs = Sequence[str] | Sequence[Sequence[int]]
 
 # The size of a turn. It depends on no measured time, since a vector's last bits depend on its batch.
 CPU_TURN_TOKENS, GPU_TURN_TOKENS = 512, 16384
@@ -38,9 +38,11 @@ _WAIT_FOR_BUDGET_S = 30.0  # while the tenant's other requests hold what this on
 
 
 class Embedder(Protocol):
-    def count(self, inputs: Inputs) -> int: ...
+    max_tokens: int  # of one input
 
-    def embed(self, inputs: Inputs, dimensions: int | None) -> tuple[NDArray[np.float32], int]: ...
+    def count(self, inputs: Inputs, options: PoolingOptions) -> int: ...
+
+    def embed(self, inputs: Inputs, options: PoolingOptions) -> tuple[NDArray[np.float32], int]: ...
 
 
 class EmbeddingReplica(Replica):
@@ -114,15 +116,14 @@ class EmbeddingReplica(Replica):
                 duration_s=time.monotonic() - arrived,
             )
 
-        embed = partial(self._embedder.embed, dimensions=request.dimensions)
         with self._usage.open_request(so_far, request.deadline):
             try:
                 if budgets_of(request.share):
                     meter = await self._meter(request, ticket)
                     if await self._grants.reserve(meter, ticket.abandoned):
                         raise TurnMissed if ticket.abandoned.done() else Overloaded("tenant")
-                for part in _parts(request.inputs, self._turn_tokens):
-                    rows, used = await self._take_turn(ticket, embed, request.inputs, part)
+                for part in _parts(request, self._turn_tokens):
+                    rows, used = await self._take_turn(ticket, self._embedder.embed, request, part)
                     vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
                     tokens += used
                 reason = "cancelled" if ticket.abandoned.done() else "eos"
@@ -148,35 +149,46 @@ class EmbeddingReplica(Replica):
     async def _meter(self, request: EmbeddingRequest, ticket: Ticket) -> Meter:
         """All inputs are counted first, since a part of the vectors would be of no use."""
         tokens = 0
-        for part in _parts(request.inputs, _COUNTED_TURNS * self._turn_tokens):
-            tokens += await self._take_turn(ticket, self._embedder.count, request.inputs, part)
+        for part in _parts(request, _COUNTED_TURNS * self._turn_tokens):
+            tokens += await self._take_turn(ticket, self._embedder.count, request, part)
         deadline = time.time() + _WAIT_FOR_BUDGET_S
         return Meter(
             request.request_id, request.share, self._price, deadline, prompt_tokens=tokens, cached_tokens=0
         )
 
     async def _take_turn(
-        self, ticket: Ticket, call: Callable[[Inputs], Result], inputs: Inputs, part: slice
+        self,
+        ticket: Ticket,
+        call: Callable[[Inputs, PoolingOptions], Result],
+        request: EmbeddingRequest,
+        part: slice,
     ) -> Result:
         try:
-            return await self._turns.run(ticket, partial(call, inputs[part]))
-        except InvalidRequest as refusal:
-            where = f" (Inputs are counted from {part.start}.)" if part.start else ""
-            raise InvalidRequest(refusal.message + where, refusal.param, refusal.code) from None
+            return await self._turns.run(ticket, partial(call, request.inputs[part], request.options))
+        except RefusedInput as refusal:
+            raise refusal.in_request(request.param, request.first_index + part.start) from None
 
     def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         self._reporter.counts.add(metrics.BUSY, (self._model,), self._turns.busy_s - self._reported_busy_s)
         self._reported_busy_s = self._turns.busy_s
         waiting = {tenant: requests - 1 for tenant, requests in self._open[False].items() if requests > 1}
-        age_s = self._turns.age_s
-        return ReplicaState(model=self._model, replica=self._replica, waiting=waiting, step_age_s=age_s), {}
+        state = ReplicaState(
+            model=self._model,
+            replica=self._replica,
+            window=self._embedder.max_tokens,
+            waiting=waiting,
+            step_age_s=self._turns.age_s,
+        )
+        return state, {}
 
 
-def _parts(inputs: Inputs, most_tokens: int) -> Iterator[slice]:
+def _parts(request: EmbeddingRequest, most_tokens: int) -> Iterator[slice]:
     """Runs of inputs with about that many tokens at most. A longer input is a run of its own."""
-    start, tokens = 0, 0.0
+    inputs, start, tokens = request.inputs, 0, 0.0
     for index, entry in enumerate(inputs):
-        size = len(entry) / (_CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1)
+        size = (len(request.options.query) + len(entry)) / (
+            _CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1
+        )
         if index > start and (tokens + size > most_tokens or index - start == _INPUTS_PER_TURN):
             yield slice(start, index)
             start, tokens = index, 0.0

@@ -9,11 +9,14 @@ from serve_app.observability import metrics
 KV_TARGET = 0.9  # with more than this share of the KV pool in use, preemption is near
 
 
-def replica_state(model: str, replica: str, status: EngineStatus, waiting: dict[str, int]) -> ReplicaState:
+def replica_state(
+    model: str, replica: str, window: int, status: EngineStatus, waiting: dict[str, int]
+) -> ReplicaState:
     """`waiting` counts, by tenant, the requests that wait outside the engine."""
     return ReplicaState(
         model=model,
         replica=replica,
+        window=window,
         num_slots=status.num_slots,
         busy_slots=len(status.slots),
         slots=status.slots,

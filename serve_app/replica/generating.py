@@ -289,7 +289,7 @@ class GeneratingReplica(Replica):
         engine_stats.count_work(self._reporter.counts, self._model, self._reported_status, status)
         self._reported_status, self._reported_demands = status, self._leases.demands()
         outside = Counter(self._leases.waiting()) + self._preparing.waiting()
-        state = engine_stats.replica_state(self._model, self._replica, status, outside)
+        state = engine_stats.replica_state(self._model, self._replica, self._engine.window, status, outside)
         if state.slots or state.waiting:
             self._reporter.report_soon()
         return state, self._reported_demands

@@ -1,9 +1,10 @@
 """The interfaces through which routes use a model, whether it is in this process or behind Ray."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Protocol
 
+from model_runtime.pooling.inputs import Inputs, PoolingOptions
 from model_runtime.request import Delta, GenerationRequest, Share
 
 
@@ -26,7 +27,10 @@ class HandedBack(RuntimeError):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingRequest:
     request_id: str
-    inputs: Sequence[str] | Sequence[Sequence[int]]
+    inputs: Inputs
+    options: PoolingOptions = PoolingOptions()  # noqa: RUF009 (it is frozen)
+    param: str = "input"  # the field that errors name
+    first_index: int = 0  # the place of `inputs` in that field
     share: Share
     deadline: float  # Unix time, after which it gets no further turn
     priority: int = 0  # as in `GenerationRequest`
@@ -34,12 +38,11 @@ class EmbeddingRequest:
     key_name: str | None = None
     user: str | None = None
     client_request_id: str | None = None
-    dimensions: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
-    vectors: list[bytes]  # little-endian float32
+    vectors: list[bytes]  # little-endian float32; from a reranker, each is one score
     prompt_tokens: int
 
 

@@ -66,6 +66,8 @@ class AccessControl:
             return Caller(DEFAULT_TENANT, None, snapshot.tenants[DEFAULT_TENANT], admin=True)
         scheme, _, secret = headers.get("authorization", "").strip().partition(" ")
         if scheme.lower() != "bearer" or not secret:
+            secret = headers.get("x-api-key") or headers.get("api-key") or ""  # Anthropic's and Azure's
+        if not secret:
             raise _unauthorized("No API key was given. Send it as `Authorization: Bearer KEY`.")
         found = snapshot.find(secret.strip())
         if found is None:

@@ -41,6 +41,7 @@ EXAMPLES = {
     "body_memory_mb": ("64", 64, 64),
     "ingress_share": ("0.5", 0.5, 0.5),
     "mirostat": ("2", 2, 2),
+    "stop_token_ids": ("7,8", [7, 8], (7, 8)),
     "dry_base": ("2.5", 2.5, 2.5),
 }
 REAL_OPTIONS = [option for option in OPTIONS if option.scope != "ignored"]
@@ -114,7 +115,10 @@ def test_every_setting_and_runtime_option_can_be_configured():
 def test_the_manual_and_the_help_list_every_flag(capsys):
     with pytest.raises(SystemExit):
         parse_arguments(["serve", "--help"])
-    manual, shown = (ROOT / "docs" / "configuration.md").read_text(), capsys.readouterr().out
+    manual, shown = (
+        "".join((ROOT / "docs" / page).read_text() for page in ("configuration.md", "vllm.md")),
+        capsys.readouterr().out,
+    )
     documented, helped = (set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text)) for text in (manual, shown))
     for option in OPTIONS:
         if option.scope != "setting":

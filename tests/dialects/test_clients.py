@@ -1,5 +1,6 @@
 """Real clients, unchanged, against `slotwise serve` with a real model."""
 
+import asyncio
 import json
 import subprocess
 from statistics import mean
@@ -10,8 +11,10 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.api_support import WAYS, ask, user
-from tests.resources import SMOL
-from tests.servers import SLOTWISE, Server
+from tests.dialects import test_triton
+from tests.dialects.test_pooling import ADVICE, DOCUMENTS, QUERY
+from tests.resources import MINILM, RERANKER, SMOL
+from tests.servers import SLOTWISE, Server, free_port
 
 MODEL = "models/any-name.Q4_K_M.gguf"  # with one model served, every name reaches it
 CAPITAL = [user("What is the capital of France?")]
@@ -26,7 +29,8 @@ class Place(BaseModel):
 
 @pytest.fixture(scope="module")
 def served():
-    with Server(SMOL, "--ctx-size", 1024, "--threads", 1) as server:
+    with Server(SMOL, "--max-model-len", 1024, "--threads", 1, "--grpc-port", port := free_port()) as server:
+        server.grpc_port = port
         yield server
 
 
@@ -99,6 +103,112 @@ def test_langchain_invokes_streams_and_calls_tools(served):
     assert joined.usage_metadata["total_tokens"] == answer.usage_metadata["total_tokens"]
     for method in ("json_schema", "function_calling"):
         assert isinstance(model.with_structured_output(Place, method=method).invoke(CAPITAL), Place)
+
+
+def test_the_openai_client_streams_a_response_and_goes_on_from_it(api):
+    options = {"model": MODEL, "temperature": 0, "max_output_tokens": 100}
+    events = list(api.responses.create(input=CAPITAL, stream=True, **options))
+    for event in events:
+        type(event).model_validate(event.to_dict())
+    first = events[-1].response
+    assert "Paris" in first.output_text
+    second = api.responses.parse(
+        input="As JSON.", previous_response_id=first.id, text_format=Place, **options
+    )
+    assert isinstance(second.output_parsed, Place)
+    assert second.usage.input_tokens_details.cached_tokens > 0
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_agents_sdk_goes_round_a_tool_call(served, monkeypatch, streamed):
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{served.url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "no-key")
+    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
+    import agents
+
+    asked = []
+
+    @agents.function_tool
+    def capital_of(country: Literal["France", "Peru"]) -> str:
+        """Gives a country's capital."""
+        asked.append(country)
+        return "Paris"
+
+    # A model this small calls no tool unless it must. The SDK lifts that after the first call.
+    settings = agents.ModelSettings(tool_choice="capital_of", temperature=0, max_tokens=60)
+    agent = agents.Agent(name="guide", instructions="Be brief.", tools=[capital_of], model_settings=settings)
+
+    async def run():
+        config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=openai.AsyncOpenAI()))
+        if not streamed:
+            return await agents.Runner.run(agent, CAPITAL, run_config=config)
+        result = agents.Runner.run_streamed(agent, CAPITAL, run_config=config)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    result = asyncio.run(run())
+    assert asked[0] == "France"
+    assert len(result.raw_responses) > 1 and isinstance(result.final_output, str) and result.final_output
+
+
+def test_the_anthropic_client_chats_streams_and_calls_a_tool(served):
+    import anthropic
+
+    api = anthropic.Anthropic(base_url=served.url, api_key="no-key").messages
+    options = {"model": "claude-any", "max_tokens": 100, "extra_body": {"temperature": 0}}
+    whole = api.create(messages=CAPITAL, **options)
+    with api.stream(messages=CAPITAL, **options) as stream:
+        assert "".join(stream.text_stream) == whole.content[0].text
+    assert ("Paris" in whole.content[0].text, whole.stop_reason) == (True, "end_turn")
+    options["tools"] = [
+        {"name": "place", "input_schema": Place.model_json_schema() | {"additionalProperties": False}}
+    ]
+    calling = api.create(messages=CAPITAL, tool_choice={"type": "tool", "name": "place"}, **options)
+    (call,) = calling.content
+    assert (calling.stop_reason, type(Place(**call.input))) == ("tool_use", Place)
+    result = user([{"type": "tool_result", "tool_use_id": call.id, "content": "Paris"}])
+    after = api.create(messages=[*CAPITAL, calling.to_param(), result], **options)
+    assert after.usage.cache_read_input_tokens > 0
+
+
+@test_triton.TRANSPORTS
+def test_tritonclient_infers_and_streams(served, library):
+    fields = {"text_input": "1, 2, 3,", "max_tokens": 6, "top_k": 1}
+    with test_triton.connected(library, served.port, served.grpc_port) as client:
+        assert client.is_model_ready("ensemble")
+        assert (
+            test_triton.text_of(client.infer("ensemble", test_triton.tensors(library, **fields))) == " 4, 5,"
+        )
+        if hasattr(client, "start_stream"):
+            with test_triton.streaming(client) as responses:
+                client.async_stream_infer("ensemble", test_triton.tensors(library, **fields, stream=True))
+                (results,) = test_triton.until_final(responses).values()
+            assert "".join(map(test_triton.text_of, results)) == " 4, 5,"
+
+
+def test_langchain_retrieves_and_reranks(tmp_path, monkeypatch):
+    import tiktoken
+    from langchain_cohere import CohereRerank
+    from langchain_core.vectorstores import InMemoryVectorStore
+    from langchain_openai import OpenAIEmbeddings
+
+    # OpenAI's vocabulary cannot be downloaded here, so one of single bytes stands in for it.
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    stand_in = tiktoken.Encoding("bytes", pat_str=".", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "encoding_for_model", lambda name: stand_in)
+    (tmp_path / "config.yaml").write_text(f"threads: 1\nmodels: [{MINILM}, {RERANKER}]")
+    with Server("--config", tmp_path / "config.yaml") as server:
+        options = {"base_url": f"{server.url}/v1", "api_key": "no-key", "model": MINILM}
+        with pytest.raises(openai.BadRequestError, match=ADVICE):
+            OpenAIEmbeddings(**options).embed_query(QUERY)
+        store = InMemoryVectorStore.from_texts(
+            DOCUMENTS, OpenAIEmbeddings(check_embedding_ctx_length=False, **options)
+        )
+        found = store.similarity_search(QUERY, k=3)
+        reranker = CohereRerank(base_url=server.url, cohere_api_key="no-key", model=RERANKER, top_n=1)
+        (best,) = reranker.compress_documents(found[::-1], QUERY)
+    assert found[0].page_content == best.page_content == DOCUMENTS[1]
 
 
 def test_a_huge_temperature_gives_the_same_nonsense_on_every_route(served):

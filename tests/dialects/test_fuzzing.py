@@ -24,6 +24,8 @@ from serve_app.dialects.app import offered_routes
 from serve_app.http.body import INERT_FIELDS
 from tests.api_fixtures import model_config, serving
 from tests.api_support import CHAT, CLOCK, MARKERS, WEATHER, answer_of, ask, events_of, user
+from tests.dialects.test_messages import ANTHROPIC_WEATHER, MESSAGES_ROUND
+from tests.dialects.test_responses import FLAT_WEATHER, RESPONSES_ROUND
 from tests.generation.test_chat import call_and_result
 from tests.generation.test_settings import EXAMPLES
 
@@ -67,9 +69,9 @@ def bystander(server):
 def test_the_document_lists_every_route_and_spelling(target):
     document = answer_of(target.client.get("/openapi.json"))
     schemathesis.openapi.from_dict(document).validate()
-    api_paths = {route.path.replace(":path", "") for route in target.app.routes if route.include_in_schema}
+    api_paths = {route.path_format for route in target.app.routes if route.include_in_schema}
     assert set(document["paths"]) == api_paths
-    for name in ("Chat", "Completion", "LlamaCompletion", "Triton"):
+    for name in ("Chat", "Completion", "LlamaCompletion", "Infill", "Triton", "Responses", "Messages"):
         assert set(SPELLINGS) <= set(document["components"]["schemas"][f"{name}Request"]["properties"])
 
 
@@ -78,7 +80,9 @@ def test_schemathesis_finds_no_fault(target, examples):
     schema = schemathesis.openapi.from_url(f"{target.url}/openapi.json")
     with bystander(target):
         for route in offered_routes(has_keys=False):
-            operation = schema[route.path.replace(":path", "")][route.method]
+            operation = schema[route.template][route.method]
+            if route.same_as:
+                continue
             has_input = route.method == "POST" or "{" in route.path
             for mode in list(GenerationMode) if route.method == "POST" else [GenerationMode.POSITIVE]:
 
@@ -112,6 +116,23 @@ VALID = [
     ("/v2/models/tiny/generate_stream", {"text_input": "a", "return_log_probs": True, "id": "mine"}),
     ("/tokenize", {"content": ["a", 5], "with_pieces": True, "add_special": True, "parse_special": True}),
     ("/detokenize", {"tokens": [5, 200]}),
+    ("/v1/responses", {"input": RESPONSES_ROUND, "tools": [FLAT_WEATHER], "text": {"format": FORMAT}}),
+    ("/v1/responses", {"input": "a", "instructions": "b", "reasoning": {"effort": "low"}, "stream": True}),
+    (
+        "/v1/messages",
+        {"messages": MESSAGES_ROUND, "tools": [ANTHROPIC_WEATHER], "tool_choice": {"type": "any"}},
+    ),
+    (
+        "/v1/messages",
+        {"messages": [user("a")], "system": "b", "thinking": {"type": "adaptive"}, "stream": True},
+    ),
+    (
+        "/v2/models/tiny/infer",
+        {
+            "inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["a"]}],
+            "parameters": {"n": 2},
+        },
+    ),
 ]
 NAMES = sorted(
     {*SPELLINGS, *INERT_FIELDS, *(name for _, body in VALID for name in body), "type", "$ref", "model"}
@@ -182,7 +203,8 @@ def test_damaged_requests_get_an_answer_or_a_clear_refusal(target, examples):
         assert response.status_code in (200, 400), response.text
         is_stream = "event-stream" in response.headers["content-type"]
         for part in events_of(response) if is_stream else [response.json()]:
-            assert "error" not in part or part["error"]["type"] == "invalid_request_error", part
+            error = (part.get("response", part).get("error") or {}) if isinstance(part, dict) else {}
+            assert isinstance(error, str) or not {"server_error", "api_error"} & set(error.values()), part
 
     with bystander(target):
         send()

@@ -55,6 +55,8 @@ EXAMPLES = {
     "max_tokens": (3, {}),
     "thinking_budget": (3, {}),
     "stop": (["b"], LETTERS),
+    "stop_token_ids": ([70], {"logit_bias": {"70": 5}}),
+    "include_stop_str_in_output": (True, LETTERS | {"stop": ["b"]}),
     "n": (2, {}),
     "top_logprobs": (2, {}),
     "post_sampling_probs": (True, {"top_logprobs": 1, "top_k": 2}),

@@ -128,7 +128,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(client):
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
         ({"tools": [tool_with({}, name='f"')]}, "tools[0].function.name"),
         ({"tools": [tool_with({"type": "string"})]}, "tools[0].function.parameters"),
-        ({"tools": [tool_with({"properties": {"a": {"$ref": "#/nowhere"}}})]}, "tools"),
+        ({"tools": [tool_with({"properties": {"a": {"$ref": "#/nowhere"}}}, strict=True)]}, "tools"),
         ({"tools": [CLOCK], "tool_choice": WEATHER}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [CLOCK], "regex": "a"}, "regex"),

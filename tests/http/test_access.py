@@ -27,7 +27,7 @@ TENANTS = {
     "ops": {"admin": True},
     "scraper": {"metrics_only": True},
 }
-OPEN_PATHS = re.compile(r"/|/health|/livez|/static/[\w.]+")
+OPEN_PATHS = re.compile(r"/v2/health/.*|/|/health|/livez|/static/[\w.]+")
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_every_route_but_the_open_ones_needs_a_key(fleet, header):
         if OPEN_PATHS.fullmatch(path):
             assert response.status_code == 200, path
         else:
-            assert error_of(response, 401)["code"] == "invalid_api_key", path
+            assert (response.status_code, "API key" in response.text) == (401, True), path
             guarded += 1
     assert guarded >= 16
 
@@ -83,7 +83,7 @@ def test_metrics_are_for_admins_and_scrapers_and_a_scraper_gets_nothing_else(fle
     ]
     for method, path in walk(fleet.app):
         if path != "/metrics" and not OPEN_PATHS.fullmatch(path):
-            error_of(fleet.scraper.request(method, path, json={}), 403)
+            assert fleet.scraper.request(method, path, json={}).status_code == 403, path
 
 
 def test_a_hidden_model_looks_like_one_that_does_not_exist(fleet):

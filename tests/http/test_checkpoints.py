@@ -8,7 +8,7 @@ import pytest
 
 from model_runtime.errors import InvalidRequest
 from model_runtime.request import TokenLogprobs
-from serve_app.config import fields
+from serve_app.config import constraints, fields
 from serve_app.dialects import logprobs
 from serve_app.dialects.llama.tokens import TemplateRequest
 from serve_app.generation import workers
@@ -62,9 +62,9 @@ def test_long_work_ends_midway_when_its_request_does(text, name, monkeypatch):
 
 
 def test_a_schema_with_too_many_values_is_refused_before_it_is_written_out(monkeypatch):
-    largest = {"enum": [0] * (fields.MAX_GRAMMAR_BYTES // 2 - 5)}
-    assert json.loads(fields.schema_grammar(largest).source) == largest
-    monkeypatch.setattr(fields, "json", None)
+    largest = {"enum": [0] * (constraints.MAX_GRAMMAR_BYTES // 2 - 5)}
+    assert json.loads(constraints.schema_grammar(largest).source) == largest
+    monkeypatch.setattr(constraints, "json", None)
     with pytest.raises(InvalidRequest, match="`json_schema` is over the limit of 256 KiB"):
         fields.parse_settings({"json_schema": {"a": [{"enum": [0] * 50_000}] * 3}})
 

@@ -94,11 +94,10 @@ def test_a_larger_body_is_refused_before_it_has_all_come(server, chunked):
         b"{",
         b"[]",
         b"null",
-        b'{"prompt": "\\ud800"}',
         b'{"prompt": "\xff"}',
         b'{"n": 1' + b"0" * 5000 + b"}",
     ],
-    ids=["empty", "cut", "list", "null", "surrogate", "not-utf-8", "long-number"],
+    ids=["empty", "cut", "list", "null", "not-utf-8", "long-number"],
 )
 def test_a_body_that_is_no_json_object_is_a_400_that_says_so(client, body):
     assert "JSON" in error_of(client.post("/completion", content=body))["message"]

@@ -13,8 +13,9 @@ from sentence_transformers.sentence_transformer import modules
 from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import checkpoint_kind
-from model_runtime.pooling import embedding
+from model_runtime.pooling import encoder
 from model_runtime.pooling.embedding import EmbeddingModel
+from model_runtime.pooling.inputs import PoolingOptions, RefusedInput
 from tests.resources import real_text
 from tests.tiny_models import edit_json, randomize
 
@@ -40,16 +41,16 @@ def write_tiny_embedder(folder, pooling="mean", heads=(), **options):
 
 
 def test_minilm_equals_sentence_transformers(minilm, monkeypatch):
-    monkeypatch.setattr(embedding, "_BATCH_TOKENS", 40)
+    monkeypatch.setattr(encoder, "_BATCH_TOKENS", 40)
     library = SentenceTransformer(str(resolve(MINILM)), device="cpu")
     token_ids = library.tokenizer(TEXTS)["input_ids"]
-    vectors, tokens = minilm.embed(TEXTS, None)
+    vectors, tokens = minilm.embed(TEXTS, PoolingOptions())
     assert checkpoint_kind(resolve(MINILM)) == "embedding"
     assert (vectors.dtype, tokens) == (np.float32, sum(map(len, token_ids)))
     np.testing.assert_allclose(vectors, library.encode(TEXTS), atol=1e-5)
-    np.testing.assert_array_equal(minilm.embed(token_ids, None)[0], vectors)
+    np.testing.assert_array_equal(minilm.embed(token_ids, PoolingOptions())[0], vectors)
     shortened = library.encode(TEXTS, truncate_dim=32, normalize_embeddings=True)
-    np.testing.assert_allclose(minilm.embed(TEXTS, 32)[0], shortened, atol=1e-5)
+    np.testing.assert_allclose(minilm.embed(TEXTS, PoolingOptions(32))[0], shortened, atol=1e-5)
 
 
 def test_every_pooling_a_dense_head_and_a_default_prompt_equal_sentence_transformers(tmp_path):
@@ -58,24 +59,40 @@ def test_every_pooling_a_dense_head_and_a_default_prompt_equal_sentence_transfor
     heads = [modules.Dense(16 * len(modes), 24)]
     prompts = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
     path, library = write_tiny_embedder(tmp_path, modes, heads, **prompts)
-    np.testing.assert_allclose(EmbeddingModel(path).embed(TEXTS)[0], library.encode(TEXTS), atol=1e-4)
+    np.testing.assert_allclose(
+        EmbeddingModel(path).embed(TEXTS, PoolingOptions())[0], library.encode(TEXTS), atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
-    ("inputs", "dimensions", "param", "reason"),
+    ("inputs", "reason"),
     [
-        (["fine", "word " * 255], None, "input", "257 tokens.* at most 256"),
-        ([[]], None, "input", "empty"),
-        ([[101, 30522]], None, "input", "outside 0 to 30521"),
-        ([[-1]], None, "input", "outside"),
-        (["\ud800"], None, "input", "Unicode"),
-        (["fine"], 385, "dimensions", "between 1 and 384"),
+        (["fine", "word " * 255], "input 1 has 257 tokens.* at most 256"),
+        ([[]], "empty"),
+        ([[101, 30522]], "outside 0 to 30521.*check_embedding_ctx_length=False"),
+        ([[5], [-1]], "input 1 .*outside"),
+        ([[5] * 257], "257 tokens.*check_embedding_ctx_length=False"),
     ],
 )
-def test_bad_input_is_refused_by_name(minilm, inputs, dimensions, param, reason):
-    with pytest.raises(InvalidRequest, match=reason) as refusal:
-        minilm.embed(inputs, dimensions)
-    assert refusal.value.param == param
+def test_a_bad_input_is_refused_by_its_index(minilm, inputs, reason):
+    with pytest.raises(RefusedInput, match=reason):
+        minilm.embed(inputs, PoolingOptions())
+
+
+def test_too_many_dimensions_are_refused(minilm):
+    with pytest.raises(InvalidRequest, match="between 1 and 384"):
+        minilm.embed(["fine"], PoolingOptions(385))
+
+
+def test_a_long_input_is_cut_as_sentence_transformers_cuts_it(minilm):
+    library, texts = SentenceTransformer(str(resolve(MINILM)), device="cpu"), [real_text()[:3000], "Short"]
+    vectors, tokens = minilm.embed(texts, PoolingOptions(truncate=True))
+    np.testing.assert_allclose(vectors, library.encode(texts), atol=1e-5)
+    assert tokens == 256 + 3
+    library.max_seq_length = 20
+    np.testing.assert_allclose(
+        minilm.embed(texts, PoolingOptions(max_tokens=20))[0], library.encode(texts), atol=1e-5
+    )
 
 
 def test_code_pickles_and_missing_weights_are_refused(tmp_path):

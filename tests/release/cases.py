@@ -162,12 +162,12 @@ def settings(spellings):
 def errors(spellings):
     """Requests that are refused."""
     wrong = [
-        {"top_p": 2}, {"temperature": -1}, {"temperature": "1"}, {"temperature": True}, {"top_k": 1.5},
+        {"top_p": 2}, {"temperature": "1"}, {"temperature": True}, {"top_k": 1.5},
         {"temperature": float("nan")}, {"ignore_eos": 1}, {"seed": 2**64}, {"n": 0}, {"n": 257},
         {"max_tokens": -2}, {"top_logprobs": 21}, {"n_probs": 2, "logprobs": False}, {"preset": "other"},
         {"temperature": 1, "temp": 2}, {"max_tokens": 1, "n_predict": 2}, {"samplers": ["other"]},
         {"stop": ["a"] * 65}, {"stop": "a" * 257}, {"stop": [1]}, {"logit_bias": {"99999": 1}},
-        {"logit_bias": {"a": 1}}, {"logit_bias": [[1]]}, {"regex": "("}, {"grammar": "root ::= ("},
+        {"logit_bias": [[1]]}, {"regex": "("}, {"grammar": "root ::= ("},
         {"regex": "a", "json_schema": SCHEMA}, {"json_schema": {"type": "other"}}, {"json_schema": "{"},
         {"response_format": {"type": "other"}}, {"response_format": {"type": "json_schema"}},
         {"regex": "a", "logit_bias": [["a", False]]}, {"n_ctx": 4}, {"stream": "yes"},

@@ -25,7 +25,9 @@ class Rig:
         self.replica = EmbeddingReplica(self, "embed", "a", self.ledger, usage_log=self.usage_log)
         self.replica._turns = Turns(lambda: self.now)
 
-    def embed(self, inputs, dimensions):
+    max_tokens = 512
+
+    def embed(self, inputs, options):
         self.before_turn()
         if "" in inputs:
             raise InvalidRequest("An input is empty.", "input")

@@ -1,4 +1,4 @@
-"""POST /completion"""
+"""POST /completion and POST /infill"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NotRequired
@@ -8,12 +8,13 @@ from typing_extensions import TypedDict
 
 from model_runtime.models.kind import ModelKind
 from model_runtime.settings import Settings
-from serve_app.config.validation import must_be
-from serve_app.dialects.fields import TEXT_ONLY, Prompts, Unchecked, Unsupported, refused
+from serve_app.config.validation import JsonObject, must_be
+from serve_app.dialects.fields import TEXT_ONLY, Prompts, TextOrTokens, Unchecked, Unsupported, refused
 from serve_app.dialects.generating import GenerationBody, Writer, answer
 from serve_app.dialects.logprobs import LlamaLogprob, llama_logprobs
 from serve_app.dialects.report import Report, Timings
 from serve_app.generation.events import Update
+from serve_app.generation.infill import Infill
 from serve_app.generation.prompts import PlainPrompts
 from serve_app.generation.service import Generation
 from serve_app.http.body import ModelField
@@ -21,20 +22,45 @@ from serve_app.http.context import RequestContext
 from serve_app.http.encoding import set_fields
 from serve_app.http.routing import Routes
 
+MAX_OTHER_FILES = 1024
+
 routes = Routes()
 
 _Paths = Annotated[list[str], Field(max_length=64, fail_fast=True), must_be("a list of at most 64 strings")]
 
 
-class LlamaCompletionRequest(ModelField, GenerationBody):
+class _LlamaBody(ModelField, GenerationBody):
     image_data: Annotated[Unsupported, refused(TEXT_ONLY)] = None
     lora: Annotated[Unsupported, refused("name the adapter in `model`")] = None
     stream: bool = False
     response_fields: _Paths | None = Field(None, description="Send only these, such as `timings/cache_n`.")
+
+
+class LlamaCompletionRequest(_LlamaBody):
     prompt: Prompts
 
     def to_input(self) -> PlainPrompts:
         return PlainPrompts(self.prompt, "prompt", echo=True)
+
+
+class OtherFile(JsonObject):
+    filename: str = ""
+    text: str
+
+
+class InfillRequest(_LlamaBody):
+    input_prefix: TextOrTokens
+    input_suffix: TextOrTokens
+    input_extra: list[OtherFile] = Field(default_factory=list, max_length=MAX_OTHER_FILES, fail_fast=True)
+    prompt: TextOrTokens = Field("", description="The beginning of the text to fill in.")
+
+    def to_input(self) -> Infill:
+        files = [(file.filename, file.text) for file in self.input_extra]
+        return Infill([self.input_prefix], self.input_suffix, "input_prefix", self.prompt, files)
+
+    def settings(self) -> dict[str, Any]:
+        """Editors send a whole file, and count on the server to keep what is near the cursor."""
+        return {"truncation": "auto"} | super().settings()
 
 
 class LlamaProgress(TypedDict):
@@ -79,8 +105,17 @@ async def completion(context: RequestContext, body: LlamaCompletionRequest) -> N
     await answer(context, body, _CompletionWriter, stream=body.stream)
 
 
+@routes.post(
+    "/infill", InfillRequest, _Result | list[_Result],
+    events=LlamaProgress | _Result, model=ModelKind.GENERATING, metered=True,
+)  # fmt: skip
+async def infill(context: RequestContext, body: InfillRequest) -> None:
+    """Fill in the code between `input_prefix` and `input_suffix`, and answer as `/completion` does."""
+    await answer(context, body, _CompletionWriter, stream=body.stream)
+
+
 class _CompletionWriter(Writer):
-    def __init__(self, body: LlamaCompletionRequest, generation: Generation) -> None:
+    def __init__(self, body: _LlamaBody, generation: Generation) -> None:
         super().__init__(body, generation)
         self._stream, self._selection = body.stream, body.response_fields
         self._num_tokens = [0] * self.plan.num_choices

@@ -30,7 +30,7 @@ class OutputExpiry(JsonObject):
 
 class BatchRequest(RequestBody):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
+    endpoint: Literal["/v1/chat/completions", "/v1/responses", "/v1/completions", "/v1/embeddings"]
     completion_window: Literal["24h"] = "24h"
     metadata: _Metadata | None = None
     output_expires_after: OutputExpiry | None = None

@@ -35,11 +35,7 @@ class ChatRequest(ConversationFields, OpenAIBody):
     def unused_parts(self, plan: Plan) -> tuple[Iterator[str], list[str]]:
         assert plan.conversation
         variables = (f"chat_template_kwargs.{name}" for name in plan.conversation.unused_variables)
-        is_budget = plan.requests[0].thinking_limit and "thinking_budget" not in self.spellings()
-        uses_effort = plan.conversation.reads_effort or (
-            is_budget and plan.conversation.effort_budget is not None
-        )
-        return variables, [] if uses_effort else ["reasoning_effort"]
+        return variables, [] if plan.uses_effort(self.spellings()) else ["reasoning_effort"]
 
 
 class FunctionCall(TypedDict):

@@ -1,6 +1,6 @@
 """POST /v1/completions"""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 from typing_extensions import TypedDict
@@ -8,12 +8,13 @@ from typing_extensions import TypedDict
 from model_runtime.errors import InvalidRequest
 from model_runtime.models.kind import ModelKind
 from serve_app.config.validation import Integer
-from serve_app.dialects.fields import Prompts, Unchecked, Unsupported, refused
+from serve_app.dialects.fields import Prompts, Unchecked
 from serve_app.dialects.generating import answer
 from serve_app.dialects.logprobs import CompletionLogprobs, CompletionLogprobsBuilder
 from serve_app.dialects.openai.writer import OpenAIBody, OpenAIChunk, OpenAIResponse, OpenAIWriter
 from serve_app.dialects.report import FinishReason, finish_reason
 from serve_app.generation.events import Update
+from serve_app.generation.infill import Infill
 from serve_app.generation.planning import Plan
 from serve_app.generation.prompts import PlainPrompts
 from serve_app.generation.service import Generation
@@ -26,12 +27,16 @@ routes = Routes()
 
 
 class CompletionRequest(OpenAIBody):
-    suffix: Annotated[Unsupported, refused("text is only continued, not filled in")] = None
+    suffix: str = Field("", description="Fill in the text between the prompt and this.")
     best_of: Integer = Field(1, description="Must be 1, or the same as `n`.")
     echo: bool = Field(False, description="Put the prompt, and its log probabilities, before each choice.")
     prompt: Prompts
 
-    def to_input(self) -> PlainPrompts:
+    def to_input(self) -> PlainPrompts | Infill:
+        if self.suffix and self.echo:
+            raise InvalidRequest("`echo` cannot be combined with `suffix`.", "echo")
+        if self.suffix:
+            return Infill(self.prompt, self.suffix, "suffix")
         return PlainPrompts(self.prompt, "prompt", echo=self.echo, score=self.echo)
 
     def check(self, plan: Plan) -> None:

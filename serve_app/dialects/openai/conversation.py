@@ -1,33 +1,23 @@
 """The fields that make a chat's prompt: its messages, its tools and the template's options."""
 
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, PrivateAttr, model_validator
+from pydantic import Field, PlainValidator, PrivateAttr, model_validator
 
-from model_runtime.errors import InvalidRequest
-from serve_app.config.fields import schema_grammar
-from serve_app.config.validation import FieldError, JsonObject, must_be, show, validate, wrong_value
+from serve_app.config.validation import JsonObject, validate, wrong_value
 from serve_app.dialects.fields import Unchecked, UncheckedItems, UncheckedValues, Unsupported, refused
 from serve_app.dialects.openai.messages import Messages
+from serve_app.dialects.tools import MAX_TOOLS, TOOL_LIMITS, ObjectSchema, ToolName, choose_tools, make_tool
 from serve_app.generation.chat.conversation import Chat
-from serve_app.generation.chat.tools import TOOL_NAME, Tool, ToolUse
+from serve_app.generation.chat.tools import Tool, ToolUse
 from serve_app.generation.workers import checked
-
-MAX_TOOLS = 128
-
-
-def _object_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    if schema.get("type", "object") != "object":
-        raise FieldError("must describe an object")
-    return schema
 
 
 class FunctionDefinition(JsonObject):
-    name: Annotated[
-        str, Field(pattern=f"^{TOOL_NAME}$"), must_be("up to 128 letters, digits or the signs _.:-")
-    ]
+    name: ToolName
     description: str | None = None
-    parameters: Annotated[dict[str, Any], AfterValidator(_object_schema)] | None = None
+    parameters: ObjectSchema | None = None
     strict: bool = False
 
 
@@ -38,15 +28,7 @@ class ToolDefinition(JsonObject):
 
 def _read_tool(given: Any) -> Tool:
     function = ToolDefinition.model_validate(given).function
-    parameters = function.parameters or {"properties": {}, "additionalProperties": False}
-    return Tool(function.name, parameters | {"type": "object"}, function.strict, given)
-
-
-def _within_grammar_limits(tools: Any) -> Any:
-    if isinstance(tools, list) and len(tools) > MAX_TOOLS:
-        raise FieldError(f"takes at most {MAX_TOOLS} tools")
-    schema_grammar({"tools": tools})
-    return tools
+    return make_tool(function.name, function.description, function.parameters, function.strict, given)
 
 
 class FunctionName(JsonObject):
@@ -86,43 +68,21 @@ class ToolFields(JsonObject):
     tools: Annotated[
         list[Annotated[Tool, PlainValidator(_read_tool, ToolDefinition)]],
         Field(max_length=MAX_TOOLS, default_factory=list),
-        BeforeValidator(_within_grammar_limits),
+        TOOL_LIMITS,
     ]
     parallel_tool_calls: bool = True
     tool_choice: Annotated[ToolChoice, PlainValidator(_read_tool_choice, ToolChoice)] = "auto"
 
     def tool_use(self) -> ToolUse:
         """Raises InvalidRequest if `tools` and `tool_choice` do not fit together."""
-        offered, choice = tuple(self.tools), self.tool_choice
-        by_name: dict[str, Tool] = {}
-        for index, tool in enumerate(offered):
-            if by_name.setdefault(tool.name, tool) is not tool:
-                raise InvalidRequest(
-                    f"Two tools are named {show(tool.name)}.", f"tools[{index}].function.name"
-                )
-
-        def find(named: NamedTool) -> Tool:
-            if (name := named.function.name) not in by_name:
-                raise InvalidRequest(
-                    f"`tool_choice` names {show(name)}, which is not in `tools`.", "tool_choice"
-                )
-            return by_name[name]
-
-        if choice == "none":
-            return ToolUse(offered)
+        choose, choice = partial(choose_tools, self.tools, "function.name"), self.tool_choice
         if isinstance(choice, NamedTool):
-            return ToolUse(offered, (find(choice),), required=True, parallel=False)
-        allowed, required = offered, choice == "required"
+            return choose("required", [choice.function.name], parallel=False)
         if isinstance(choice, AllowedToolsChoice):
             items = checked(choice.allowed_tools.tools)
-            named = (find(validate(NamedTool, item, "tool_choice")) for item in items)
-            allowed = tuple({tool.name: tool for tool in named}.values())
-            required = choice.allowed_tools.mode == "required"
-        if required and not allowed:
-            raise InvalidRequest(
-                "`tool_choice` requires a call, but there is no tool to call.", "tool_choice"
-            )
-        return ToolUse(offered, allowed, required, self.parallel_tool_calls)
+            names = (validate(NamedTool, item, "tool_choice").function.name for item in items)
+            return choose(choice.allowed_tools.mode, names, self.parallel_tool_calls)
+        return choose(choice, None, self.parallel_tool_calls)
 
 
 class ConversationFields(ToolFields):

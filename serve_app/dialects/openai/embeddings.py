@@ -1,6 +1,7 @@
 """POST /v1/embeddings"""
 
 import base64
+import re
 import struct
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -8,19 +9,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PlainValidator
 from typing_extensions import TypedDict
 
+from model_runtime.errors import InvalidRequest
 from model_runtime.models.kind import ModelKind
+from model_runtime.pooling.inputs import IDS_ADVICE, PoolingOptions
 from serve_app.config.fields import TokenId
-from serve_app.config.validation import WHOLE_FLOATS, FieldError, must_be, wrong_value
-from serve_app.dialects.end_user import UserField
+from serve_app.config.validation import WHOLE_FLOATS, FieldError, must_be, show, wrong_value
 from serve_app.dialects.fields import Unchecked, bounded_names
-from serve_app.dialects.scheduling import SchedulingFields
-from serve_app.http.body import ModelField, RequestBody
+from serve_app.dialects.pooling import MAX_INPUT_LENGTH, MAX_INPUTS, PoolingBody, pool
 from serve_app.http.context import RequestContext
 from serve_app.http.routing import Routes
 from serve_app.replica import service
 
-MAX_INPUTS = 2048
-MAX_INPUT_LENGTH = 256 * 1024  # characters or ids; a replica tokenizes each input in one piece
+_OPENAI_SDK = re.compile(r"OpenAI/")  # as in "AsyncOpenAI/Python 3.1" and "OpenAI/JS 6.0"
 
 routes = Routes()
 
@@ -32,12 +32,11 @@ def _read_inputs(given: Any) -> list[Any]:
         raise wrong_value("text, token ids, or a list of either", given)
     if not 1 <= len(inputs) <= MAX_INPUTS:
         raise FieldError(f"must hold from 1 to {MAX_INPUTS} inputs")
-    if not (all(isinstance(item, str) and item for item in inputs) or all(map(_is_token_list, inputs))):
-        raise FieldError("must be all text or all lists of token ids, and none empty")
-    if max(map(len, inputs)) > MAX_INPUT_LENGTH:
-        raise FieldError(
-            f"holds an input of over {MAX_INPUT_LENGTH} characters or ids", "context_length_exceeded"
-        )
+    is_text = isinstance(inputs[0], str)
+    for index, item in enumerate(inputs):
+        if not (isinstance(item, str) and item if is_text else _is_token_list(item)):
+            rule = "Inputs must be all text or all lists of token ids, and none empty."
+            raise InvalidRequest(f"`input[{index}]` is {show(item)}. {rule}", "input")
     return inputs
 
 
@@ -50,12 +49,33 @@ _Batch = Annotated[list[str] | list[_Tokens], Field(min_length=1, max_length=MAX
 _Dimensions = Annotated[
     int, Field(ge=1, lt=2**31), WHOLE_FLOATS, must_be("at least 1, and at most the model's")
 ]
+_Length = Annotated[int, Field(ge=-1, lt=2**31), WHOLE_FLOATS, must_be("a number of tokens, or -1")]
 
 
-class EmbeddingRequest(ModelField, SchedulingFields, UserField, RequestBody):
+class EmbeddingRequest(PoolingBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: _Dimensions | None = None
     input: Annotated[list[Any], PlainValidator(_read_inputs, str | _Tokens | _Batch)]
+    truncation: Literal["disabled", "auto"] = Field(
+        "disabled", description="What to do with an over-long input."
+    )
+    truncate_prompt_tokens: _Length | None = Field(None, description="Cut to this length; -1 is the model's.")
+    check_token_ids: bool | None = Field(
+        None,
+        description="Refuse ids that lack the model's special tokens. By default only from OpenAI's SDKs.",
+    )
+
+    def options(self, user_agent: str) -> PoolingOptions:
+        """LangChain sends OpenAI's token ids through OpenAI's SDK, and any model would embed them."""
+        length = self.truncate_prompt_tokens
+        return PoolingOptions(
+            dimensions=self.dimensions,
+            truncate=self.truncation == "auto" or bool(length),
+            max_tokens=length if length and length > 0 else None,
+            needs_frame=bool(_OPENAI_SDK.search(user_agent))
+            if self.check_token_ids is None
+            else self.check_token_ids,
+        )
 
 
 class Embedding(TypedDict):
@@ -75,22 +95,13 @@ class EmbeddingResponse(BaseModel):
 @routes.post("/v1/embeddings", EmbeddingRequest, EmbeddingResponse, model=ModelKind.EMBEDDING, metered=True)
 async def embeddings(context: RequestContext, body: EmbeddingRequest) -> None:
     """Embed one text or list of token ids, or a batch of them."""
-    result = await context.app.generation.embed(
-        context.caller,
-        context.target,
-        service.EmbeddingRequest(
-            request_id=context.id,
-            inputs=body.input,
-            share=context.caller.share,
-            priority=body.priority,
-            flex=body.flex,
-            key_name=context.caller.key_name,
-            user=body.user,
-            client_request_id=context.client_request_id,
-            dimensions=body.dimensions,
-            deadline=context.deadline(),
-        ),
-    )
+    options = body.options(context.request.headers.get("user-agent", ""))
+    for index, entry in enumerate(body.input):
+        if len(entry) > MAX_INPUT_LENGTH and not options.truncate:
+            advice = "" if isinstance(entry, str) else f" {IDS_ADVICE}"
+            message = f"`input[{index}]` has over {MAX_INPUT_LENGTH} characters or ids.{advice}"
+            raise InvalidRequest(message, "input", "context_length_exceeded")
+    result = await pool(context, body, "input", [entry[:MAX_INPUT_LENGTH] for entry in body.input], options)
     await context.send_large(lambda: _response(body, context.target.name, result))
 
 

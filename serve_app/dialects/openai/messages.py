@@ -2,11 +2,18 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator, TypeAdapter, ValidateAs
+from pydantic import AfterValidator, Field, PlainValidator, ValidateAs
 
 from model_runtime.errors import InvalidRequest
-from serve_app.config.validation import FieldError, JsonObject, show, wrong_value
-from serve_app.dialects.fields import TEXT_ONLY, Unchecked, Unsupported, refused
+from serve_app.config.validation import JsonObject
+from serve_app.dialects.fields import (
+    TEXT_ONLY,
+    Unchecked,
+    Unsupported,
+    refused,
+    text_or_parts,
+    unsupported_content,
+)
 from serve_app.generation.chat.messages import Message
 from serve_app.generation.workers import checkpoint
 from serve_app.http.body import parse_json
@@ -28,30 +35,21 @@ class RefusalPart(JsonObject):
 
 
 def _part_text(part: Any) -> str:
-    checkpoint()
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else None
     if kind == "refusal":
         return RefusalPart.model_validate(part).refusal
     if isinstance(kind, str) and kind != "text":
-        complaint = f"is of type {show(kind)}, but {TEXT_ONLY}, not images, audio or files"
-        raise FieldError(complaint, "unsupported_content")
+        raise unsupported_content(kind)
     return TextPart.model_validate(part).text
 
 
-_PARTS = TypeAdapter(Annotated[list[Annotated[str, PlainValidator(_part_text)]], Field(fail_fast=True)])
+def join_parts(texts: list[str]) -> str:
+    return "\n".join(texts)
 
 
-def _content_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise wrong_value("a string or a list of content parts", content)
-    return "\n".join(_PARTS.validate_python(content))
-
-
-Content = Annotated[str, PlainValidator(_content_text, str | list[str | TextPart | RefusalPart])]
+Content = Annotated[str, text_or_parts(_part_text, str | TextPart | RefusalPart), AfterValidator(join_parts)]
 
 
 class PastFunctionCall(JsonObject):
@@ -65,15 +63,19 @@ class PastToolCall(JsonObject):
     id: str = ""
 
     def for_template(self) -> dict[str, Any]:
-        checkpoint()
-        arguments = {} if self.function.arguments is None else self.function.arguments
-        if isinstance(text := arguments, str):
-            try:
-                arguments = parse_json(text.encode() or b"{}")
-            except InvalidRequest:
-                arguments = text.strip()  # a call that was cut short is still part of the history
-        function = {"name": self.function.name, "arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}
+        return past_call(self.id, self.function.name, self.function.arguments)
+
+
+def past_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    """A call in the form that templates expect. `arguments` may be JSON text."""
+    checkpoint()
+    if isinstance(text := arguments, str):
+        try:
+            arguments = parse_json(text.encode() or b"{}")
+        except InvalidRequest:
+            arguments = text.strip()  # a call that was cut short is still part of the history
+    function = {"name": name, "arguments": {} if arguments is None else arguments}
+    return {"id": call_id, "type": "function", "function": function}
 
 
 class _BaseMessage(JsonObject):

@@ -7,10 +7,9 @@ from typing import Annotated, Any, NotRequired
 from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from model_runtime.errors import InvalidRequest
 from model_runtime.models.kind import ModelKind
 from serve_app.config.fields import SettingFields, ShortText
-from serve_app.config.validation import WHOLE_FLOATS, JsonObject, must_be, show, validate
+from serve_app.config.validation import WHOLE_FLOATS, JsonObject, must_be, validate
 from serve_app.dialects.fields import TEXT_ONLY, Prompts, Unchecked, Unsupported, refused
 from serve_app.dialects.generating import GenerationBody, Writer, answer
 from serve_app.dialects.logprobs import LlamaLogprob, llama_logprobs
@@ -23,6 +22,8 @@ from serve_app.dialects.report import (
     finish_reason,
     token_usage,
 )
+from serve_app.dialects.triton.names import GROUPS, flattened
+from serve_app.dialects.triton.paths import MODEL, also_with_version
 from serve_app.generation.events import Update
 from serve_app.generation.planning import Plan
 from serve_app.generation.prompts import PlainPrompts
@@ -31,9 +32,6 @@ from serve_app.http.context import RequestContext
 from serve_app.http.routing import Routes
 
 routes = Routes()
-
-_MODEL = "/v2/models/{name:path}"  # a Hub id holds a slash
-_GROUPS = ("parameters", "sampling_parameters")
 
 
 class _LogProbsField(JsonObject):
@@ -44,6 +42,8 @@ class TritonRequest(_LogProbsField, GenerationBody):
     parameters: Unchecked[SettingFields | None] = Field(None, description="Any field may be given here too.")
     sampling_parameters: Unchecked[SettingFields | None] = Field(None, description="Same as `parameters`.")
     image_input: Annotated[Unsupported, refused(TEXT_ONLY)] = None
+    stop_words_list: Annotated[Unsupported, refused("use `stop_words` or `stop_token_ids`")] = None
+    bad_words_list: Annotated[Unsupported, refused("use `bad_words`")] = None
     beam_width: Annotated[int, Field(ge=1, le=1), WHOLE_FLOATS, must_be("1, as there is no beam search")] = 1
     stream: bool = Field(False, description="The route decides.")
     id: ShortText | None = None  # short, since every event repeats it
@@ -52,15 +52,10 @@ class TritonRequest(_LogProbsField, GenerationBody):
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> dict[str, Any]:
-        """Move the fields under `parameters` to the top level."""
-        fields = {name: value for name, value in super().parse(raw).items() if value is not None}
-        for group in _GROUPS:
-            if not isinstance(members := fields.pop(group, {}), dict):
-                raise InvalidRequest(f"`{group}` must be an object, not {show(members)}.", group)
-            for name, value in members.items():
-                # Unlike `==`, `in` finds a NaN equal to itself.
-                if value is not None and fields.setdefault(name, value) not in (value,):
-                    raise InvalidRequest(f"{show(name)} is given twice, with different values.", group)
+        return cls.completed(flattened(super().parse(raw)))
+
+    @staticmethod
+    def completed(fields: dict[str, Any]) -> dict[str, Any]:
         if validate(_LogProbsField, fields).return_log_probs:
             fields.setdefault("logprobs", True)
         return fields
@@ -68,9 +63,14 @@ class TritonRequest(_LogProbsField, GenerationBody):
     def to_input(self) -> PlainPrompts:
         return PlainPrompts(self.text_input, "text_input", echo=not self.exclude_input_in_output)
 
+    def echoes(self, plan: Plan) -> dict[int, str]:
+        """What precedes each choice's text."""
+        echoed = () if self.exclude_input_in_output else range(plan.num_choices)
+        return {choice: plan.prompt_of(choice).text for choice in echoed}
+
     def ignored_fields(self, plan: Plan) -> Iterator[str]:
         overruled = self.stream != type(self).model_fields["stream"].default
-        return chain(["stream"] if overruled else [], self.unknown_fields(*_GROUPS))
+        return chain(["stream"] if overruled else [], self.unknown_fields(*GROUPS))
 
 
 class TritonStreamRequest(TritonRequest):
@@ -107,14 +107,17 @@ class TritonResponse(BaseModel):
     slotwise: Report
 
 
-@routes.post(f"{_MODEL}/generate", TritonRequest, TritonResponse, model=ModelKind.GENERATING, metered=True)
+@routes.post(f"{MODEL}/generate", TritonRequest, TritonResponse, model=ModelKind.GENERATING, metered=True)
 async def generate_whole(context: RequestContext, body: TritonRequest) -> None:
     """Continue `text_input`, and answer in `text_output`, as Triton does."""
     await answer(context, body, _TritonWriter, stream=False)
 
 
+also_with_version(routes, "/generate")
+
+
 @routes.post(
-    f"{_MODEL}/generate_stream", TritonStreamRequest, TritonResponse,
+    f"{MODEL}/generate_stream", TritonStreamRequest, TritonResponse,
     events=TritonEvent, model=ModelKind.GENERATING, metered=True,
 )  # fmt: skip
 async def generate_stream(context: RequestContext, body: TritonStreamRequest) -> None:
@@ -122,12 +125,14 @@ async def generate_stream(context: RequestContext, body: TritonStreamRequest) ->
     await answer(context, body, _TritonWriter, stream=True)
 
 
+also_with_version(routes, "/generate_stream")
+
+
 class _TritonWriter(Writer):
     def __init__(self, body: TritonRequest, generation: Generation) -> None:
         super().__init__(body, generation)
         self._identity = {"id": body.id or self.id, "model_name": self.model, "model_version": "1"}
-        echoed = () if body.exclude_input_in_output else range(self.plan.num_choices)
-        self._echoes = {choice: self.plan.prompt_of(choice).text for choice in echoed}
+        self._echoes = body.echoes(self.plan)
 
     def events(self, update: Update) -> list[dict[str, Any]]:
         if not (update.text or update.end or update.logprobs):

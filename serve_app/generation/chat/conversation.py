@@ -32,6 +32,7 @@ class Chat:
     continue_final_message: bool | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: object = None  # must be text if the template has a use for it
+    thinking: bool = False  # turn the template's switch on, whatever its default
     separate_reasoning: bool = True  # if false, a thought stays in the text, unless tools may be called
 
 
@@ -78,6 +79,16 @@ class Conversation:
 
         keep = len(tokens) if len(tokens) <= n_ctx // 2 else self._system_prompt_length(tokens, n_ctx)
         return Prompt(tokens, default_keep=keep, truncated_tokens=truncated), self._thinking(rendered)
+
+    def prefill(self, prompt_end: str) -> str:
+        """The answer that the last message has begun, without its thought. `prompt_end` is the prompt's."""
+        if not self.rendering.continue_final:
+            return ""
+        text: str = self.messages[-1]["content"]
+        if thought := self.template.thought:
+            is_thinking = text.rfind(thought.opener) > text.rfind(thought.closer)
+            text = "" if is_thinking else text.rpartition(thought.closer)[2]
+        return text if prompt_end.endswith(text[-1:]) else text.rstrip()  # some templates trim a message
 
     def _try_encode(self, messages: list[Message], most: int) -> list[int]:
         """Nothing if the prompt is far too long, or the template refuses this part of the conversation."""
@@ -144,6 +155,8 @@ def _effort_budget(effort: object, template: ChatTemplate) -> int | None:
 
 def _template_variables(chat: Chat, template: ChatTemplate) -> dict[str, Any]:
     variables: dict[str, Any] = {}
+    if chat.thinking and (switch := template.capabilities.thinking_switch):
+        variables[switch] = True
     effort = chat.reasoning_effort
     if effort not in (None, "") and _reads_effort(template):
         if not isinstance(effort, str):

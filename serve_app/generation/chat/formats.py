@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from serve_app.config.constraints import escaped as escaped
+
 CALL_ID = "0CallId00"  # in a format's text, this stands for any id or number of a call
 JSON_SPACE = r"(?: |\n[ \t]{0,32})"  # bounded, or a model might write whitespace until its cap
 TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"  # what looks like a control token
@@ -149,11 +151,6 @@ def lenient_regex(parts: Sequence[Part]) -> str:
         else:
             pieces.append(part.regex if isinstance(part, Varying) else escaped(part))
     return "".join(pieces).removesuffix(r"\s*")
-
-
-def escaped(text: str) -> str:
-    """A regular expression for `text` that Python and llguidance read alike."""
-    return re.sub(r"[^\w\x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 THINK = ThoughtFormat("<think>", "</think>")

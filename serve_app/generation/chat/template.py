@@ -13,6 +13,7 @@ from serve_app.generation.chat.history import History
 from serve_app.generation.chat.loop_limit import with_loop_limit
 from serve_app.generation.chat.messages import Message
 from serve_app.generation.chat.tool_listing import fit_tool, with_tools_described
+from serve_app.generation.infill import INFILL_MARKERS
 from serve_app.generation.tokenizing import Codec, ControlTokens
 
 
@@ -56,8 +57,11 @@ class ChatTemplate:
         controls = [
             text
             for text, entry in added.items()
-            if text.strip()
-            and (entry.special or text.startswith("<|") or text in self.source or text in formats)
+            if text in INFILL_MARKERS
+            or (
+                text.strip()
+                and (entry.special or text.startswith("<|") or text in self.source or text in formats)
+            )
         ]
         self.controls = ControlTokens(codec.backend, controls)
         # To llguidance an added token in angle brackets is special, whatever its tokenizer says.

@@ -1,0 +1,15 @@
+"""Load a model that does not generate."""
+
+from pathlib import Path
+
+from model_runtime.models.kind import ModelKind, checkpoint_kind
+from model_runtime.pooling.embedding import EmbeddingModel
+from model_runtime.pooling.reranker import Reranker
+
+
+def load_pooling_model(
+    path: Path, threads: int | None = None, device: str = "cpu"
+) -> EmbeddingModel | Reranker:
+    return (Reranker if checkpoint_kind(path) is ModelKind.RERANKING else EmbeddingModel)(
+        path, threads, device
+    )
