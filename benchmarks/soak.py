@@ -31,6 +31,7 @@ WINDOW = 192
 SLOTS = 8
 KV_TOKENS = 1024  # less than the slots could use, so that requests are preempted too
 BOTS = 12
+LONGEST_HISTORY = 60  # messages of a bot whose prompts are read through shifts
 TENANTS = {
     "plain": {},
     "heavy": {"weight": 3},
@@ -59,7 +60,7 @@ async def talk(client: Client, bot: int, turns: Iterator[int], outcomes: Outcome
     for turn in turns:
         body: dict[str, Any] = {
             "messages": [{"role": "system", "content": "Be brief."}, *history],
-            "truncation": "auto",
+            "truncation": "shift" if bot % 3 == 0 else "auto",
             "seed": turn,
             "stream": chance.random() < 0.7,
             **chance.choices(
@@ -74,7 +75,8 @@ async def talk(client: Client, bot: int, turns: Iterator[int], outcomes: Outcome
         }
         answer = await _ask(client, tenant, body, chance, outcomes)
         said = answer.text.encode("ascii", "ignore").decode()[:24].strip() or "Go on."
-        history = [*history[-10:], {"role": "assistant", "content": said}, {"role": "user", "content": said}]
+        kept = history if bot % 3 == 0 and len(history) < LONGEST_HISTORY else history[-10:]
+        history = [*kept, {"role": "assistant", "content": said}, {"role": "user", "content": said}]
 
 
 async def _ask(

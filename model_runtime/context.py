@@ -20,10 +20,15 @@ class ContextPolicy:
     shift: bool = True
     group: int = 1  # Self-Extend's G
     neighbours: int = 0  # Self-Extend's w; 0 when G is 1
+    long_prompts: bool = False  # a prompt may be longer than the window, and is then read through the shifts
 
     def shifts(self, position: int) -> int:
         """How many shifts precede the query at `position`."""
         return 0 if position < self.n_ctx else (position - self.n_ctx) // self.n_discard + 1
+
+    def output_shifts(self, prompt_tokens: int, output_tokens: int) -> int:
+        """Those after the prompt. The last token is drawn but never evaluated."""
+        return max(self.shifts(prompt_tokens + output_tokens - 2) - self.shifts(prompt_tokens - 1), 0)
 
     def dropped(self, position: int) -> int:
         return self.shifts(position) * self.n_discard
@@ -56,9 +61,12 @@ def resolve_context(
     room = n_ctx - n_keep
     n_discard = clamp("n_discard", settings.n_discard or None, room // 8, 1, room // 2)
 
+    long_prompts = settings.truncation == "shift" and settings.context_shift
     group = settings.grp_attn_n
     if group <= 1:
-        return ContextPolicy(n_ctx, n_keep, n_discard, settings.context_shift), adjusted
+        return ContextPolicy(
+            n_ctx, n_keep, n_discard, settings.context_shift, long_prompts=long_prompts
+        ), adjusted
     largest_group = room // 2 if settings.context_shift else n_ctx
     if group > largest_group:
         raise InvalidRequest(
@@ -72,14 +80,16 @@ def resolve_context(
     neighbours = min(max(settings.grp_attn_w, 1), n_ctx)
     if settings.grp_attn_w not in (neighbours, Settings().grp_attn_w):
         adjusted["grp_attn_w"] = neighbours
-    return ContextPolicy(n_ctx, n_keep, n_discard, settings.context_shift, group, neighbours), adjusted
+    return ContextPolicy(
+        n_ctx, n_keep, n_discard, settings.context_shift, group, neighbours, long_prompts
+    ), adjusted
 
 
 def check_prompt_fits(policy: ContextPolicy, prompt_tokens: int) -> None:
-    if prompt_tokens > policy.n_ctx:
+    if prompt_tokens > policy.n_ctx and not policy.long_prompts:
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens, but the context window holds {policy.n_ctx}. "
-            'Shorten it, or set truncation to "auto".',
+            'Shorten it, or set truncation to "shift" or "auto".',
             "prompt",
             "context_length_exceeded",
         )

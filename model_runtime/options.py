@@ -45,6 +45,17 @@ class SharedOptions:
         None, "Size of a replica's KV pool, which its slots share. At least one window and 32 tokens.",
         ge=1, auto=True, unset="from free memory",
     )  # fmt: skip
+    kv_offload_mb: int = option(
+        0,
+        "Main memory of a GPU replica for [cached blocks](conversations.md#a-cache-that-outlasts-the-pool).",
+        ge=0,
+    )
+    kv_offload_dir: Path | None = option(
+        None,
+        "A folder for cached blocks, which survive a restart there. Treat it as users' text.",
+        unset="none",
+    )
+    kv_offload_dir_mb: int = option(20000, "MiB of that folder for each replica.", ge=1)
     step_tokens: int | None = option(
         None, "Most tokens in one engine step. At least `--slots`.", "--step-tokens --batch-size -b",
         ge=1, auto=True, unset="256 on a CPU, 2,048 on a GPU, or twice the slots if more",

@@ -72,6 +72,7 @@ class GenerationRequest:
     prompt_logprobs: bool = False
     visible_tokens: frozenset[int] = frozenset()  # control tokens to keep in the text, such as <tool_call>
     thinking_limit: ThinkingLimit | None = None
+    checkpoints: tuple[int, ...] = ()  # positions at which a later prompt is likely to part from this one
     prefill: str = ""  # the prompt's end, if it is the answer's beginning; a grammar goes on from there
     resume: tuple[Resume, ...] = ()  # if not empty, only these choices run
 

@@ -124,7 +124,9 @@ class Settings:
     n_discard: int = _setting(0, "Tokens that a shift drops; 0 is an eighth of the rest.", low=0)
     max_shifts: int | None = _setting(None, "Ends the request at this many shifts.", low=0)
     loop_guard: bool | None = _setting(None, "Ends output that has become a cycle; on unless ignore_eos.")
-    truncation: Literal["disabled", "auto"] = _setting("disabled", "What to do with an over-long prompt.")
+    truncation: Literal["disabled", "auto", "shift"] = _setting(
+        "disabled", "What to do with an over-long prompt."
+    )
     grp_attn_n: int = _setting(1, "Self-Extend's group size.", "-gan", low=1)
     grp_attn_w: int = _setting(512, "Self-Extend's neighbour window.", "-gaw", low=1)
     cache_prompt: bool = _setting(True, "Reuse cached blocks of the prompt.")

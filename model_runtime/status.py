@@ -1,7 +1,9 @@
 """A snapshot of an engine's state, for metrics, health checks and the status page."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+CacheTier = Literal["pool", "host", "disk"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,9 @@ class EngineStatus:
     work: dict[str, TenantWork]
     preemptions: int
     sampler_faults: int
+    hit_blocks: dict[CacheTier, int] = field(default_factory=dict)  # so far, by where they were found
+    cold_reads: int = 0  # prompts of which more than a window had to be computed
+    cold_tokens: int = 0  # their tokens that were not in the cache
     flex_slots: int = 0  # of `slots`
     flex_blocks: int = 0  # of `used_blocks`
     busy_s: float = 0.0  # the time of all steps so far, which requests report as `device_seconds`

@@ -235,7 +235,28 @@ def slots_and_shifts() -> Dashboard:
             {"{{model}}": f"60 * {q.rate('preemptions_total', by='model')}"},
         ),
     ]
-    lines = [summary, shifts, slots, memory]
+    tiers = [
+        graph(
+            "Cache hits by tier",
+            "Blocks that prompts found in the pool, in the host's memory or on disk.",
+            "ops",
+            {"{{tier}}": q.rate("cache_hit_blocks_total", by="tier")},
+            stacked=True,
+        ),
+        graph(
+            "Cold reads",
+            "Long conversations that were read again from their start. Many call for --kv-offload-dir.",
+            "opm",
+            {"{{model}}": f"60 * {q.rate('cold_reads_total', by='model')}"},
+        ),
+        graph(
+            "Tokens of cold reads",
+            "The work that those take.",
+            "ops",
+            {"{{model}}": q.rate("cold_read_tokens_total", by="model")},
+        ),
+    ]
+    lines = [summary, shifts, slots, memory, tiers]
     return board("slots", "Slots and shifts", "Slots, the KV pool, shifts and loops.", MODELS, lines)
 
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise_kernels.batch import Chunk
+from slotwise_kernels.batch import Chunk, PoolPart
 from slotwise_kernels.layers.spec import Adapter, WeightFormat
 from slotwise_kernels.sampling import Draw, Drawn
 
@@ -76,6 +76,12 @@ class Decoder(Protocol):
         In each layer all keys are written before any is read. The caller may change the chunks once this
         returns, and the draws once it has their result.
         """
+
+    def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
+        """A copy of one block or state of each part. Another thread may call this while steps run."""
+
+    def write_entry(self, parts: Sequence[PoolPart], entry: int, content: NDArray[np.uint8]) -> None:
+        """The reverse. It comes after the steps that have been launched, and is complete on return."""
 
     def prepare_adapter(self, adapter: Adapter) -> Adapter:
         """Do the slow part of `add_adapter` ahead. Another thread may call this while steps run."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ MAX_REGIONS = 4
 NO_STATE = -1  # in place of an entry of the pool of recurrent states
 # The last axis of `Layout.regions`.
 REGION_START, REGION_END, REGION_QUERY_POSITION, REGION_NEAR = range(4)
+# The blocks of layers without and with a sliding window, and the recurrent states.
+PoolPart = Literal["full", "sliding", "states"]
 
 
 @dataclass(slots=True)

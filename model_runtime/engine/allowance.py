@@ -1,5 +1,7 @@
 """Keeps each request within the prompt and output tokens that it is allowed."""
 
+from collections.abc import Callable
+
 from model_runtime.engine.sequence import Job, Sequence
 
 
@@ -22,7 +24,7 @@ class Allowances:
         return taken
 
 
-def limit_prompt_charge(sequence: Sequence) -> bool:
+def limit_prompt_charge(sequence: Sequence, cached_position: Callable[[Sequence], int]) -> bool:
     """Whether a job's first sequence has enough of its prompt in the cache for its `prompt_allowance`.
 
     That part then counts as cached, even if it is evicted before the sequence gets a slot.
@@ -30,7 +32,7 @@ def limit_prompt_charge(sequence: Sequence) -> bool:
     job, allowance = sequence.job, sequence.job.request.prompt_allowance
     if allowance is None:
         return True
-    cached = min(sequence.table.match(sequence.reusable_tokens()).position, sequence.output.prompt_tokens)
+    cached = min(cached_position(sequence), sequence.output.prompt_tokens)
     if sequence.output.prompt_tokens - cached > allowance:
         return False
     job.cached_tokens = sequence.charged_until = cached

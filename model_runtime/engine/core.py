@@ -1,7 +1,9 @@
 """The engine without its thread: each call of `step` plans, runs and records."""
 
 import time
+from collections import abc
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,8 +11,12 @@ from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.device_time import share_out
 from model_runtime.engine.fairness import FairQueue, Queues
 from model_runtime.engine.jobs import Jobs
+from model_runtime.engine.kv.block_pool import blocks_for
 from model_runtime.engine.kv.block_table import window_blocks
 from model_runtime.engine.kv.cache import KvCache
+from model_runtime.engine.kv.offload.copier import Copier
+from model_runtime.engine.kv.offload.tiers import Tier
+from model_runtime.engine.offloading import Offloading
 from model_runtime.engine.pacing import Pacer
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.pooled_draws import TOO_SLOW, PooledDraws
@@ -58,6 +64,7 @@ class EngineCore:
         vocabulary: Vocabulary,
         adapters: AdapterStore,
         clock: Callable[[], float] = time.perf_counter,
+        tiers: abc.Sequence[Tier] = (),
     ) -> None:
         self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
         self.adapters = adapters
@@ -67,13 +74,15 @@ class EngineCore:
             config.sliding_window,
             config.num_states,
             config.limits.tokens,
+            decoder,
         )
         self.pool = self.cache.blocks
         self.queues = Queues(FairQueue(), FairQueue())
-        self.slots = Slots(config.num_slots, self.queues)
+        self._pacer = Pacer(config.doubling_context)
+        self.offloading = Offloading(Copier(decoder, tiers), self._pacer) if tiers else None
+        self.slots = Slots(config.num_slots, self.queues, self.offloading)
         self.jobs = Jobs(vocabulary, self.cache, self.queues, self.slots, adapters)
         self.speculator = Speculator() if config.speculation else None
-        self._pacer = Pacer(config.doubling_context)
         self.draws = PooledDraws(self._pacer)
         prompts = PromptPlanner(self.slots, self._pacer, self.jobs.admitted, clock)
         self._scheduler = Scheduler(
@@ -87,11 +96,12 @@ class EngineCore:
         self.in_flight: LaunchedStep | None = None
 
     def step(self) -> bool:
-        """Advance by one step. False if nothing can happen before a request, deadline, adapter or draw comes.
+        """Advance by one step. False if nothing can happen before a request, deadline, load or draw comes.
 
         With a decoder that overlaps, it leaves a step in flight, and the next call records that.
         """
         self.jobs.expire(time.time())
+        self.slots.collect_loads()
         for job in self.draws.sweep():
             self.jobs.end_job(job, TOO_SLOW)
         if self.in_flight is not None:
@@ -119,9 +129,26 @@ class EngineCore:
             self._finish(launched)
         return True
 
+    def drop_cache(self, tenant: str, done: Future[None]) -> None:
+        """Forget a tenant's cached blocks in every tier. Those that its running requests hold stay."""
+        for pool in self.cache.pools:
+            pool.drop(tenant)
+        if self.offloading:
+            self.offloading.copier.drop(tenant, done)
+        else:
+            done.set_result(None)
+
+    def close(self) -> None:
+        self.draws.pool.close()
+        self.guard.wait()
+        if self.offloading:
+            self.offloading.copier.close()
+        self.decoder.close()
+
     def check_integrity(self) -> None:
         sequences = [sequence for job in self.jobs.open for sequence in job.sequences]
-        self.cache.check_integrity([sequence.table for sequence in sequences])
+        lent = list(self.offloading.held()) if self.offloading else []
+        self.cache.check_integrity([sequence.table for sequence in sequences], lent)
         assert len(self.slots.running) <= self.config.num_slots
         tenants = [tenant for queue in self.queues for tenant in queue.tenants.values()]
         assert set(self.slots.running) == {sequence for tenant in tenants for sequence in tenant.running}
@@ -131,7 +158,11 @@ class EngineCore:
             assert sequence.has_slot != (sequence in sequence.tenant.waiting)
             assert sequence.has_slot or bool(sequence.table.blocks) == (sequence in self.slots.paused)
             # A step planned ahead allocates before the last shift's blocks are freed, so it may hold more.
-            assert self.in_flight or len(sequence.table.blocks) <= window_blocks(sequence.policy.n_ctx)
+            # So may one that reads across shifts.
+            ahead = blocks_for(min(self.config.limits.tokens, sequence.pending - 1))
+            assert (
+                self.in_flight or len(sequence.table.blocks) <= window_blocks(sequence.policy.n_ctx) + ahead
+            )
 
     def _overlap(self, running: LaunchedStep) -> LaunchedStep | None:
         """Queue the next forward pass behind `running`, record that, and then launch the next sampler.

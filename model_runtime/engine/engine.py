@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 
 from model_runtime.engine.core import EngineCore
@@ -42,6 +43,8 @@ class Engine:
         self._failure: str | None = None
         self._advanced_at: float | None = None  # None while idle
         core.adapters.wake = core.draws.wake = lambda: self._inbox.put(None)
+        if core.offloading:
+            core.offloading.copier.wake = core.draws.wake
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -81,6 +84,16 @@ class Engine:
         if self._stopped is None:
             self._inbox.put(partial(self._core.jobs.allow, request_id, more_tokens, close=close))
 
+    def drop_cache(self, tenant: str) -> Future[None]:
+        """Forget a tenant's cached blocks in every tier.
+
+        The future never completes if the engine has stopped.
+        """
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
+        self._inbox.put(partial(self._core.drop_cache, tenant, done))
+        return done
+
     def status(self) -> EngineStatus:
         """Takes no lock, so it works while a step is stalled. Its figures may come from different steps."""
         core, advanced_at = self._core, self._advanced_at
@@ -105,6 +118,12 @@ class Engine:
             preemptions=core.slots.preemptions,
             sampler_faults=core.guard.faults,
             busy_s=core.busy_s,
+            hit_blocks={
+                "pool": core.slots.pool_hit_blocks,
+                **(core.offloading.hit_blocks if core.offloading else {}),
+            },
+            cold_reads=core.slots.cold_reads,
+            cold_tokens=core.slots.cold_tokens,
             failure=self._failure,
             short_of_blocks=core.slots.short_of_blocks is not None,
         )
@@ -134,9 +153,7 @@ class Engine:
             logger.exception("The engine has failed")
             self._fail(f"the engine has failed: {type(error).__name__}: {error}")
         finally:
-            self._core.draws.pool.close()
-            self._core.guard.wait()
-            self._core.decoder.close()
+            self._core.close()
 
     def _read_inbox(self) -> None:
         for _ in range(self._inbox.qsize()):

@@ -83,7 +83,7 @@ class Jobs:
             request, resume = job.request, job.unstarted[0]
             queue = self._queues[request.flex]
             output = Output(request, self._vocabulary, resume)
-            table = self._cache.table(request.context, output.tokens, output.prompt_tokens, job.cache_root)
+            table = self._cache.table(request, output.tokens, job.cache_root)
             try:
                 sequence = Sequence(job, queue.tenant(request.share), resume, output, table)
             except Exception as error:
@@ -93,7 +93,7 @@ class Jobs:
             job.sequences[sequence] = None
             if output.ended:  # it was complete when its replica died
                 self._end(sequence, Ending(output.ended))
-            elif sequence.is_first and not limit_prompt_charge(sequence):
+            elif sequence.is_first and not limit_prompt_charge(sequence, self._slots.cached_position):
                 self.end_job(job, Ending("budget"))
             else:
                 job.newest = sequence

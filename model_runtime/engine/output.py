@@ -17,7 +17,8 @@ def output_limit(request: GenerationRequest) -> tuple[int, StopReason]:
         limits.append((policy.n_ctx - prompt_tokens, "context_full"))
     elif max_shifts is not None:
         # The last token is drawn but never evaluated, so it may stand where the next shift would happen.
-        limits.append((policy.n_ctx + max_shifts * policy.n_discard + 1 - prompt_tokens, "max_shifts"))
+        end = policy.next_shift(prompt_tokens - 1) + max_shifts * policy.n_discard
+        limits.append((end + 1 - prompt_tokens, "max_shifts"))
     return min(limits, key=lambda limit: limit[0])
 
 
@@ -35,7 +36,7 @@ class Output:
         self.cached_tokens = 0  # of the request's prompt
         self.prompt_logprobs: list[TokenLogprobs] = []  # sent with the next delta
         self._policy = request.context
-        self.shifts = self._policy.shifts(self.prompt_tokens - 2)  # before the latest token's draw
+        self.shifts = 0  # after the prompt, and before the latest token's draw
         self._eos_ids = vocabulary.eos_ids
         self._stop_ids = frozenset(settings.stop_token_ids)
         self._stops_after = self.prompt_tokens + settings.min_tokens
@@ -100,7 +101,7 @@ class Output:
         is_stop = token in self._stop_ids and length > self._stops_after
         text = detokenizer.stop_at(token) if is_stop else detokenizer.push(token)
         if length > policy.n_ctx:
-            self.shifts = policy.shifts(length - 2)
+            self.shifts = policy.output_shifts(self.prompt_tokens, length - self.prompt_tokens)
         count = length - self.prompt_tokens
         if token in self._eos_ids:
             self.ended = "eos"

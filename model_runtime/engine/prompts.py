@@ -12,6 +12,7 @@ from model_runtime.engine.slots import Slots
 
 # Looking a long prompt up in the cache takes milliseconds. Further sequences wait for the next step.
 MOST_ADMITTING_S = 0.01
+_MOST_SHIFTS = 64  # of one prompt in one step; each begins a chunk, which has its own copy of the block table
 BUSY_STREAMS = 4  # a tenant with more streams than this may sit out the step of a light tenant's prompt
 
 
@@ -74,14 +75,17 @@ class PromptPlanner:
                     next_waiting = None  # admit no other, or a large request could starve
                     continue
                 next_waiting = queue.next_tenant() if self._clock() < admit_until else None
+                if sequence.load:
+                    continue
             if self._is_urgent(sequence, room):
                 work = room.work - prompt_work
                 if not counts and may_sit_out and self._clear_step_for(sequence, decoding):
                     return {sequence: sequence.pending}
             token_work = self._pacer.token_work(sequence, sequence.launched)
             most = min(room.tokens, room.outputs) if sequence.unscored else room.tokens
-            count = min(sequence.max_chunk_end() - sequence.launched, most)
-            count = counts[sequence] = int(min(count, max(work / token_work, FEWEST_TOKENS)))
+            count = counts[sequence] = _fitting(
+                sequence, int(min(most, max(work / token_work, FEWEST_TOKENS)))
+            )
             room.tokens -= count
             room.outputs -= count if sequence.unscored else 1
             prompt_work += count * token_work
@@ -135,3 +139,17 @@ class PromptPlanner:
         own = [sequence for sequence in own if sequence.priority == priority]
         shortest = min(own, key=attrgetter("pending"))
         return shortest if self._shortest_first and 2 * shortest.pending < own[0].pending else own[0]
+
+
+def _fitting(sequence: Sequence, most: int) -> int:
+    """How many tokens a prompt takes of `most`.
+
+    Stopping at each shift would make a long one's steps small.
+    """
+    one_chunk = sequence.max_chunk_end() - sequence.launched
+    count = min(sequence.pending, most, one_chunk + _MOST_SHIFTS * sequence.policy.n_discard)
+    return (
+        count
+        if count <= one_chunk or sequence.table.reserve_across_shifts(sequence.launched + count)
+        else one_chunk
+    )

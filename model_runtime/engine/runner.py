@@ -1,6 +1,7 @@
 """Turns a plan into the decoder's chunks and draws."""
 
 from collections import abc
+from dataclasses import replace
 
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Sequence, sampler_failure
@@ -31,9 +32,14 @@ def build_chunks(plan: StepPlan) -> list[Chunk]:
         sequence.draw_index = num_outputs - 1
     for prefill in plan.prefills:
         sequence = prefill.sequence
-        chunks.append(_chunk(sequence, sequence.tokens[prefill.start : prefill.end], prefill.num_outputs))
+        while sequence.launched < prefill.end:  # a chunk never spans a shift
+            end = min(sequence.policy.next_shift(sequence.launched), prefill.end)
+            tokens = sequence.tokens[sequence.launched : end]
+            outputs = min(max(prefill.num_outputs - (prefill.end - end), 0), len(tokens))
+            chunk = _chunk(sequence, tokens, outputs)
+            chunks.append(chunk if end == prefill.end else replace(chunk, table_id=0))
+            sequence.launched = end
         num_outputs += prefill.num_outputs
-        sequence.launched = prefill.end
         sequence.unscored = sequence.unscored[len(prefill.scored) :]
         if prefill.draws:
             sequence.pending_draws += 1

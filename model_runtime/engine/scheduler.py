@@ -148,7 +148,7 @@ class Scheduler:
                 decoding.append(sequence)  # a shortcut for nearly every sequence of an overlapped step
                 continue
             pending = sequence.pending
-            if not pending or not sequence.has_slot:
+            if not pending or not sequence.has_slot or sequence.load:
                 continue
             if launched + pending > sequence.table.capacity:
                 self._slots.ensure_blocks(sequence, sequence.max_chunk_end(), may_preempt=may_preempt)

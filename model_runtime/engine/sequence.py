@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from model_runtime.engine.kv.block_table import BlockTable
+from model_runtime.engine.kv.offload.copier import Load
 from model_runtime.engine.line import WaitingLine
 from model_runtime.engine.output import Output
 from model_runtime.engine.waiting import WaitingCounter
@@ -21,6 +22,7 @@ Sink = Callable[[Delta], None]
 
 # A tenant without a slot may be served this much cost ahead of its share, so that a light user never queues.
 HEAD_START = 256
+LOADS_PER_START = 2  # since what was loaded can be evicted again before the sequence has a slot
 
 
 class Ending(NamedTuple):
@@ -140,7 +142,7 @@ class Job:
     def unstarted_delta(self, resume: Resume, ending: Ending) -> Delta:
         """The last delta of a choice that never became a sequence."""
         policy, prompt_tokens = self.request.context, len(self.request.prompt)
-        shifts = policy.shifts(prompt_tokens + len(resume.tokens) - 2)
+        shifts = policy.output_shifts(prompt_tokens, len(resume.tokens))
         finish = Finish(
             **ending._asdict(),
             prompt_tokens=prompt_tokens,
@@ -183,6 +185,8 @@ class Sequence:
         wants_scores = request.prompt_logprobs and resume.choice == 0 and not resume.tokens
         self.unscored = range(output.prompt_tokens - 1 if wants_scores else 0)
 
+        self.load: Load | None = None  # it holds a slot and no blocks, and waits for these from a lower tier
+        self.loads_left, self.loaded_blocks = LOADS_PER_START, 0
         self.recomputing = False  # from preemption until its next new token
         self.turn_cost = 0.0  # the cost of its tokens since it last got a slot
         self.device_seconds = 0.0
@@ -198,7 +202,7 @@ class Sequence:
         return min(len(self.tokens) + self.pending_draws, self.end) - self.launched
 
     def max_chunk_end(self) -> int:
-        """The furthest that its next chunk may reach: its last known token, or the next shift."""
+        """The furthest that one chunk may reach: its last known token, or the next shift."""
         return min(self.launched + self.pending, self.policy.next_shift(self.launched))
 
     def reusable_tokens(self) -> int:

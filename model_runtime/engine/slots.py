@@ -5,7 +5,8 @@ from collections import Counter
 
 from model_runtime.engine.fairness import Queues
 from model_runtime.engine.kv.block_table import Match
-from model_runtime.engine.sequence import Sequence, Tenant
+from model_runtime.engine.offloading import Offloading
+from model_runtime.engine.sequence import LOADS_PER_START, Sequence, Tenant
 
 
 class StepInFlight(Exception):
@@ -18,15 +19,26 @@ class Slots:
     A flex sequence takes nothing from one that is not, and gives up all that such a one needs.
     """
 
-    def __init__(self, num_slots: int, queues: Queues) -> None:
+    def __init__(self, num_slots: int, queues: Queues, offloading: Offloading | None) -> None:
         self.num_slots = num_slots
         self.running: dict[Sequence, None] = {}  # in the order in which they got their slots
         self.paused: dict[Sequence, None] = {}
-        self.preemptions = 0
+        self.preemptions = self.pool_hit_blocks = self.cold_reads = self.cold_tokens = 0
         self.short_of_blocks: Sequence | None = (
             None  # the last one refused for lack of blocks, while it waits
         )
-        self._queues = queues
+        self._queues, self._offloading = queues, offloading
+
+    def cached_position(self, sequence: Sequence) -> int:
+        """How much of a sequence's prompt is in the cache, in any tier."""
+        if self._offloading:
+            return self._offloading.reach(sequence)
+        return sequence.table.match(sequence.reusable_tokens()).position
+
+    def collect_loads(self) -> None:
+        """A sequence whose blocks have come goes to the front of its line, and finds them in the cache."""
+        for sequence in self._offloading.collect() if self._offloading else ():
+            self._pause(sequence)
 
     def admit(self, sequence: Sequence, *, may_preempt: bool) -> bool:
         """Give the next waiting sequence a slot, and blocks for its known tokens. False if it must wait."""
@@ -67,6 +79,8 @@ class Slots:
         """Take a sequence's blocks. It waits, and later recomputes what the cache no longer has."""
         if sequence.has_slot:
             self._pause(sequence)
+        if sequence not in self.paused:  # it was waiting for a load, and held no blocks
+            return
         del self.paused[sequence]
         sequence.table.release_for_recompute(sequence.launched)
         sequence.launched = 0
@@ -78,7 +92,10 @@ class Slots:
         self.running.pop(sequence, None)
         self.paused.pop(sequence, None)
         sequence.has_slot = False
+        self._abandon_load(sequence)
         sequence.table.release()
+        if self._offloading:
+            self._offloading.save(sequence)
         self._queues[sequence.flex].remove(sequence)
         self._stop_waiting(sequence)
 
@@ -93,29 +110,44 @@ class Slots:
         return sequence.table.can_adopt(match, len(sequence.tokens), spare_blocks=len(self.running))
 
     def _start(self, sequence: Sequence, match: Match | None) -> None:
-        job = sequence.job
         if match is None:
             del self.paused[sequence]
-        else:
-            sequence.table.adopt(match)
-            sequence.launched = match.position
-            cached = min(match.position, sequence.output.prompt_tokens) - sequence.charged_until
-            if sequence.is_first and cached > 0:
-                job.cached_tokens += cached
-                sequence.tenant.cached_tokens += cached if sequence.pays_for_prompt else 0
-            sequence.output.cached_tokens = job.cached_tokens
-            sequence.charged_until = max(sequence.charged_until, match.position)
-        sequence.table.grow(sequence.max_chunk_end())
+        elif not (self._offloading and self._offloading.restore(sequence, match.position)):
+            self._adopt(sequence, match)
+        if not sequence.load:
+            sequence.table.grow(sequence.max_chunk_end())
         sequence.has_slot = True
         sequence.admitted_at = sequence.admitted_at or time.monotonic()
         self.running[sequence] = None
         self._queues[sequence.flex].grant(sequence)
         self._stop_waiting(sequence)
-        job.update_waiting()
+        sequence.job.update_waiting()
+
+    def _adopt(self, sequence: Sequence, match: Match) -> None:
+        job = sequence.job
+        sequence.table.adopt(match)
+        sequence.launched = match.position
+        cached = min(match.position, sequence.output.prompt_tokens) - sequence.charged_until
+        if sequence.is_first and cached > 0:
+            job.cached_tokens += cached
+            sequence.tenant.cached_tokens += cached if sequence.pays_for_prompt else 0
+        sequence.output.cached_tokens = job.cached_tokens
+        sequence.charged_until = max(sequence.charged_until, match.position)
+        self.pool_hit_blocks += max(len(match.blocks) - sequence.loaded_blocks, 0)
+        sequence.loads_left, sequence.loaded_blocks = LOADS_PER_START, 0
+        if (uncached := sequence.output.prompt_tokens - match.position) > sequence.policy.n_ctx:
+            self.cold_reads += 1
+            self.cold_tokens += uncached
+
+    def _abandon_load(self, sequence: Sequence) -> None:
+        if sequence.load:
+            sequence.load.abandoned, sequence.load = True, None
 
     def _pause(self, sequence: Sequence) -> None:
         del self.running[sequence]
-        self.paused[sequence] = None
+        if not sequence.load:
+            self.paused[sequence] = None
+        self._abandon_load(sequence)
         sequence.has_slot = False
         self._queues[sequence.flex].enqueue(sequence, front=True)
         sequence.job.update_waiting()

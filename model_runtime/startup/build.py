@@ -20,6 +20,7 @@ from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing
+from model_runtime.startup.offload import open_tiers
 from model_runtime.startup.pools import CacheShape, choose_pools
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions
@@ -35,7 +36,7 @@ def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> E
 
 
 def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> EngineCore:
-    """An engine without its thread. The caller closes its decoder."""
+    """An engine without its thread. The caller closes it."""
     _choose_kernels(options.kernels)  # a refusal should not wait for a download
     check_local_adapters(options.adapters, options.model)
     chat_template = read_chat_template(options.chat_template)
@@ -96,6 +97,7 @@ def assemble_core(
         guard = SamplerGuard(options.dump_dir, options.reference_sampler)
         if kernels != "reference":
             guard.check_at_start(sample_function(kernels, spec.vocab_size), spec.vocab_size)
+        tiers = open_tiers(options, checkpoint, kernels, decoder_options)
         on_failure.pop_all()
 
     def read(name: str) -> Adapter:
@@ -122,7 +124,7 @@ def assemble_core(
         ),
     )
     adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)
-    return EngineCore(config, decoder, guard, vocabulary, adapters)
+    return EngineCore(config, decoder, guard, vocabulary, adapters, tiers=tiers)
 
 
 def _choose_kernels(asked: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import get_args
 
 from model_runtime.request import StopReason
+from model_runtime.status import CacheTier
 from serve_app.accounting.reports import IngressState, ReplicaState
 from serve_app.observability import metrics
 from serve_app.observability.metrics import Counts, Labels, Metric
@@ -39,8 +40,16 @@ def start_at_zero(counts: Counts, tenants_by_model: TenantsByModel) -> None:
     for destination in get_args(metrics.Destination):
         counts.touch(metrics.USAGE_WRITE_FAILURES, (destination,))
     for model, tenants in tenants_by_model.items():
-        for metric in (metrics.PREEMPTIONS, metrics.FAILOVERS, metrics.SAMPLER_FAULTS):
+        for metric in (
+            metrics.PREEMPTIONS,
+            metrics.FAILOVERS,
+            metrics.SAMPLER_FAULTS,
+            metrics.COLD_READS,
+            metrics.COLD_TOKENS,
+        ):
             counts.touch(metric, (model,))
+        for tier in get_args(CacheTier):
+            counts.touch(metrics.CACHE_HITS, (model, tier))
         for tenant in tenants:
             for metric, labels in per_tenant:
                 counts.touch(metric, (model, tenant, *labels))

@@ -48,7 +48,7 @@ def run_chat(
                 messages = list(opening)
                 continue
             asked = [*messages, {"role": "user", "content": line}]
-            body = {"model": model, "messages": asked, "stream": True, "truncation": "auto"}
+            body = {"model": model, "messages": asked, "stream": True, "truncation": "shift"}
             try:
                 answer = _print_answer(_chunks(client, address, body), output, notices)
             except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -29,7 +29,7 @@ from serve_app.cluster.failover import (
     ReplicaLost,
     with_failover,
 )
-from serve_app.cluster.placement import prefix_keys, rebalance
+from serve_app.cluster.placement import Affinity, prefix_keys, rebalance
 from serve_app.cluster.silence import SilenceWatch
 from serve_app.cluster.suspects import Suspects, Suspicion
 from serve_app.cluster.wire import ReplicaUnhealthy
@@ -81,6 +81,7 @@ class RemoteModel:
             name: grpc_method(handle, name, stream=True) for name in ("window", "generate", "embed")
         }
         self._hand_back, self._works = grpc_method(handle, "hand_back"), grpc_method(handle, "works")
+        self._drop_cache = grpc_method(handle, "drop_cache")
         self._model, self._recorder = model, recorder
         self._window: asyncio.Task[int] | None = None
         self._silence = SilenceWatch(self._move_queued)
@@ -107,6 +108,9 @@ class RemoteModel:
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         return cast(Embeddings, await self._result("embed", request, deadline=request.deadline))
+
+    async def drop_cache(self, tenant: str, replica: str) -> bool:
+        return await _ask(self._drop_cache, tenant, to_replica=replica) == replica
 
     async def works(self) -> bool:
         """Whether a replica answers, and has not failed."""
@@ -138,7 +142,7 @@ class RemoteModel:
         method: str,
         deadline: float,
         arguments: tuple[object, ...],
-        keys: tuple[int, ...] = (),
+        keys: Affinity = (),
         *,
         begin_early: bool = False,
     ) -> AsyncGenerator[Any, None]:

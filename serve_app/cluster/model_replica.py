@@ -26,6 +26,7 @@ from serve_app.accounting.usage import UsageCounter
 from serve_app.cluster import scaling
 from serve_app.cluster.console import READY, Console
 from serve_app.cluster.handles import RemoteLedger
+from serve_app.cluster.placement import Conversation, Conversations
 from serve_app.cluster.settings import DeployTarget
 from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.cluster.wire import ReplicaUnhealthy, with_heartbeat
@@ -41,14 +42,14 @@ _WATCH_INTERVAL_S = 1.0
 
 
 class ModelReplica:
-    """The methods ignore `prefix_keys` and `to_replica`: the router sees only a call's arguments."""
+    """`prefix_keys` and `to_replica` are for the router, which sees only a call's arguments."""
 
     async def __init__(  # type: ignore[misc]
         self, config: ServerConfig, model: ModelConfig, target: DeployTarget, ledger: DeploymentHandle
     ) -> None:
         self._model = model
         self._id: str = serve.get_replica_context().replica_id.unique_id
-        self._calls = 0
+        self._calls, self._conversations = 0, Conversations()
         self._last_used = time.monotonic()
         console = Console(target.console, verbose=config.verbose)
         with start_errors_as_one_line():
@@ -114,6 +115,8 @@ class ModelReplica:
     async def generate(
         self, request: GenerationRequest, stream: bool, earlier: UsageCounter | None, prefix_keys: object
     ) -> AsyncGenerator[object, None]:
+        if isinstance(prefix_keys, Conversation):
+            self._conversations.note(prefix_keys)
         batches = cast(GeneratingReplica, self._replica).generate(request, stream=stream, earlier=earlier)
         # A new stream needs no acknowledgement, since its first batch comes promptly.
         async with aclosing(self._answer(batches, acknowledge=not stream or earlier is not None)) as messages:
@@ -133,6 +136,11 @@ class ModelReplica:
 
     async def works(self) -> bool:
         return not self._fault()
+
+    async def drop_cache(self, tenant: str, to_replica: object) -> str:
+        """Returns this replica's id, since Ray sends the call to another if `to_replica` is gone."""
+        await cast(GeneratingReplica, self._replica).drop_cache(tenant, self._id)
+        return self._id
 
     async def hand_back(self, keep: int, to_replica: object) -> None:
         """Give up queued requests until `keep` are left, so that several ingresses may ask at once."""
@@ -175,10 +183,16 @@ class ModelReplica:
         if fault := self._fault():
             raise RuntimeError(fault)
 
-    async def record_routing_stats(self) -> dict[str, int]:
+    async def record_routing_stats(self) -> dict[str, object]:
         queued = len(self._replica.queued()) if isinstance(self._replica, GeneratingReplica) else 0
         slots, flex = self._replica.capacity, self._replica.flex_requests
-        return {"requests": self._calls, "slots": slots, "queued": queued, "flex": flex}
+        return {
+            "requests": self._calls,
+            "slots": slots,
+            "queued": queued,
+            "flex": flex,
+            "conversations": dict(self._conversations),
+        }
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         in_use = self._calls or time.monotonic() - self._last_used < scaling.SAMPLE_INTERVAL_S

@@ -3,13 +3,15 @@
 import hashlib
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from model_runtime.request import GenerationRequest
 
 MIN_PREFIX_TOKENS = 16
 REMEMBERED_PREFIXES = 65536
+_LONG_QUEUE = 3  # requests for each slot
+ADVERTISED_CONVERSATIONS = 1024  # by each replica
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,17 +21,41 @@ class Candidate:
     slots: int
     queued: int = 0  # requests that have waited for a while, and could move
     flex: int = 0  # of `requests`
+    conversations: Mapping[int, int] = field(default_factory=dict)  # see `Conversations`
 
     def without_flex(self) -> "Candidate":
         """Its load as a request that is not flex finds it, since flex work makes way."""
         return replace(self, requests=max(self.requests - self.flex, 0), flex=0)
 
 
-def prefix_keys(request: GenerationRequest) -> tuple[int, ...]:
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """A prompt over the window. Its first window names it, since no later turn changes that."""
+
+    key: int
+    num_tokens: int
+
+
+Affinity = tuple[int, ...] | Conversation
+
+
+class Conversations(OrderedDict[int, int]):
+    """The length of each conversation that a replica has served of late. It tells every ingress of them."""
+
+    def note(self, conversation: Conversation) -> None:
+        self[conversation.key] = conversation.num_tokens
+        self.move_to_end(conversation.key)
+        if len(self) > ADVERTISED_CONVERSATIONS:
+            self.popitem(last=False)
+
+
+def prefix_keys(request: GenerationRequest) -> Affinity:
     """Hashes of ever longer prefixes of the prompt, within its cache scope; equal in every process."""
     if not request.settings.cache_prompt:
         return ()
     key = _digest(request.share.tenant, request.settings.cache_salt, request.adapter)
+    if len(request.prompt) > request.context.n_ctx:
+        return Conversation(hash((key, request.prompt[: request.context.n_ctx])), len(request.prompt))
     keys = []
     for start, end in _spans(len(request.prompt)):
         key = hash((key, request.prompt[start:end]))  # hashes of integers are not salted
@@ -55,20 +81,29 @@ class Placement:
     def __init__(self) -> None:
         self._holders: OrderedDict[int, str] = OrderedDict()
 
-    def rank(self, keys: Sequence[int], candidates: Sequence[Candidate], *, flex: bool = False) -> list[str]:
+    def rank(self, keys: Affinity, candidates: Sequence[Candidate], *, flex: bool = False) -> list[str]:
         """Replicas, the best first."""
         if not flex:
             candidates = [item.without_flex() if item.flex else item for item in candidates]
         ranked = sorted(candidates, key=lambda item: item.requests / item.slots)
         if keys and ranked:
-            preferred = self._preferred(keys, ranked)
-            if _worth_the_wait(preferred, idlest=ranked[0]):
+            if isinstance(keys, Conversation):
+                preferred = _holder_of(keys, ranked)
+                # Elsewhere it would be read again from its start, so only a long queue drives it away.
+                stays = (
+                    preferred.requests < _LONG_QUEUE * preferred.slots
+                    or ranked[0].requests >= ranked[0].slots
+                )
+            else:
+                preferred = self._preferred(keys, ranked)
+                stays = _worth_the_wait(preferred, idlest=ranked[0])
+            if stays:
                 ranked.remove(preferred)
                 ranked.insert(0, preferred)
         return [item.replica for item in ranked]
 
-    def remember(self, keys: Sequence[int], replica: str) -> None:
-        for key in keys:
+    def remember(self, keys: Affinity, replica: str) -> None:
+        for key in () if isinstance(keys, Conversation) else keys:
             self._holders[key] = replica
             self._holders.move_to_end(key)
         while len(self._holders) > REMEMBERED_PREFIXES:
@@ -81,6 +116,15 @@ class Placement:
                 return holder
         # Rendezvous hashing: ingresses that have not seen this prefix agree on its replica without talking.
         return max(candidates, key=lambda item: _digest(keys[0], item.replica))
+
+
+def _holder_of(conversation: Conversation, candidates: Sequence[Candidate]) -> Candidate:
+    """The replica that has seen most of it, or else one by rendezvous hashing.
+
+    All ingresses agree on both.
+    """
+    key = conversation.key
+    return max(candidates, key=lambda item: (item.conversations.get(key, 0), _digest(key, item.replica)))
 
 
 def _worth_the_wait(preferred: Candidate, idlest: Candidate) -> bool:

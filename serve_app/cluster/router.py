@@ -79,4 +79,5 @@ class PrefixRouter(RoutingHooks, FIFOMixin, RequestRouter):  # type: ignore[misc
             stats.get("slots", 1),
             stats.get("queued", 0),
             stats.get("flex", 0),
+            stats.get("conversations", {}),
         )

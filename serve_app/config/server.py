@@ -84,6 +84,9 @@ class ModelConfig(SharedOptions):
         "--n-predict -n --predict --max-tokens", ge=-1,
     )  # fmt: skip
     max_output_tokens: int = option(32768, "Larger caps are lowered to this.", ge=1)
+    max_prompt_tokens: int = option(
+        2**20, "The longest prompt that is [read through shifts](conversations.md).", ge=1, lt=2**30
+    )
     request_timeout: float = option(600, "Seconds that a request may live.", gt=0)
     stream_interval_ms: float = option(
         50,

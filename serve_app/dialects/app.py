@@ -10,6 +10,7 @@ from serve_app.accounting.store.database import Database
 from serve_app.batches.runner import BatchRunner
 from serve_app.config.server import ServerConfig
 from serve_app.dialects import operations, rerank, usage
+from serve_app.dialects.admin import cache as cache_routes
 from serve_app.dialects.admin import tenants
 from serve_app.dialects.anthropic import messages
 from serve_app.dialects.llama import completion, server, tokens
@@ -51,6 +52,7 @@ _MODULES = (
     operations,
     usage,
     tenants,
+    cache_routes,
 )
 ROUTES = Routes(route for module in _MODULES for route in module.routes)
 

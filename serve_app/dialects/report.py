@@ -51,6 +51,7 @@ class Report(TypedDict):
     shifts: int
     dropped_tokens: int
     truncated_tokens: int
+    truncated_messages: Sequence[tuple[int, int]]
     adjusted: Mapping[str, int]
     ignored: list[str]
     replica: str
@@ -100,6 +101,7 @@ def reported(end: End, ignored: list[str]) -> Reported:
         "shifts": finish.shifts,
         "dropped_tokens": finish.dropped_tokens,
         "truncated_tokens": end.truncated_tokens,
+        "truncated_messages": end.truncated_messages,
         "adjusted": end.adjusted,
         "ignored": ignored,
         "replica": finish.replica,

@@ -42,6 +42,7 @@ class End:
     finish: Finish
     seed: int
     truncated_tokens: int
+    truncated_messages: Sequence[tuple[int, int]]
     adjusted: Mapping[str, int]  # each setting that was clamped, with the value in force
     tokens: Sequence[int] | None  # the whole output, if `return_tokens` asked for it
     num_tool_calls: int

@@ -48,6 +48,9 @@ class _GatedModel:
     async def window(self) -> int:
         return await self._service.window()
 
+    async def drop_cache(self, tenant: str, replica: str) -> bool:
+        return await self._service.drop_cache(tenant, replica)
+
     def generate(self, request: GenerationRequest, *, stream: bool) -> AsyncGenerator[list[Delta], None]:
         self._num_prompts += 1
         return self._generate(request, stream, begun=self._num_prompts > 1)

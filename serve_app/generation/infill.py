@@ -90,9 +90,10 @@ def encode_infill(
             tokens = join(
                 *_nearest(files, prefix, suffix, truncation_target(limit.n_ctx) - len(join([], [], [])))
             )
-        if len(tokens) > limit.n_ctx:
+        if len(tokens) > limit.max_tokens:
             raise limit.exceeded(given.param, len(tokens))
-        prompts.append(Prompt(tokens, None, codec.decode(tokens), truncated_tokens=len(whole) - len(tokens)))
+        unseen = len(whole) - len(tokens) + len(limit.shifted_out(len(tokens)))
+        prompts.append(Prompt(tokens, None, codec.decode(tokens), truncated_tokens=unseen))
     return prompts
 
 

@@ -13,6 +13,7 @@ from model_runtime.text.thought import ThoughtMarkers
 from serve_app.generation.catalog import ModelText
 from serve_app.generation.chat.conversation import Chat, Conversation, start_conversation
 from serve_app.generation.chat.reply import ReplyShape
+from serve_app.generation.chat.sight import as_sent
 from serve_app.generation.chat.thinking import closing_text, thinking_after, thought_markers
 from serve_app.generation.infill import Infill, encode_infill, infill_tokens
 from serve_app.generation.loose_tools import checked_reply
@@ -56,7 +57,8 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
     config, given = request.target.model.config, request.input
     deadline = request.deadline or time.time() + config.request_timeout
     settings = resolve_settings(request, text)
-    limit = PromptLimit(settings, window)
+    memo = text.codec.memo.scoped(request.caller.share, settings.cache_salt)
+    limit = PromptLimit(settings, window, config.max_prompt_tokens, memo)
     conversation, shape, score_prompts = None, ReplyShape(), False
     visible_tokens: frozenset[int] = frozenset()
     prefill, left_free = "", list[str]()
@@ -64,6 +66,7 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
     if isinstance(given, Chat):
         conversation = start_conversation(given, text.template, settings.grammar)
         prompt, thinking = conversation.to_prompt(text.codec, limit)
+        prompt = replace(prompt, truncated_messages=as_sent(prompt.truncated_messages, given.origins))
         prompts, param = [prompt], request.spelling("grammar")
         if settings.grammar:
             prefill = conversation.prefill(text.codec.decode(prompt.tokens[-_PROMPT_END_TOKENS:]))
@@ -135,6 +138,7 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
                 prompt_logprobs=score_prompts,
                 visible_tokens=visible_tokens,
                 thinking_limit=limits[index],
+                checkpoints=prompt.checkpoints,
                 prefill=prefill,
             )
         )

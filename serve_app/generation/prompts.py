@@ -7,6 +7,7 @@ from typing import Any
 from model_runtime.context import ANCHOR_TOKENS, ContextPolicy, resolve_context
 from model_runtime.errors import InvalidRequest
 from model_runtime.settings import Settings
+from serve_app.generation.token_memo import Memo
 from serve_app.generation.tokenizing import Codec, collect, encode_slices
 
 MAX_MIXED_STRINGS = 4096  # each costs a call to the tokenizer
@@ -31,7 +32,9 @@ class Prompt:
     sent_text: str | None = None  # None if it was not sent as text, or was truncated
     decoded_text: str = ""  # the tokens as text, only for `PlainPrompts.echo`
     default_keep: int = ANCHOR_TOKENS  # `n_keep`, unless the request sets it
-    truncated_tokens: int = 0
+    truncated_tokens: int = 0  # that the model does not see as it begins to answer
+    truncated_messages: Sequence[tuple[int, int]] = ()  # of a chat, as the first and the last of each run
+    checkpoints: tuple[int, ...] = ()  # as in `GenerationRequest`
 
     @property
     def text(self) -> str:
@@ -41,19 +44,33 @@ class Prompt:
 class PromptLimit:
     """How long a request's prompts may be, and what happens to longer ones."""
 
-    def __init__(self, settings: Settings, window: int) -> None:
+    def __init__(self, settings: Settings, window: int, max_prompt_tokens: int, memo: Memo) -> None:
         self.settings, self.window = settings, window
         self.n_ctx = min(settings.n_ctx or window, window)
         self.may_truncate = settings.truncation == "auto"
+        self.may_shift = settings.truncation == "shift" and settings.context_shift
+        self.max_tokens = max(self.n_ctx, max_prompt_tokens) if self.may_shift else self.n_ctx
+        self.memo = memo if self.may_shift else None
 
     def exceeded(self, param: str, num_tokens: int | None) -> InvalidRequest:
         size = "far more tokens" if num_tokens is None else f"{num_tokens} tokens"
-        if self.may_truncate:
+        if self.may_shift:
+            advice = "That is the server's --max-prompt-tokens, which holds even with shifts."
+        elif self.may_truncate:
             advice = "That is without every turn that can be dropped."
+        elif self.settings.truncation == "shift":
+            advice = 'With `context_shift` false, `truncation: "shift"` cannot work.'
         else:
-            advice = 'Shorten it, or set `truncation` to "auto".'
-        message = f"This model's maximum context length is {self.n_ctx} tokens, but the prompt has {size}."
+            advice = 'Shorten it, or set `truncation` to "shift" or "auto".'
+        message = (
+            f"This model's maximum context length is {self.max_tokens} tokens, but the prompt has {size}."
+        )
         return InvalidRequest(f"{message} {advice}", param, "context_length_exceeded")
+
+    def shifted_out(self, num_tokens: int, default_keep: int = ANCHOR_TOKENS) -> range:
+        """The positions that the last of a prompt's tokens no longer sees."""
+        policy, _ = resolve_context(self.settings, self.window, num_tokens, default_keep)
+        return range(policy.n_keep, policy.n_keep + policy.dropped(num_tokens - 1))
 
 
 def encode_plain(given: PlainPrompts, codec: Codec, limit: PromptLimit) -> list[Prompt]:
@@ -61,7 +78,9 @@ def encode_plain(given: PlainPrompts, codec: Codec, limit: PromptLimit) -> list[
     return [replace(p, decoded_text=codec.decode(p.tokens)) for p in prompts] if given.echo else prompts
 
 
-def encode_mixed(codec: Codec, content: PromptContent, param: str, add_special: bool) -> Iterator[list[int]]:
+def encode_mixed(
+    codec: Codec, content: PromptContent, param: str, add_special: bool, memo: Memo | None = None
+) -> Iterator[list[int]]:
     """As in llama.cpp, a beginning-of-text token is added only before text, never before ids."""
     parts: list[Any] = [content] if isinstance(content, str) else content
     strings = [index for index, part in enumerate(parts) if isinstance(part, str)]
@@ -74,7 +93,7 @@ def encode_mixed(codec: Codec, content: PromptContent, param: str, add_special: 
             yield ids
         if index < len(parts):
             is_start = add_special and index == 0
-            pieces = encode_slices(codec.backend, parts[index], is_start)
+            pieces = encode_slices(codec.backend, parts[index], is_start, memo)
             yield from codec.with_start(pieces) if is_start else pieces
         start = index + 1
 
@@ -93,11 +112,13 @@ def _truncate(tokens: list[int], policy: ContextPolicy) -> list[int]:
 
 
 def _encode_one(content: PromptContent, param: str, codec: Codec, limit: PromptLimit) -> Prompt:
-    pieces = encode_mixed(codec, content, param, add_special=True)
-    tokens = [t for piece in pieces for t in piece] if limit.may_truncate else collect(pieces, limit.n_ctx)
-    if tokens is None or (len(tokens) > limit.n_ctx and not limit.may_truncate):
+    pieces = encode_mixed(codec, content, param, add_special=True, memo=limit.memo)
+    tokens = (
+        [t for piece in pieces for t in piece] if limit.may_truncate else collect(pieces, limit.max_tokens)
+    )
+    if tokens is None or (len(tokens) > limit.max_tokens and not limit.may_truncate):
         raise limit.exceeded(param, len(tokens) if tokens else None)
-    if len(tokens) > limit.n_ctx:
+    if len(tokens) > limit.max_tokens:
         kept = _truncate(tokens, resolve_context(limit.settings, limit.window, len(tokens))[0])
         return Prompt(kept, truncated_tokens=len(tokens) - len(kept))
 
@@ -108,4 +129,8 @@ def _encode_one(content: PromptContent, param: str, codec: Codec, limit: PromptL
         if content != "" or start is None:
             raise InvalidRequest(f"`{param}` holds no tokens.", param)
         tokens = [start]
-    return Prompt(tokens, content if isinstance(content, str) else None)
+    return Prompt(
+        tokens,
+        content if isinstance(content, str) else None,
+        truncated_tokens=len(limit.shifted_out(len(tokens))),
+    )

@@ -163,6 +163,7 @@ class Generation:
             finish=finish,
             seed=self.plan.requests[prompt].seed,
             truncated_tokens=self.plan.prompts[prompt].truncated_tokens,
+            truncated_messages=self.plan.prompts[prompt].truncated_messages,
             adjusted=self.plan.adjusted[prompt],
             tokens=self._tokens[choice] if self._tokens else None,
             num_tool_calls=self._num_calls[choice],

@@ -4,12 +4,13 @@ import json
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from model_runtime.errors import InvalidRequest
 from model_runtime.text.vocabulary import Vocabulary
 from serve_app.config.validation import show
+from serve_app.generation.token_memo import Memo, TokenMemo
 from serve_app.generation.workers import checked, checkpoint
 
 # A tokenizer needs over a hundred times its input in memory, so long text goes through it in slices,
@@ -17,6 +18,8 @@ from serve_app.generation.workers import checked, checkpoint
 _SLICE_CHARACTERS = 64 * 1024
 _LONGEST_SLICE = 8 * _SLICE_CHARACTERS
 _CUTS = (re.compile(r"(?<=[^\W_])(?= \w)"), re.compile(r"(?<=\n)(?=\w)"))
+_MEMO_CHARACTERS = 2048
+_ANY_CUT = (re.compile("|".join(pattern.pattern for pattern in _CUTS)),)
 
 
 def _without_word_cache(backend: Any) -> Any:
@@ -30,7 +33,7 @@ class Codec:
     """Encodes plain prompts, in which control tokens are real."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+        self.vocabulary, self.memo = vocabulary, TokenMemo()
         self.backend = _without_word_cache(vocabulary.pretrained.backend_tokenizer)
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -83,8 +86,8 @@ class ControlTokens:
         self._texts = [*texts, ""]
         self._numbers = {text: number for number, text in enumerate(self._texts)}
         self._pattern = re.compile(_trie_pattern(texts) or "(?!)")
-        self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
-        self._last_characters = {beginning[-1] for beginning in self._beginnings}
+        beginnings = {text[:end] for text in texts for end in range(1, len(text))}
+        self._ends_in_beginning = re.compile(f"(?:{_trie_pattern(beginnings) or '(?!)'})\\Z").search
         self._longest = max(map(len, self._texts))
         # Two random marks that no sender can guess. `_typed` is all digits, so that it survives a template's
         # filters. `_real` renames the template's own control tokens after rendering.
@@ -105,27 +108,28 @@ class ControlTokens:
     def restore(self, text: str) -> str:
         return self._placeholder.sub(lambda match: self._texts[int(match[1])], text)
 
-    def encode(self, escaped: str) -> Iterator[list[int]]:
+    def encode(self, escaped: str, memo: Memo | None = None) -> Iterator[list[int]]:
         if self._typed not in escaped:
-            yield from encode_slices(self._backend, escaped)
+            yield from encode_slices(self._backend, escaped, memo=memo)
             return
         tokenizer, original_ids = self._renamed_tokenizer
         renamed = self._pattern.sub(lambda match: self._secret_name(match[0]), escaped)
-        for piece in encode_slices(tokenizer, self.restore(renamed)):
+        for piece in encode_slices(tokenizer, self.restore(renamed), memo=memo):
             yield [original_ids.get(token, token) for token in piece]
 
     def encode_as_text(self, text: str) -> list[int]:
         return [token for piece in self.encode(self._escape_text(text)) for token in piece]
 
     def _escape_text(self, text: str) -> str:
-        text = self._pattern.sub(lambda match: f"{self._typed}{self._numbers[match[0]]}_", text)
+        text = self._pattern.sub(self._placeholder_for, text)
         # A template may join two strings, and with them two halves of a control token.
         stripped = text.rstrip()
-        if stripped[-1:] in self._last_characters and any(
-            stripped[-length:] in self._beginnings for length in range(1, self._longest)
-        ):
+        if self._ends_in_beginning(stripped, max(len(stripped) - self._longest, 0)):
             return f"{stripped}{self._typed}{self._numbers['']}_{text[len(stripped) :]}"
         return text
+
+    def _placeholder_for(self, match: re.Match[str]) -> str:
+        return f"{self._typed}{self._numbers[match[0]]}_"
 
     def _secret_name(self, text: str) -> str:
         return f"{self._real}{self._numbers[text]}>"
@@ -143,19 +147,32 @@ class ControlTokens:
         }
 
 
-def encode_slices(backend: Any, text: str, add_special: bool = False) -> Iterator[list[int]]:
+def encode_slices(
+    backend: Any, text: str, add_special: bool = False, memo: Memo | None = None
+) -> Iterator[list[int]]:
+    """At least one slice. With a `memo` they are short, and only new ones are tokenized."""
+
     def encode(piece: str, special: bool = False) -> list[int]:
         checkpoint()
         # Unlike `encode`, the batch call lets go of the GIL.
         return list(backend.encode_batch_fast([piece], add_special_tokens=special)[0].ids)
 
-    end = _cut(text, 0)
+    def encode_after(piece: str) -> list[int]:
+        """SentencePiece puts a space before a text, so a slice is encoded after the character before it."""
+        context, tokens = encode(piece[0]), encode(piece)
+        return tokens[len(context) :] if tokens[: len(context)] == context else encode(piece[1:])
+
+    cut = (
+        partial(_cut, text, _MEMO_CHARACTERS, _ANY_CUT)
+        if memo
+        else partial(_cut, text, _SLICE_CHARACTERS, _CUTS)
+    )
+    end = cut(0)
     yield encode(text[:end], add_special)
     while end < len(text):
-        start, end = end, _cut(text, end)
-        # SentencePiece puts a space before a text, so a slice is encoded after the character before it.
-        context, tokens = encode(text[start - 1]), encode(text[start - 1 : end])
-        yield tokens[len(context) :] if tokens[: len(context)] == context else encode(text[start:end])
+        start, end = end, cut(end)
+        piece = text[start - 1 : end]
+        yield memo(backend, piece, encode_after) if memo and end < len(text) else encode_after(piece)
 
 
 def collect(pieces: Iterator[list[int]], most: int) -> list[int] | None:
@@ -168,11 +185,11 @@ def collect(pieces: Iterator[list[int]], most: int) -> list[int] | None:
     return tokens
 
 
-def _cut(text: str, start: int) -> int:
-    if len(text) - start <= _SLICE_CHARACTERS:
+def _cut(text: str, size: int, patterns: Sequence[re.Pattern[str]], start: int) -> int:
+    if len(text) - start <= size:
         return len(text)
-    for pattern in _CUTS:
-        if match := pattern.search(text, start + _SLICE_CHARACTERS, start + _LONGEST_SLICE):
+    for pattern in patterns:
+        if match := pattern.search(text, start + size, start + _LONGEST_SLICE):
             return match.start()
     return min(len(text), start + _LONGEST_SLICE)
 

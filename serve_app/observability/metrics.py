@@ -54,6 +54,16 @@ USAGE_WRITE_FAILURES = Metric(
 SHIFTS = Metric("context_shifts_total", "counter", _TENANT, "Context shifts.")
 SHIFT_LOOPS = Metric("shift_loops_total", "counter", _TENANT, "Requests ended for cycling after a shift.")
 PREEMPTIONS = Metric("preemptions_total", "counter", _MODEL, "Sequences that had to give up their place.")
+CACHE_HITS = Metric(
+    "cache_hit_blocks_total",
+    "counter",
+    (*_MODEL, "tier"),
+    "Blocks that prompts found in the `pool`, the `host`'s memory or on `disk`.",
+)
+COLD_READS = Metric(
+    "cold_reads_total", "counter", _MODEL, "Prompts of which more than a window was not cached."
+)
+COLD_TOKENS = Metric("cold_read_tokens_total", "counter", _MODEL, "The tokens that those had to compute.")
 FAILOVERS = Metric("failovers_total", "counter", _MODEL, "Requests that lost their replica.")
 SAMPLER_FAULTS = Metric(
     "sampler_faults_total", "counter", _MODEL, "Draws on which the fast sampler failed its check."
@@ -82,7 +92,8 @@ SHIFTS_PER_REQUEST = Metric(
 METRICS = (
     SLOTS, KV_BLOCKS, STEP_AGE, REPLICAS, WAITING, TENANT_SLOTS, FILE_OK, REQUESTS, REJECTED, TOKENS, SHIFTS,
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
-    COST, DEVICE_SECONDS, BUSY, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT,
+    COST, DEVICE_SECONDS, BUSY, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT, CACHE_HITS, COLD_READS,
+    COLD_TOKENS,
 )  # fmt: skip
 # The ingress that is scraped reads these from the database. The ledger has all the others.
 BUDGET_METRICS = (BUDGET_USED, BUDGET_LIMIT)

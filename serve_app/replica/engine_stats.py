@@ -36,6 +36,12 @@ def count_work(counts: metrics.Counts, model: str, before: EngineStatus | None, 
     faults = now.sampler_faults - (before.sampler_faults if before else 0)
     counts.add(metrics.SAMPLER_FAULTS, (model,), faults)
     counts.add(metrics.BUSY, (model,), now.busy_s - (before.busy_s if before else 0))
+    counts.add(metrics.COLD_READS, (model,), now.cold_reads - (before.cold_reads if before else 0))
+    counts.add(metrics.COLD_TOKENS, (model,), now.cold_tokens - (before.cold_tokens if before else 0))
+    for tier, blocks in now.hit_blocks.items():
+        counts.add(
+            metrics.CACHE_HITS, (model, tier), blocks - (before.hit_blocks.get(tier, 0) if before else 0)
+        )
     nothing = TenantWork()
     for tenant, work in now.work.items():
         old = before.work.get(tenant, nothing) if before else nothing

@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Protocol
@@ -48,6 +49,8 @@ class RunningEngine(Protocol):
     def cancel(self, request_id: str) -> None: ...
 
     def allow(self, request_id: str, more_tokens: int, *, close: bool = False) -> None: ...
+
+    def drop_cache(self, tenant: str) -> Future[None]: ...
 
     def status(self) -> EngineStatus: ...
 
@@ -110,6 +113,10 @@ class GeneratingReplica(Replica):
 
     async def window(self) -> int:
         return self._engine.window
+
+    async def drop_cache(self, tenant: str, replica: str) -> bool:
+        await asyncio.wrap_future(self._engine.drop_cache(tenant))
+        return replica == self._replica
 
     def queued(self) -> list[Job]:
         """The requests that could move to another replica."""

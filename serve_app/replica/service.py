@@ -52,6 +52,12 @@ class ModelService(Protocol):
     async def window(self) -> int:
         """The window of each request, in tokens; replicas may have lowered it to fit their memory."""
 
+    async def drop_cache(self, tenant: str, replica: str) -> bool:
+        """Have one replica forget a tenant's cached blocks in every tier.
+
+        False if it did not confirm that.
+        """
+
     def generate(self, request: GenerationRequest, *, stream: bool) -> AsyncGenerator[list[Delta], None]:
         """Yield deltas in batches until each choice has finished. Closing the generator cancels the request.
 

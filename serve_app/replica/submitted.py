@@ -42,6 +42,8 @@ class Submitted:
             for request_id, (job, _) in reversed(self._jobs.items())
             if request_id not in running
             and not job.request.flex
+            and len(job.request.prompt)
+            <= job.request.context.n_ctx  # or it would be read again from its start
             and job.arrived <= arrived_by
             and job.outbox.first_token_at is None
             and not job.hand_back.done()

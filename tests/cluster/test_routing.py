@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from dataclasses import replace
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from serve_app.cluster import placement, scaling
 from serve_app.cluster.placement import Candidate, Placement, prefix_keys, rebalance
 from serve_app.replica.engine_stats import engine_demand
 from tests.cluster.requests import make_request
+from tests.engine import rig
 from tests.engine.fakes import fake_rig, noise
 from tests.resources import ROOT
 
@@ -198,3 +200,25 @@ def test_replicas_are_merged_when_their_work_fits_fewer():
 
 def test_a_loading_replica_is_not_taken_for_an_idle_one():
     assert [replicas_wanted(target=target) for target in (0, 1)] == [0, 1]
+
+
+def test_all_ingresses_keep_a_long_conversation_on_its_replica():
+    def turn(length):
+        return prefix_keys(rig.make_request(noise(length), 64, truncation="shift"))
+
+    first, later = turn(100), turn(5000)
+    replicas = [Candidate(name, 0, 4) for name in "abcde"]
+    home, *others = Placement().rank(first, replicas)
+
+    def with_home(**changes):
+        return [replace(each, **changes) if each.replica == home else each for each in replicas]
+
+    assert Placement().rank(later, with_home(requests=11))[0] == home
+    assert Placement().rank(later, with_home(requests=12))[0] != home
+    # Once it has moved, it stays where most of it is cached.
+    replicas = with_home(conversations={first.key: 100})
+    moved = [
+        replace(each, conversations={first.key: 900}) if each.replica == others[0] else each
+        for each in replicas
+    ]
+    assert Placement().rank(later, moved)[0] == others[0]

@@ -7,6 +7,7 @@ recurrent one.
 
 import random
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -98,7 +99,7 @@ class FakeStep:
             for chunk in chunks
         ]
         self.num_outputs = sum(chunk.num_outputs for chunk in chunks)
-        self.before = decoder.latest
+        self.before, self.then = decoder.latest, []
 
     def sample(self, draws):
         assert self is self.decoder.latest and not self.draws and self.drawn is None
@@ -110,6 +111,8 @@ class FakeStep:
         if self.drawn is None:
             earlier = self.before.result() if self.before else []
             self.drawn, self.before = self.decoder.compute(self.chunks, self.draws, earlier), None
+            for write in self.then:
+                write()
         return self.drawn
 
     def logits(self, output):
@@ -125,6 +128,8 @@ class HashingDecoder:
         self.memory = [0] * (config.num_blocks * BLOCK_TOKENS)
         self.sliding_memory = [0] * (config.sliding_blocks * BLOCK_TOKENS)
         self.states = [0] * config.num_states
+        self.sliding_block_bytes, self.state_bytes = 8 * BLOCK_TOKENS * bool(config.sliding_blocks), 8
+        self.block_bytes = 8 * BLOCK_TOKENS + self.sliding_block_bytes
         self.latest, self.now, self.closed = None, 0.0, False
         self.step_tokens, self.placeholders, self.adapters = [], 0, {}
         self.overlapped_steps = 0  # those launched before the result of the one before was read
@@ -147,7 +152,8 @@ class HashingDecoder:
         return step
 
     def _check_table_ids(self, chunks):
-        assert len({chunk.table_id for chunk in chunks} - {0}) == len(chunks)
+        chunks = [chunk for chunk in chunks if chunk.table_id]
+        assert len({chunk.table_id for chunk in chunks}) == len(chunks)
         for chunk in chunks:
             tables = chunk.blocks, chunk.sliding_blocks
             for table, known in zip(tables, self._tables.get(chunk.table_id, ([], [])), strict=True):
@@ -207,6 +213,24 @@ class HashingDecoder:
         self.memory[slot(position)] = cell
         return cell
 
+    def _entry(self, parts, entry):
+        """Without a pool of their own, this model has no sliding layers."""
+        size = 1 if parts[0] == "states" else BLOCK_TOKENS
+        memory = {"full": self.memory, "sliding": self.sliding_memory, "states": self.states}[parts[0]]
+        return memory, slice(entry * size, (entry + 1) * size)
+
+    def read_entry(self, parts, entry):
+        memory, place = self._entry(parts, entry)
+        return np.array(memory[place], np.int64).view(np.uint8)
+
+    def write_entry(self, parts, entry, content):
+        memory, place = self._entry(parts, entry)
+        write = partial(memory.__setitem__, place, content.view(np.int64).tolist())
+        if self.latest and self.latest.drawn is None:  # as on a device, it follows what has been launched
+            self.latest.then.append(write)
+        else:
+            write()
+
     def prepare_adapter(self, adapter):
         return adapter
 
@@ -260,6 +284,7 @@ def fake_core(
     trained_tokens=2**20,
     decoder_class=HashingDecoder,
     vocabulary=VOCABULARY,
+    tiers=(),
     **pools,
 ):
     """`adapters` maps names to the functions that read them. `pools` are further fields of `EngineConfig`."""
@@ -275,7 +300,7 @@ def fake_core(
     )
     decoder = decoder_class(config, model, overlaps, step_cost, reads)
     store = AdapterStore(decoder, adapters or (), lambda name: adapters[name](), adapter_bytes)
-    return EngineCore(config, decoder, TrustingGuard(), vocabulary, store, clock=lambda: decoder.now)
+    return EngineCore(config, decoder, TrustingGuard(), vocabulary, store, lambda: decoder.now, tiers)
 
 
 def fake_rig(checked=True, **options):

@@ -1,5 +1,6 @@
 """Steps an engine core by hand, so that tests count in steps and never in seconds."""
 
+import contextlib
 import itertools
 import time
 
@@ -72,6 +73,8 @@ class Answer:
 
 
 class Rig:
+    load_bytes_per_s = 1e15
+
     def __init__(self, core, checked=True):
         self.core, self.checked, self.steps = core, checked, 0
         core.draws.patient = True
@@ -89,16 +92,37 @@ class Rig:
         return answer
 
     def cancel(self, answer):
-        self.core.jobs.cancel(answer.request.request_id)
+        with self._copies_paused():
+            self.core.jobs.cancel(answer.request.request_id)
+        self.wait_for_copies()
 
     def step(self, count=1):
         advanced = False
         for _ in range(count):
-            advanced = self.core.step()
+            with self._copies_paused():
+                advanced = self.core.step()
+            advanced |= self.wait_for_copies()
             self.steps += 1
             if self.checked:
                 self.core.check_integrity()
         return advanced
+
+    def _copies_paused(self):
+        """Copies run between steps and always seem to pay, so that a test does the same in every run."""
+        if not self.core.offloading:
+            return contextlib.nullcontext()
+        self.wait_for_copies()
+        self.core.offloading.copier.bytes_per_s = self.load_bytes_per_s
+        return self.core.offloading.copier._changed
+
+    def wait_for_copies(self):
+        """Whether a load has finished, and so the next step has work."""
+        if not self.core.offloading:
+            return False
+        copier = self.core.offloading.copier
+        while not copier.is_idle:
+            time.sleep(0.0002)
+        return not copier.finished.empty()
 
     def run_until(self, condition, max_steps=5000):
         """Returns the steps taken."""
@@ -111,6 +135,8 @@ class Rig:
     def drain(self, max_steps=5000):
         """Run until every request has ended, and check that nothing is left held."""
         taken = self.run_until(lambda: not self.core.jobs.open and not self.core.in_flight, max_steps)
+        while self.wait_for_copies():
+            self.step()
         assert all(pool.num_available == pool.num_blocks for pool in self.core.cache.pools)
         assert (
             not self.waiting_counter.by_tenant()

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from model_runtime.engine.kv.block_table import window_blocks
+from model_runtime.engine.kv.offload.tiers import HostTier
 from model_runtime.engine.kv.sliding import prompt_headroom, span_blocks
 from tests.engine.fakes import expected, fake_rig, noise, stammer
 from tests.engine.rig import make_request
@@ -33,8 +34,11 @@ class EngineMachine(RuleBasedStateMachine):
         sliding_window=st.sampled_from([0, 2, 17, 30]),
         spare_sliding_blocks=st.sampled_from([0, 5, 40]),
         states=st.sampled_from([0, 2, 7, 30]),
+        offload_bytes=st.sampled_from([0, 1000, 10**6]),
     )
-    def start(self, slots, spare_blocks, step_tokens, sliding_window, spare_sliding_blocks, states):
+    def start(
+        self, slots, spare_blocks, step_tokens, sliding_window, spare_sliding_blocks, states, offload_bytes
+    ):
         least = min(2 * span_blocks(sliding_window), window_blocks(WINDOW)) + prompt_headroom(step_tokens)
         self.layers = {"sliding_window": sliding_window, "recurrent": states > 0}
         self.rig = fake_rig(
@@ -47,6 +51,7 @@ class EngineMachine(RuleBasedStateMachine):
             sliding_window=sliding_window,
             sliding_blocks=least + spare_sliding_blocks if sliding_window else 0,
             num_states=states,
+            tiers=[HostTier(offload_bytes)] if offload_bytes else [],
         )
         self.answers, self.cancelled = [], set()
 
@@ -56,7 +61,8 @@ class EngineMachine(RuleBasedStateMachine):
     @rule(
         context=CONTEXTS,
         stem=st.integers(0, 1),
-        length=st.sampled_from([40, 1, 9, 16, 32, 33, WINDOW]),
+        length=st.sampled_from([40, 1, 9, 16, 32, 33, WINDOW, 190]),
+        shift=st.booleans(),
         max_tokens=st.sampled_from([70, 0, 1, 20, 150]),
         tenant=st.sampled_from(list(WEIGHTS)),
         copies=st.integers(1, 3),
@@ -66,11 +72,15 @@ class EngineMachine(RuleBasedStateMachine):
              {"grp_attn_n": 4, "n_ctx": 48}, {"max_shifts": 2}, {"context_shift": False}]
         ),
     )  # fmt: skip
-    def arrive(self, context, stem, length, max_tokens, tenant, copies, urgency, extra):
+    def arrive(self, context, stem, length, shift, max_tokens, tenant, copies, urgency, extra):
         fields = context | urgency | extra
+        if shift and "context_shift" not in extra:
+            fields["truncation"] = "shift"
+        else:
+            length = min(length, fields["n_ctx"])
         for copy in range(copies):
             answer = self.rig.submit(
-                noise(min(length, fields["n_ctx"]), stem),
+                noise(length, stem),
                 max_tokens=max_tokens,
                 seed=copy // 2,
                 tenant=tenant,
@@ -85,8 +95,10 @@ class EngineMachine(RuleBasedStateMachine):
     def follow_up(self, pick):
         """A chat's next turn, whose prompt holds what an earlier request has generated."""
         earlier = self.answers[pick % len(self.answers)]
-        prompt = [*earlier.request.prompt, *earlier.tokens, *noise(3)][:WINDOW]
-        request = make_request(prompt, WINDOW)
+        prompt = [*earlier.request.prompt, *earlier.tokens[: pick % 2 * 1000], *noise(3)]
+        request = make_request(prompt[:WINDOW], WINDOW)
+        if earlier.request.context.long_prompts:
+            request = replace(request, prompt=tuple(prompt), context=earlier.request.context)
         self.answers.append(self.rig.submit_request(replace(request, share=earlier.request.share)))
 
     @precondition(open_answers)
@@ -138,6 +150,7 @@ class EngineMachine(RuleBasedStateMachine):
         if not hasattr(self, "rig"):
             return
         self.rig.drain(max_steps=30_000)
+        self.rig.core.close()
         for answer in self.answers:
             assert answer.done and not answer.late
             for choice in answer.choices.values():

@@ -38,7 +38,7 @@ def test_a_template_is_stopped_after_too_much_time(monkeypatch):
 def test_counting_iterations_changes_nothing_that_a_template_writes(start, end):
     subject = Model(start + "{% for m in messages %}\n {{ m.content }} \n  " + end + "\n .")
     messages = [user("One"), assistant("Two"), user("Three")]
-    assert "raise_exception" in loop_limit.with_loop_limit(end)
+    assert loop_limit.with_loop_limit(end) != end
     assert subject.render(messages) == subject.pretrained.apply_chat_template(messages, tokenize=False)
 
 

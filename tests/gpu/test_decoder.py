@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from model_runtime.context import ContextPolicy
+from model_runtime.options import RuntimeOptions
+from model_runtime.startup.build import build_core
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import step as packing
@@ -12,7 +14,18 @@ from slotwise_kernels.gpu.decoder import GpuDecoder
 from slotwise_kernels.layers.spec import Adapter, Experts
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from slotwise_kernels.sampling import Draw
-from tests.decoders import NUM_BLOCKS, Feed, logprob_error, mean_kl, open_decoder, random_tokens, run_together
+from tests.decoders import (
+    NUM_BLOCKS,
+    Feed,
+    log_softmax,
+    logprob_error,
+    mean_kl,
+    open_decoder,
+    random_tokens,
+    run_together,
+)
+from tests.dense import dense_logits
+from tests.engine.rig import Rig
 from tests.gpu.helpers import RandomWeights, small_spec
 from tests.tiny_models import write_tiny_model
 
@@ -146,3 +159,20 @@ def test_deterministic_logits_are_the_same_bits_in_any_batch(rows_alike):
     feeds = [Feed(random_tokens(34, 96, seed=1)), Feed(tokens, SHIFT_AND_EXTEND)]
     together = run_together(decoder, feeds, (34, 13, 1, 4), seed=1)
     assert np.array_equal(alone[0], together[1])
+
+
+def test_a_prompt_read_across_shifts_and_a_block_from_the_host_give_the_same_answer(tmp_path, rows_alike):
+    model = write_tiny_model(tmp_path, tokenizer=True, num_hidden_layers=1)
+    options = RuntimeOptions(
+        model=str(model), kernels="gpu", weights="fp32", ctx_size=32, kv_tokens=256, slots=1, kv_offload_mb=1,
+        deterministic=True, speculation=False, reference_sampler=True,
+    )  # fmt: skip
+    rig, prompt = Rig(build_core(options)), random_tokens(70, 96)
+    fields = {"truncation": "shift", "n_discard": 9, "max_tokens": 2}
+    cold = rig.generate(prompt, **fields)
+    rig.evict_cache()
+    loaded = rig.generate(prompt, **fields)
+    rig.core.close()
+    assert (loaded.finish.cached_tokens, loaded.scored) == (64, cold.scored)
+    dense = log_softmax(dense_logits(model, prompt + cold.tokens[:1], cold.request.context, last=2))
+    np.testing.assert_allclose([score for _, score in cold.scored], dense[[0, 1], cold.tokens], atol=1e-3)

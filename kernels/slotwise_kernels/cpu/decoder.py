@@ -10,7 +10,7 @@ import psutil
 from numpy.typing import NDArray
 
 from slotwise_kernels.backend import BackendError, DecoderOptions
-from slotwise_kernels.batch import NO_STATE, Chunk, output_rows, state_slots
+from slotwise_kernels.batch import NO_STATE, Chunk, PoolPart, output_rows, state_slots
 from slotwise_kernels.cpu import attention, delta_net, experts, products
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.adapters import PackedAdapter, PreparedAdapter
@@ -168,6 +168,14 @@ class CpuDecoder:
         self._pools.sliding.allocate(num_blocks if num_sliding_blocks is None else num_sliding_blocks)
         self._pools.states.allocate(num_states)
         self._state["states"] = self._pools.states.address
+
+    def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
+        return np.concatenate([getattr(self._pools, part).entry(entry) for part in parts])
+
+    def write_entry(self, parts: Sequence[PoolPart], entry: int, content: NDArray[np.uint8]) -> None:
+        for part in parts:
+            target = getattr(self._pools, part).entry(entry)
+            target[:], content = content[: len(target)], content[len(target) :]
 
     def prepare_adapter(self, adapter: Adapter) -> PreparedAdapter:
         if isinstance(adapter, PreparedAdapter):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slotwise_kernels.backend import BackendError
 from slotwise_kernels.batch import BLOCK_TOKENS
@@ -54,6 +55,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.entry_bytes = self.num_entries = self.address = 0
+        self._bytes = np.empty(0, np.uint8)
 
     def add_layer(self, size_bytes: int) -> int:
         """Widen each entry; returns the offset of the new part."""
@@ -72,6 +74,9 @@ class Pool:
         prefer_huge_pages(memory)
         self._bytes = np.frombuffer(memory, np.uint8)
         self.address = address_of(self._bytes)
+
+    def entry(self, index: int) -> NDArray[np.uint8]:
+        return self._bytes[index * self.entry_bytes : (index + 1) * self.entry_bytes]
 
     def holds(self, entries: Sequence[int]) -> bool:
         return min(entries) >= 0 and max(entries) < self.num_entries

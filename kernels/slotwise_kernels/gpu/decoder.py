@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.backend import DecoderOptions
-from slotwise_kernels.batch import Chunk
+from slotwise_kernels.batch import Chunk, PoolPart
 from slotwise_kernels.gpu.device import explain_exhaustion, find_device, gibibytes
 from slotwise_kernels.gpu.language import INTERPRETED
 from slotwise_kernels.gpu.layout import GpuStep, StepLayout
@@ -21,7 +21,7 @@ from slotwise_kernels.gpu.sampler.fused import GpuSampler, variants
 from slotwise_kernels.gpu.self_check import Rehearsal, cache_type, check_graphs, refuse_mismatch
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.model import TorchModel
-from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes
+from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes, read_entry, write_entry
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
@@ -64,6 +64,7 @@ class GpuDecoder:
         self._adapters: dict[str, DeviceAdapter] = {}
         self._adapter_addresses: dict[str, int] = {}
         self._runner: Runner | None = None
+        self._pool: list[Tensor] = []
         with explain_exhaustion(
             f"the model and a step of {options.max_step_tokens} tokens do not fit in {gibibytes(free_bytes)} "
             "of GPU memory; use --weights int8, a smaller --step-tokens or a larger GPU"
@@ -91,7 +92,7 @@ class GpuDecoder:
             f"a KV pool of {gibibytes(needed)} does not fit in the GPU memory that "
             f"the model leaves, {gibibytes(self.free_bytes())}; use a smaller --kv-tokens or --ctx-size"
         ):
-            pool = new_pool(self._spec, size, self._cache_dtype, where)
+            pool = self._pool = new_pool(self._spec, size, self._cache_dtype, where)
             self._runner = Runner(self._model, pool, self._layout, self._device, options.max_step_tokens)
             if options.cuda_graphs and not INTERPRETED:
                 self._runner.capture(self._progress)
@@ -104,6 +105,14 @@ class GpuDecoder:
         if draws:
             step.sample(draws)
         return step
+
+    def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
+        with self._device.beside_steps():
+            return read_entry(self._spec, self._pool, parts, entry)
+
+    def write_entry(self, parts: Sequence[PoolPart], entry: int, content: NDArray[np.uint8]) -> None:
+        with self._device.beside_steps():
+            write_entry(self._spec, self._pool, parts, entry, content)
 
     def prepare_adapter(self, adapter: Adapter) -> Adapter:
         return adapter
@@ -122,7 +131,7 @@ class GpuDecoder:
         """It has no threads; this gives back the pool and the graphs."""
         if self._runner is not None:
             self._runner.close()
-        self._runner = None
+        self._runner, self._pool = None, []
 
     def _rehearse(self, ops: GpuOps) -> int:
         """Launch and check every variant of every kernel, so that no request waits for the compiler.

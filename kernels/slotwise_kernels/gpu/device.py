@@ -48,6 +48,14 @@ class HostDevice:
         """Returns a function that waits for the work launched until now, and raises its errors."""
         return lambda: None
 
+    @contextmanager
+    def beside_steps(self) -> Iterator[None]:
+        """For another thread's copies.
+
+        They follow what is queued, hold up no later step, and end in the block.
+        """
+        yield
+
     def capture(self, forward: Forward) -> Forward:
         """Returns a replay of `forward`, whose result is valid until the next replay of any capture.
 
@@ -94,6 +102,18 @@ class CudaDevice:
         event = torch.cuda.Event()
         event.record()
         return event.synchronize
+
+    @cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()
+
+    @contextmanager
+    def beside_steps(self) -> Iterator[None]:
+        # A step in flight may still use a block that has been freed since its launch.
+        self._copy_stream.wait_stream(torch.cuda.default_stream())
+        with torch.cuda.stream(self._copy_stream):
+            yield
+        self._copy_stream.synchronize()
 
     def capture(self, forward: Forward) -> Forward:
         # PyTorch keeps a cuBLAS workspace for each stream, and frees a stream's when any graph that was

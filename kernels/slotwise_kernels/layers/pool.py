@@ -7,12 +7,15 @@ RecurrentState   float32 [entries, the history and then the memory]
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from slotwise_kernels.batch import BLOCK_TOKENS
+from slotwise_kernels.batch import BLOCK_TOKENS, PoolPart
 from slotwise_kernels.layers.spec import (
     Attention,
     DecoderSpec,
@@ -70,3 +73,31 @@ def new_pool(spec: DecoderSpec, size: PoolSize, dtype: torch.dtype, device: torc
             shape, kind = cache_layout(spec, layer, size, dtype)
             pool.append(torch.empty(shape, dtype=kind, device=device))
     return pool
+
+
+def read_entry(
+    spec: DecoderSpec, pool: list[Tensor], parts: Sequence[PoolPart], entry: int
+) -> NDArray[np.uint8]:
+    pieces = _pieces(spec, pool, parts, entry)
+    return torch.cat([piece.flatten() for piece in pieces]).cpu().numpy() if pieces else np.empty(0, np.uint8)
+
+
+def write_entry(
+    spec: DecoderSpec, pool: list[Tensor], parts: Sequence[PoolPart], entry: int, content: NDArray[np.uint8]
+) -> None:
+    pieces = _pieces(spec, pool, parts, entry)
+    sources = torch.from_numpy(content).to(pool[0].device).split([piece.numel() for piece in pieces] or [0])
+    for piece, source in zip(pieces, sources, strict=False):
+        piece.copy_(source.view(piece.shape))
+
+
+def _pieces(spec: DecoderSpec, pool: list[Tensor], parts: Sequence[PoolPart], entry: int) -> list[Tensor]:
+    """Each layer's bytes of one block or state, as views."""
+    pieces = []
+    for layer, tensor in zip(spec.layers, pool, strict=True):
+        if isinstance(layer.cache, RecurrentState):
+            pieces += [tensor[entry].view(torch.uint8)] if "states" in parts else []
+        elif isinstance(layer.mixer, Attention) and not isinstance(layer.cache, SharedCache):
+            part = "sliding" if spec.kinds[layer.mixer.kind].window else "full"
+            pieces += [tensor[:, entry].view(torch.uint8)] if part in parts else []
+    return pieces

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.backend import DecoderOptions
-from slotwise_kernels.batch import Chunk
+from slotwise_kernels.batch import Chunk, PoolPart
 from slotwise_kernels.layers.model import TorchModel
-from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes
+from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes, read_entry, write_entry
 from slotwise_kernels.layers.quantized import FP8
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.layers.step_tensors import step_tensors
@@ -72,6 +72,12 @@ class ReferenceDecoder:
         step = step_tensors(chunks, self._spec.kinds, "cpu", self._adapters)
         logits = self._model.logits(self._model.forward(step, self._pool)[step.output_rows])
         return _FinishedStep(logits, sample(logits, draws) if draws else [])
+
+    def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
+        return read_entry(self._spec, self._pool, parts, entry)
+
+    def write_entry(self, parts: Sequence[PoolPart], entry: int, content: NDArray[np.uint8]) -> None:
+        write_entry(self._spec, self._pool, parts, entry, content)
 
     def prepare_adapter(self, adapter: Adapter) -> Adapter:
         return adapter

@@ -1,11 +1,18 @@
 """The hashes under which the prefix cache holds a sequence's blocks and states."""
 
+import sys
 from array import array
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from model_runtime.context import ContextPolicy
-from model_runtime.request import GenerationRequest
+from model_runtime.request import GenerationRequest, Share
 from slotwise_kernels.batch import BLOCK_TOKENS
+
+if TYPE_CHECKING:
+    from _hashlib import HASH
+
+_STRIDE = 32  # blocks from one saved state of the hash to the next
 
 
 def cache_root(request: GenerationRequest, adapter_digest: str) -> bytes:
@@ -16,21 +23,34 @@ def cache_root(request: GenerationRequest, adapter_digest: str) -> bytes:
 
 
 class BlockKeys:
-    """A block's key is a hash of the key before it and its own tokens, so it covers the whole history."""
+    """A block's key is a hash of all tokens up to its end. Only the keys that are asked for are computed."""
 
-    def __init__(self, policy: ContextPolicy, tokens: "array[int]", root: bytes) -> None:
+    def __init__(self, policy: ContextPolicy, tokens: "array[int]", root: bytes, owner: Share) -> None:
         """`tokens` is shared with the sequence, which only appends to it."""
-        self._policy, self._tokens, self._root = policy, tokens, root
-        # Later blocks depend on the shifts, and are of use to no other request.
+        self.owner, self._tokens = owner, tokens
+        # Later blocks depend on the shifts. Only a prompt that is read through those can use them.
         self.unshifted_blocks = policy.n_ctx // BLOCK_TOKENS
-        self._keys: list[bytes] = []  # by block number, as far as they have been needed
+        self.shareable_blocks = sys.maxsize if policy.long_prompts else self.unshifted_blocks
+        # It is shorter than a block's bytes, so it cannot be mistaken for tokens.
+        self._shift = ascii((policy.n_ctx, policy.n_keep, policy.n_discard)).encode()
+        self._hashes = [sha256(root)]  # of the tokens before each stride
+        self._keys: dict[int, bytes] = {}  # by block number
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._tokens)
 
     def __getitem__(self, number: int) -> bytes:
-        keys, policy = self._keys, self._policy
-        while len(keys) <= number:
-            start = len(keys) * BLOCK_TOKENS
-            content = self._tokens[start : start + BLOCK_TOKENS].tobytes()
-            if len(keys) == self.unshifted_blocks:
-                content += ascii((policy.n_ctx, policy.n_keep, policy.n_discard)).encode()
-            keys.append(sha256((keys[-1] if keys else self._root) + content).digest())
-        return keys[number]
+        if (key := self._keys.get(number)) is None:
+            while len(self._hashes) <= number // _STRIDE:
+                self._hashes.append(self._hash(len(self._hashes) - 1, len(self._hashes) * _STRIDE))
+            state = self._hash(number // _STRIDE, number + 1)
+            if number >= self.unshifted_blocks:
+                state.update(self._shift)
+            key = self._keys[number] = state.digest()
+        return key
+
+    def _hash(self, stride: int, num_blocks: int) -> "HASH":
+        state = self._hashes[stride].copy()
+        state.update(self._tokens[stride * _STRIDE * BLOCK_TOKENS : num_blocks * BLOCK_TOKENS])
+        return state

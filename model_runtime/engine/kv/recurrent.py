@@ -27,8 +27,8 @@ class StateTable:
     def held(self) -> Iterable[int]:
         return [] if self._own == NO_STATE else [self._own, *self._copies.values(), *self._for_drafts]
 
-    def is_cached(self, position: int) -> bool:
-        return self.pool.find(self._key(position)) is not None
+    def keys_at(self, position: int) -> Iterable[bytes]:
+        return [self._key(position)]
 
     def can_adopt(self, position: int, num_blocks: int, spare_blocks: int) -> bool:
         source = self.pool.find(self._key(position)) if position else None
@@ -85,15 +85,15 @@ class StateTable:
         if self._own != NO_STATE:
             self.pool.release(self._own)
         self._own = NO_STATE
-        if resume_at is None and self._latest > self._keys.unshifted_blocks * BLOCK_TOKENS:
+        if resume_at is None and self._latest > self._keys.shareable_blocks * BLOCK_TOKENS:
             self.pool.discard(self._key(self._latest))
 
     def _publish(self, entry: int, position: int) -> None:
-        if self.is_cached(position):
+        if self.pool.find(self._key(position)) is not None:
             return
         if self._latest:
             self.pool.discard(self._key(self._latest))
-        self.pool.publish(entry, self._key(position))
+        self.pool.publish(entry, self._key(position), self._keys.owner)
         self._latest = 0 if position in self._checkpoints else position
 
     def _release_reserved(self) -> None:

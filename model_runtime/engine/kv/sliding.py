@@ -22,10 +22,15 @@ def prompt_headroom(step_tokens: int) -> int:
 class SlidingPool(BlockPool):
     """Sequences claim their share of it in advance, so that taking a block for a chunk cannot fail."""
 
-    def __init__(self, num_blocks: int, width: int, step_tokens: int) -> None:
-        super().__init__(num_blocks)
+    def __init__(self, num_blocks: int, width: int, step_tokens: int, entry_bytes: int) -> None:
+        super().__init__(num_blocks, ("sliding",), entry_bytes)
         self.width = width
         self.unclaimed = self.claimable = num_blocks - prompt_headroom(step_tokens)
+
+    @property
+    def spare(self) -> int:
+        """What sequences could still claim. Blocks that are on loan to a load are not."""
+        return self.unclaimed - self.lent
 
 
 class SlidingTable:
@@ -50,11 +55,11 @@ class SlidingTable:
     def held(self) -> Iterable[int]:
         return self._held.values()
 
-    def is_cached(self, position: int) -> bool:
-        return all(self.pool.find(self._keys[number]) is not None for number in self._needed(position))
+    def keys_at(self, position: int) -> Iterable[bytes]:
+        return (self._keys[number] for number in self._needed(position))
 
     def can_adopt(self, position: int, num_blocks: int, spare_blocks: int) -> bool:
-        return min(num_blocks, self._most_claimed) + spare_blocks <= self.pool.unclaimed
+        return min(num_blocks, self._most_claimed) + spare_blocks <= self.pool.spare
 
     def adopt(self, position: int, gap_blocks: int) -> None:
         self._gap_blocks, self._num_passed = gap_blocks, self._first_seen(position)
@@ -66,7 +71,7 @@ class SlidingTable:
             self._table[number if number < kept_blocks else number - gap_blocks] = block
 
     def can_hold(self, num_blocks: int) -> bool:
-        return min(num_blocks, self._most_claimed) - self.claimed <= self.pool.unclaimed
+        return min(num_blocks, self._most_claimed) - self.claimed <= self.pool.spare
 
     def hold(self, num_blocks: int) -> None:
         claim = max(min(num_blocks, self._most_claimed), self.claimed)
@@ -83,9 +88,9 @@ class SlidingTable:
             table.append(self._held[number])
 
     def commit(self, written: int, gap_blocks: int) -> None:
-        shareable = self._keys.unshifted_blocks
+        shareable = self._keys.shareable_blocks
         for number in range(self._num_published, min(written // BLOCK_TOKENS, shareable)):
-            self.pool.publish(self._held[number], self._keys[number])
+            self.pool.publish(self._held[number], self._keys[number], self._keys.owner)
             self._num_published += 1
         first_seen = self._first_seen(written)
         for number in range(self._num_passed, first_seen):
@@ -102,10 +107,10 @@ class SlidingTable:
         self._gap_blocks = gap_blocks
 
     def release(self, resume_at: int | None) -> None:
-        cache_below = self._keys.unshifted_blocks if resume_at is None else resume_at // BLOCK_TOKENS
+        cache_below = self._keys.shareable_blocks if resume_at is None else resume_at // BLOCK_TOKENS
         for number, block in reversed(self._held.items()):
             if resume_at is not None and number < cache_below:
-                self.pool.publish(block, self._keys[number])
+                self.pool.publish(block, self._keys[number], self._keys.owner)
             self.pool.release(block, worth_caching=number < cache_below)
         self._held.clear()
         self.pool.unclaimed += self.claimed

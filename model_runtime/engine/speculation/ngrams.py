@@ -17,14 +17,17 @@ class NgramDrafter:
     hit rates are known at no cost. A token takes constant time.
     """
 
-    def __init__(self, tokens: Sequence[int]) -> None:
-        """`tokens` is shared with the sequence, which only appends to it."""
+    def __init__(self, tokens: Sequence[int], start: int = 0) -> None:
+        """`tokens` is shared with the sequence, which only appends to it.
+
+        Those before `start` are not read.
+        """
         self._tokens = tokens
         self.num_read = max(len(tokens) - 1, NGRAM - 1)
-        read = tokens[: self.num_read]
+        read = tokens[start : self.num_read]
         ngrams = zip(*(read[offset:] for offset in range(NGRAM)), strict=False)
         # An n-gram's hash -> the position after its latest occurrence. A collision is only a bad guess.
-        self._after = dict(zip(map(hash, ngrams), range(NGRAM, len(read) + 1), strict=True))
+        self._after = dict(zip(map(hash, ngrams), range(start + NGRAM, start + len(read) + 1), strict=True))
         self._source = 0  # the position of the token that is expected next; 0 is none
         self._matched = 0
         self._hit_rates = list(FIRST_HIT_RATES)

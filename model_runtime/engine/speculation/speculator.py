@@ -107,9 +107,10 @@ def _with_guesses(sequences: list[Sequence], max_tokens: int) -> list[tuple[Sequ
     for sequence in sequences:
         if max_tokens <= 0:
             break
-        max_tokens -= len(sequence.tokens) - (sequence.drafter.num_read if sequence.drafter else 0)
+        start = max(len(sequence.tokens) - sequence.policy.n_ctx, 0)  # a history can be far longer
+        max_tokens -= len(sequence.tokens) - (sequence.drafter.num_read if sequence.drafter else start)
         if sequence.drafter is None:
-            sequence.drafter = NgramDrafter(sequence.tokens)
+            sequence.drafter = NgramDrafter(sequence.tokens, start)
         if sequence.drafter.catch_up():
             guessing.append((sequence, sequence.drafter))
     return guessing

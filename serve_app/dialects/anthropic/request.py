@@ -94,6 +94,7 @@ class MessagesRequest(OneAnswerBody):
 
     _tool_use: ToolUse = PrivateAttr()
     _messages: list[Message] = PrivateAttr()
+    _origins: list[int] = PrivateAttr()
     _passed_over: list[str] = PrivateAttr()
 
     @model_validator(mode="after")
@@ -104,7 +105,11 @@ class MessagesRequest(OneAnswerBody):
         parallel = not (only or choice.disable_parallel_tool_use)
         self._tool_use = choose_tools(self.tools, "name", _MODES[choice.type], only, parallel)
         self._messages = [{"role": "system", "content": self.system}] if self.system else []
-        self._messages += [message for turn in checked(self.messages) for message in turn.to_messages()]
+        self._origins = [0] * len(self._messages)
+        for index, turn in enumerate(checked(self.messages)):
+            self._messages += turn.to_messages()
+            self._origins += [index] * (len(self._messages) - len(self._origins))
+        self._origins.append(len(self.messages))
         if len(self._messages) > MAX_MESSAGES:
             raise InvalidRequest(
                 f"`messages` takes at most {MAX_MESSAGES} turns and tool results.", "messages"
@@ -124,6 +129,7 @@ class MessagesRequest(OneAnswerBody):
     def to_input(self) -> Chat:
         return Chat(
             messages=self._messages,
+            origins=self._origins,
             tools=self._tool_use,
             template_variables=self.chat_template_kwargs or {},
             reasoning_effort=self._effort,

@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
@@ -14,12 +14,15 @@ from serve_app.config.validation import show
 from serve_app.generation.chat.formats import CallFormat
 from serve_app.generation.chat.messages import Message, leading_system
 from serve_app.generation.chat.reply import Thinking
+from serve_app.generation.chat.sight import left_out, likely_rewrite, shifted_out
 from serve_app.generation.chat.template import ChatTemplate, Rendering
 from serve_app.generation.chat.thinking import EFFORT_BUDGETS, thinking_after
 from serve_app.generation.chat.tools import ToolUse
 from serve_app.generation.chat.truncation import truncate_chat
 from serve_app.generation.prompts import Prompt, PromptLimit
 from serve_app.generation.tokenizing import Codec, collect
+
+_EMPTY = "The chat template makes an empty prompt of these messages."
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +35,8 @@ class Chat:
     continue_final_message: bool | None = None
     template_variables: Mapping[str, Any] = field(default_factory=dict)
     reasoning_effort: object = None  # must be text if the template has a use for it
+    # For a dialect whose list is not `messages`: each message's index in that list, and then its length.
+    origins: Sequence[int] | None = None
     thinking: bool = False  # turn the template's switch on, whatever its default
     separate_reasoning: bool = True  # if false, a thought stays in the text, unless tools may be called
 
@@ -60,6 +65,8 @@ class Conversation:
     def to_prompt(self, codec: Codec, limit: PromptLimit) -> tuple[Prompt, Thinking]:
         n_ctx, messages = limit.n_ctx, self.messages
         rendered = self.render(messages)
+        if limit.may_shift:
+            return self._shifted_prompt(rendered, codec, limit), self._thinking(rendered)
         tokens, truncated = collect(self.template.encode(rendered), n_ctx), 0
         if (tokens is None or len(tokens) > n_ctx) and limit.may_truncate:
             full_length = len(tokens) if tokens else sum(map(len, self.template.encode(rendered)))
@@ -75,10 +82,37 @@ class Conversation:
         if tokens is None or len(tokens) > n_ctx:
             raise limit.exceeded("messages", len(tokens) if tokens else None)
         if not tokens:
-            raise InvalidRequest("The chat template makes an empty prompt of these messages.", "messages")
+            raise InvalidRequest(_EMPTY, "messages")
 
         keep = len(tokens) if len(tokens) <= n_ctx // 2 else self._system_prompt_length(tokens, n_ctx)
-        return Prompt(tokens, default_keep=keep, truncated_tokens=truncated), self._thinking(rendered)
+        gone = left_out(self.messages, messages) if truncated else ()
+        prompt = Prompt(tokens, default_keep=keep, truncated_tokens=truncated, truncated_messages=gone)
+        return prompt, self._thinking(rendered)
+
+    def _shifted_prompt(self, rendered: str, codec: Codec, limit: PromptLimit) -> Prompt:
+        tokens = collect(self.template.encode(rendered, limit.memo), limit.max_tokens)
+        if tokens is None or len(tokens) > limit.max_tokens:
+            raise limit.exceeded("messages", len(tokens) if tokens else None)
+        if not tokens:
+            raise InvalidRequest(_EMPTY, "messages")
+        keep = self._system_prompt_length(
+            tokens, limit.n_ctx
+        )  # the same in every turn, or none would be cached
+        unseen = limit.shifted_out(len(tokens), keep)
+        gone: list[tuple[int, int]] = []
+        if unseen:
+            before, after = codec.decode(tokens[: unseen.start]), codec.decode(tokens[unseen.stop :])
+            gone = shifted_out(self.messages, before, after)
+        checkpoints: tuple[int, ...] = ()
+        if (offset := likely_rewrite(self.messages, rendered)) is not None:
+            if len(rendered) - offset < offset:
+                checkpoints = (max(len(tokens) - self._count(rendered[offset:], limit), 0),)
+            else:
+                checkpoints = (self._count(rendered[:offset], limit),)
+        return Prompt(tokens, None, "", keep, len(unseen), gone, checkpoints)
+
+    def _count(self, rendered: str, limit: PromptLimit) -> int:
+        return sum(map(len, self.template.controls.encode(rendered, limit.memo)))
 
     def prefill(self, prompt_end: str) -> str:
         """The answer that the last message has begun, without its thought. `prompt_end` is the prompt's."""

@@ -10,10 +10,11 @@ from model_runtime.errors import InvalidRequest
 from serve_app.generation.chat.capabilities import ToolSupport, probe_template
 from serve_app.generation.chat.formats import GENERIC, THINK
 from serve_app.generation.chat.history import History
-from serve_app.generation.chat.loop_limit import with_loop_limit
+from serve_app.generation.chat.loop_limit import loop_variables, with_loop_limit
 from serve_app.generation.chat.messages import Message
 from serve_app.generation.chat.tool_listing import fit_tool, with_tools_described
 from serve_app.generation.infill import INFILL_MARKERS
+from serve_app.generation.token_memo import Memo
 from serve_app.generation.tokenizing import Codec, ControlTokens
 
 
@@ -116,10 +117,12 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused these messages: {reason}", "messages") from None
         return history.finish(rendered)
 
-    def encode(self, rendered: str) -> Iterator[list[int]]:
+    def encode(self, rendered: str, memo: Memo | None = None) -> Iterator[list[int]]:
         """Some templates write the beginning-of-text token, and others leave it to the tokenizer."""
-        return self._codec.with_start(self.controls.encode(rendered))
+        return self._codec.with_start(self.controls.encode(rendered, memo))
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         apply = self._pretrained.apply_chat_template
-        return str(apply(messages, chat_template=self._limited_source, tokenize=False, **options))
+        return str(
+            apply(messages, chat_template=self._limited_source, tokenize=False, **options | loop_variables())
+        )

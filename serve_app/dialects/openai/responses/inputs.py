@@ -116,10 +116,14 @@ Input = Annotated[
 ]
 
 
-def merge_turns(parts: Iterable[Message]) -> list[Message]:
-    """An assistant's thought, text and calls are an item each, and templates want them as one message."""
+def merge_turns(parts: Iterable[tuple[int, Message]]) -> tuple[list[Message], list[int]]:
+    """An assistant's thought, text and calls are an item each, and templates want them as one message.
+
+    Each part comes with a number, and each message gets that of its first part.
+    """
     messages: list[Message] = []
-    for part in checked(parts):
+    origins: list[int] = []
+    for origin, part in checked(parts):
         last = messages[-1] if messages else {}
         if part.get("reasoning_content") == "":  # only OpenAI can read its encrypted ones
             continue
@@ -133,5 +137,6 @@ def merge_turns(parts: Iterable[Message]) -> list[Message]:
             if "tool_calls" in part:
                 last.setdefault("tool_calls", []).extend(part["tool_calls"])
         else:
+            origins.append(origin)
             messages.append(part | ({"tool_calls": [*part["tool_calls"]]} if "tool_calls" in part else {}))
-    return messages
+    return messages, origins

@@ -103,6 +103,7 @@ class ResponsesRequest(OneAnswerBody):
     _tool_use: ToolUse = PrivateAttr()
     _format: Grammar | None = PrivateAttr()
     _passed_over: list[str] = PrivateAttr()
+    _origins: list[int] = PrivateAttr()
     _history: list[Message] = PrivateAttr()
 
     @model_validator(mode="after")
@@ -129,9 +130,12 @@ class ResponsesRequest(OneAnswerBody):
 
     def continue_from(self, earlier: list[Message], referenced: dict[str, Message]) -> None:
         """Call this before `to_input`, with what the request names of stored responses."""
-        items = (item for item in self.input if not isinstance(item, HostedItem))
-        own = (item if isinstance(item, dict) else referenced[item.id] for item in items)
-        self._history = merge_turns(chain(earlier, own))
+        own = (
+            (index, item if isinstance(item, dict) else referenced[item.id])
+            for index, item in enumerate(self.input)
+            if not isinstance(item, HostedItem)
+        )
+        self._history, self._origins = merge_turns(chain(((0, message) for message in earlier), own))
         _check_length(len(self._history))
         if not (self._history or self.instructions):
             raise InvalidRequest("`input` is required.", "input")
@@ -140,6 +144,7 @@ class ResponsesRequest(OneAnswerBody):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         return Chat(
             messages=system + self._history,
+            origins=[0] * len(system) + self._origins + [len(self.input)],
             tools=self._tool_use,
             template_variables=self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning and self.reasoning.effort,

@@ -24,7 +24,7 @@ function describe({ slotwise, timings }) {
     `${whole(timings.predicted_per_second)} tokens/s`,
     `ended by ${slotwise.stop_reason}`,
     slotwise.shifts && `${whole(slotwise.shifts)} shifts, ${whole(slotwise.dropped_tokens)} tokens dropped`,
-    slotwise.truncated_tokens && `${whole(slotwise.truncated_tokens)} tokens of old turns left out`,
+    slotwise.truncated_tokens && `${whole(slotwise.truncated_tokens)} tokens of old turns out of sight`,
     ...adjusted,
     slotwise.ignored.length && `no effect: ${slotwise.ignored.join(", ")}`,
     `seed ${slotwise.seed}`,
@@ -52,7 +52,7 @@ async function ask(question) {
   const turn = { role: "user", content: question };
   const system = byId("system").value.trim();
   const messages = [...(system ? [{ role: "system", content: system }] : []), ...turns, turn];
-  const request = { model: byId("model").value, messages, stream: true, truncation: "auto", ...settings() };
+  const request = { model: byId("model").value, messages, stream: true, truncation: "shift", ...settings() };
 
   const [reasoning, answer] = [element("p", "reasoning"), element("p", "answer")];
   const outcome = element("p", "outcome faint", "…");

@@ -1,0 +1,1 @@
+"""The tiers of the prompt cache below the pool: host memory, and a folder."""
