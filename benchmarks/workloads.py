@@ -22,6 +22,7 @@ class Stream:
     prompt_tokens: int
     output_tokens: int
     text: str = ""
+    cached_tokens: int = 0
 
     @property
     def gaps_s(self) -> list[float]:
@@ -109,4 +110,7 @@ def stream_from(url: str, body: dict[str, Any]) -> Stream:
                 arrivals.append(arrived_at)
     if usage is None:
         raise RuntimeError(f"{url} sent no usage")
-    return Stream(sent_at, arrivals, usage["prompt_tokens"], usage["completion_tokens"], "".join(texts))
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    return Stream(
+        sent_at, arrivals, usage["prompt_tokens"], usage["completion_tokens"], "".join(texts), cached
+    )

@@ -103,7 +103,7 @@ def truncation_target(n_ctx: int) -> int:
     return n_ctx - n_ctx // 8
 
 
-def _truncate(tokens: list[int], policy: ContextPolicy) -> list[int]:
+def truncate_tokens(tokens: list[int], policy: ContextPolicy) -> list[int]:
     """Drop tokens after `n_keep` in large steps, so that a growing prompt keeps its cached prefix."""
     room = max(1, truncation_target(policy.n_ctx) - policy.n_keep)
     step = max(1, room // 2)
@@ -119,7 +119,7 @@ def _encode_one(content: PromptContent, param: str, codec: Codec, limit: PromptL
     if tokens is None or (len(tokens) > limit.max_tokens and not limit.may_truncate):
         raise limit.exceeded(param, len(tokens) if tokens else None)
     if len(tokens) > limit.max_tokens:
-        kept = _truncate(tokens, resolve_context(limit.settings, limit.window, len(tokens))[0])
+        kept = truncate_tokens(tokens, resolve_context(limit.settings, limit.window, len(tokens))[0])
         return Prompt(kept, truncated_tokens=len(tokens) - len(kept))
 
     if not tokens:

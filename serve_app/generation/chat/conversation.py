@@ -95,9 +95,8 @@ class Conversation:
             raise limit.exceeded("messages", len(tokens) if tokens else None)
         if not tokens:
             raise InvalidRequest(_EMPTY, "messages")
-        keep = self._system_prompt_length(
-            tokens, limit.n_ctx
-        )  # the same in every turn, or none would be cached
+        # This must be the same in every turn, or none would be cached.
+        keep = self._system_prompt_length(tokens, limit.n_ctx)
         unseen = limit.shifted_out(len(tokens), keep)
         gone: list[tuple[int, int]] = []
         if unseen:

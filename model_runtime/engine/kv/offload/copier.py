@@ -152,9 +152,8 @@ class Copier:
         lacking = [tier for tier in self.tiers if not tier.touch(entry.name, owner)]
         if lacking and entry.pool.versions[entry.block] == entry.version:
             content = self._decoder.read_entry(entry.pool.parts, entry.block)
-            if (
-                entry.pool.versions[entry.block] == entry.version
-            ):  # or a step may have written to it meanwhile
+            # A step may have written to it meanwhile.
+            if entry.pool.versions[entry.block] == entry.version:
                 for tier in lacking:
                     tier.put(entry.name, owner, content)
 
