@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from slotwise_kernels.layers.spec import WeightFormat
+from slotwise_kernels.layers.splitting import MAX_RANKS
 
 
 def option(default: Any, help: str, flags: str = "", **details: Any) -> Any:
@@ -74,6 +75,10 @@ class SharedOptions:
     threads: int | None = option(
         None, "Threads of a replica, at most one a core.", "--threads -t", ge=1, auto=True,
         unset="the cores allowed; on embedded Ray, divided by the `MAX` of `--replicas`",
+    )  # fmt: skip
+    tensor_parallel_size: int = option(
+        1, "GPUs of one node that [share each replica's model](parallel.md).", "--tensor-parallel-size -tp",
+        ge=1, le=MAX_RANKS,
     )  # fmt: skip
     gpu_fraction: float = option(1.0, "A replica's share of one GPU.", gt=0, le=1)
     deterministic: bool = option(False, "Results on a GPU [do not depend on the batch](gpu.md#determinism).")

@@ -50,5 +50,6 @@ class EngineStatus:
     flex_slots: int = 0  # of `slots`
     flex_blocks: int = 0  # of `used_blocks`
     busy_s: float = 0.0  # the time of all steps so far, which requests report as `device_seconds`
-    failure: str | None = None  # set once the engine's thread has died
+    failure: str | None = None  # set once the engine's thread or a rank has died
+    ranks: int = 1
     short_of_blocks: bool = False  # a sequence whose turn had come still waits, for lack of blocks

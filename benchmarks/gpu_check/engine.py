@@ -8,6 +8,7 @@ from benchmarks.gpu_check.bitwise import Sizes, batch_invariance, graphs_against
 from benchmarks.gpu_check.checks import Check, Options
 from benchmarks.gpu_check.models import LLAMA, MIXTURE, QWEN, TINY, TINY_MIXTURE, random_checkpoint
 from benchmarks.gpu_check.overlap import COMBINED, each_feature, overlapped_against_serial
+from benchmarks.gpu_check.ranks import group_invariance, group_options
 from model_runtime.context import ContextPolicy
 
 _LAYERS = 2  # the fewest in which a layer reads keys that attention has shaped
@@ -62,6 +63,12 @@ def _real_checks() -> Iterator[Check]:
     )
     for name in LLAMA, MIXTURE:
         yield Check(f"invariance/{name}", partial(batch_invariance, shallow[name], Sizes()))
+    group = OPTIONS | group_options(most_ranks=8)
+    for name in LLAMA, MIXTURE:
+        yield Check(
+            f"ranks/transformers/{name}", partial(engine_against_transformers, name, _LAYERS, group, CASES)
+        )
+    yield Check(f"ranks/invariance/{LLAMA}", partial(group_invariance, shallow[LLAMA], group, 64, 40))
     yield Check(
         f"transformers/{LLAMA}/all-layers",
         partial(engine_against_transformers, LLAMA, None, OPTIONS, [_PLAIN]),
@@ -76,3 +83,8 @@ def _tiny_checks() -> Iterator[Check]:
     yield Check(f"graphs/{TINY}/bf16", partial(graphs_against_launches, dense, TINY_SIZES, "bf16"))
     yield Check(f"overlap/{TINY}", partial(overlapped_against_serial, dense, TINY_OPTIONS, COMBINED, (2,), 4))
     yield Check(f"invariance/{TINY_MIXTURE}", partial(batch_invariance, mixture, TINY_SIZES))
+    group = TINY_OPTIONS | group_options(most_ranks=2)
+    yield Check(
+        f"ranks/transformers/{TINY}", partial(engine_against_transformers, TINY, None, group, TINY_CASES[:1])
+    )
+    yield Check(f"ranks/invariance/{TINY}", partial(group_invariance, dense, group, 2, 1))

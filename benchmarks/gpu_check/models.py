@@ -2,6 +2,7 @@
 
 import copy
 import zlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,6 +128,9 @@ class RandomTensors:
             [self._make(name, shape[1:], each) for each in range(shape[0])[rows or slice(None)]]
         )
 
+    def read_slice(self, name: str, axis: int, span: slice) -> None:
+        """A tensor's values come from one seed, so it is made whole."""
+
     def _make(self, name: str, shape: tuple[int, ...], expert: int) -> Tensor:
         generator = torch.Generator(DEVICE).manual_seed(zlib.crc32(name.encode()) + expert)
         values = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=DEVICE)
@@ -160,7 +164,11 @@ def random_checkpoint(name: str, layers: int | None = None) -> Checkpoint:
     family = FAMILIES[settings["model_type"]]
     config, source = parse_config(settings, family), DecoderTensors(RandomTensors(settings), family)
     spec = describe(config, family)
-    return Checkpoint(spec, CheckpointWeights(source, spec, family, "random", config))
+    return Checkpoint(
+        spec,
+        CheckpointWeights(source, spec, family, "random", config),
+        reopen=partial(random_checkpoint, name, layers),
+    )
 
 
 @torch.no_grad()

@@ -137,7 +137,10 @@ def service() -> Dashboard:
             "Replicas by model",
             "A flat top beside a growing queue means that the model has reached its maximum.",
             "none",
-            {"{{model}}": q.gauge("replicas", by="model")},
+            {
+                "{{model}}": q.gauge("replicas", by="model"),
+                "{{model}}: ranks": f"{q.gauge('ranks', by='model')} > {q.gauge('replicas', by='model')}",
+            },
         ),
     ]
     lines = [summary, latency, throughput, trouble]

@@ -1,8 +1,8 @@
 """The interface between the engine and a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from slotwise_kernels.batch import Chunk, PoolPart
 from slotwise_kernels.layers.spec import Adapter, WeightFormat
 from slotwise_kernels.sampling import Draw, Drawn
+
+if TYPE_CHECKING:
+    from slotwise_kernels.layers.collectives import Collectives
 
 
 class BackendError(RuntimeError):
@@ -29,6 +32,7 @@ class DecoderOptions:
     gpu_fraction: float = 1.0
     small_cache: bool = False  # keys and values in 8 bits: int8 on a CPU, otherwise FP8
     host_bytes: int | None = None  # the main memory left to this process, where a limit may apply
+    collectives: "Collectives | None" = None  # if the spec is one rank's
 
 
 class Step(Protocol):
@@ -93,6 +97,15 @@ class Decoder(Protocol):
 
     def close(self) -> None:
         """End the backend's threads."""
+
+
+class RankDecoder(Decoder, Protocol):
+    """A decoder that can be one of several ranks. Only rank 0 gets `launch`."""
+
+    announce: Callable[[Any], None] | None  # if set, `launch` first gives it the step, to pickle at once
+
+    def follow(self, step: Any) -> None:
+        """Run a step that rank 0 has announced."""
 
 
 class UnsampledStep(Step, Protocol):

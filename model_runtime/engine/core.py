@@ -44,6 +44,7 @@ class EngineConfig:
     limits: StepLimits
     doubling_context: float  # the context at which attention doubles a token's cost
     speculation: bool = True
+    ranks: int = 1
     description: str = ""
 
 

@@ -14,6 +14,7 @@ from model_runtime.engine.sequence import Ending, Job, Sink
 from model_runtime.engine.validation import validate
 from model_runtime.engine.waiting import WaitingCounter
 from model_runtime.errors import EngineStopped
+from model_runtime.parallel.decoder import GroupDecoder
 from model_runtime.request import GenerationRequest
 from model_runtime.sampling.state import SamplerFactory
 from model_runtime.status import EngineStatus
@@ -100,6 +101,7 @@ class Engine:
         free, cached = core.pool.num_free, core.pool.num_cached
         has_work = bool(core.jobs.open) or not self._inbox.empty()
         used = max(core.pool.num_blocks - free - cached, 0)
+        lost_rank = core.decoder.failure if isinstance(core.decoder, GroupDecoder) else None
         running = list(core.slots.running.copy())
         holding = [*running, *core.slots.paused.copy()]
         # Sequences share blocks, so this counts too few as flex work's, rather than too many.
@@ -124,7 +126,8 @@ class Engine:
             },
             cold_reads=core.slots.cold_reads,
             cold_tokens=core.slots.cold_tokens,
-            failure=self._failure,
+            failure=lost_rank or self._failure,
+            ranks=core.config.ranks,
             short_of_blocks=core.slots.short_of_blocks is not None,
         )
 

@@ -37,6 +37,9 @@ class StoredTensors(Protocol):
 
     def read(self, name: str, rows: slice | None = None) -> Stored: ...
 
+    def read_slice(self, name: str, axis: int, span: slice) -> Stored | None:
+        """See `TensorSource`."""
+
 
 class _Slice(NamedTuple):
     """One expert's matrix or bias in a stack."""
@@ -70,6 +73,10 @@ class DecoderTensors:
         if not isinstance(tensor, Quantized):
             tensor = tensor[0].T if place.transposed else tensor[0]
         return map_rows(tensor, lambda rows: rows[place.outputs].contiguous())
+
+    def read_slice(self, name: str, axis: int, span: slice) -> Stored | None:
+        place = self._places[name]
+        return self._files.read_slice(place, axis, span) if isinstance(place, str) else None
 
     def tie(self, embedding: str, head: str) -> bool:
         """Make one tensor of two modules that the config ties, unless they differ, as transformers does."""

@@ -1,6 +1,8 @@
 """Opens a decoder's checkpoint. Its config and tensor shapes are checked, and its weights are read later."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from model_runtime.models.checkpoint import is_gguf
@@ -21,12 +23,14 @@ class Checkpoint:
     weights: Weights
     is_quantized: bool = False
     notice: str | None = None  # for the log, if the weights stay as published
+    reopen: "Callable[[], Checkpoint] | None" = None  # which can be pickled, for the other ranks' processes
 
 
 def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
     """`path` is from `checkpoint.resolve`. `ctx_size` fixes rotary tables that depend on the length."""
     with as_start_error(f"cannot load {path}"):
-        return _open_gguf(path, ctx_size) if is_gguf(path) else _open_folder(path, ctx_size)
+        opened = _open_gguf(path, ctx_size) if is_gguf(path) else _open_folder(path, ctx_size)
+    return replace(opened, reopen=partial(open_checkpoint, path, ctx_size))
 
 
 def describe_checkpoint(path: Path) -> DecoderSpec:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache, partial
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from model_runtime.models.files import as_start_error
 
 
 class SafetensorsSource:
-    """Implements `decoder_tensors.StoredTensors`. No file is mapped, so none of its pages stays resident."""
+    """Implements `decoder_tensors.StoredTensors`. No file stays mapped, so no page stays resident."""
 
     FLOATS = ("F64", "F32", "F16", "BF16")
 
@@ -38,8 +39,16 @@ class SafetensorsSource:
                 raise StartError(f"{name} has the type {self.dtypes[name]}, which is not supported")
 
     def read(self, name: str, rows: slice | None = None) -> Tensor:
+        if rows is not None:
+            return self.read_slice(name, 0, rows)
         path = self._paths[name]
         with as_start_error(f"cannot read {name} from {path}"):
-            file = self._open(path)
-            tensor: Tensor = file.get_tensor(name) if rows is None else file.get_slice(name)[rows]
+            tensor: Tensor = self._open(path).get_tensor(name)
         return tensor
+
+    def read_slice(self, name: str, axis: int, span: slice) -> Tensor:
+        """Through a brief mapping, since without one the library reads the whole tensor for each slice."""
+        path = self._paths[name]
+        with as_start_error(f"cannot read {name} from {path}"), safe_open(path, "pt") as file:
+            whole: Tensor = file.get_tensor(name)
+            return (whole[:, span] if axis else whole[span]).clone(memory_format=torch.contiguous_format)

@@ -35,6 +35,9 @@ class TensorSource(Protocol):
     def read_stored(self, name: str) -> Stored:
         """The same, but a quantized matrix stays so."""
 
+    def read_slice(self, name: str, axis: int, span: slice) -> Stored | None:
+        """Some of a matrix's outputs (axis 0) or inputs. None if that takes reading it whole."""
+
 
 class CheckpointWeights:
     """Implements `spec.Weights`. A tensor that is missing or misshapen refuses the checkpoint.
@@ -105,6 +108,22 @@ class CheckpointWeights:
         stored, part = self._tensors[name]
         matrix = self._source.read_stored(stored)
         return matrix.map_rows(part.cut) if isinstance(matrix, Quantized) else part.weight(matrix)
+
+    def read_slice(self, name: str, axis: int, span: slice) -> Stored | None:
+        """As in `TensorSource`, by our name."""
+        stored, part = self._tensors.get(name, ("", None))
+        if part is None or len(part.module_shape) != 2 or name.endswith(".bias"):
+            return None
+        if (
+            part.interleaved > 1
+            or part.head_order
+            or part.by_head
+            or (axis and part.module_shape != part.shape)
+        ):
+            return None
+        return self._source.read_slice(
+            stored, axis, slice(part.first_row + span.start, part.first_row + span.stop)
+        )
 
     def _expect(self, name: str, stored: str, part: Part, shape: tuple[int, ...]) -> None:
         found = self._source.shapes.get(stored)

@@ -1,9 +1,7 @@
-"""From options to a running engine. Only the chosen backend is imported."""
+"""From options to a running engine."""
 
 import contextlib
 import logging
-import os
-from collections.abc import Callable
 
 import torch
 
@@ -20,11 +18,12 @@ from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing
+from model_runtime.startup.backends import check_ranks, choose_kernels, open_decoder
 from model_runtime.startup.offload import open_tiers
 from model_runtime.startup.pools import CacheShape, choose_pools
 from model_runtime.text.vocabulary import Vocabulary
-from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions
-from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
+from slotwise_kernels.backend import BackendError, DecoderOptions
+from slotwise_kernels.layers.spec import Adapter
 from slotwise_kernels.progress import Progress, no_progress
 
 logger = logging.getLogger(__name__)
@@ -37,7 +36,7 @@ def start_engine(options: RuntimeOptions, progress: Progress = no_progress) -> E
 
 def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> EngineCore:
     """An engine without its thread. The caller closes it."""
-    _choose_kernels(options.kernels)  # a refusal should not wait for a download
+    choose_kernels(options)  # a refusal should not wait for a download
     check_local_adapters(options.adapters, options.model)
     chat_template = read_chat_template(options.chat_template)
     path = resolve(options.model, options.revision, progress)
@@ -52,9 +51,10 @@ def assemble_core(
     progress: Progress = no_progress,
 ) -> EngineCore:
     """Like `build_core`, for a model that is already open."""
-    kernels = _choose_kernels(options.kernels)
+    kernels = choose_kernels(options)
     on_gpu = kernels == "gpu" and torch.cuda.is_available()
-    spec = checkpoint.spec
+    spec, ranks = checkpoint.spec, options.tensor_parallel_size
+    check_ranks(options, spec, kernels)
     window = sizing.wanted_window(options, spec.trained_tokens)
     slots, limits = sizing.choose_slots(options, on_gpu)
     vocabulary = Vocabulary(tokenizer)
@@ -76,14 +76,14 @@ def assemble_core(
 
     with contextlib.ExitStack() as on_failure:
         try:
-            decoder = _decoder_class(kernels)(spec, checkpoint.weights, decoder_options, progress)
+            decoder = open_decoder(options, checkpoint, kernels, decoder_options, progress)
             on_failure.callback(decoder.close)
             free = (
                 decoder.free_bytes()
                 if kernels == "gpu"
                 else min(decoder.free_bytes(), host.available_bytes())
             )
-            free = max(free - (adapter_bytes if options.adapters else 0), 0)
+            free = max(free - (ranks * adapter_bytes if options.adapters else 0), 0)
             widest = max(kind.window for kind in spec.kinds)
             shape = CacheShape(decoder.block_bytes, decoder.sliding_block_bytes, widest, decoder.state_bytes)
             pools = choose_pools(options, shape, window, slots, limits.tokens, free, on_gpu)
@@ -104,6 +104,7 @@ def assemble_core(
         return read_adapter(options.adapters[name], spec, base=options.model)
 
     threads = "" if kernels == "gpu" else f" on {decoder_options.threads} threads"
+    threads += f" in {ranks} ranks" * (ranks > 1)
     config = EngineConfig(
         window=pools.window,
         trained_tokens=spec.trained_tokens,
@@ -115,6 +116,7 @@ def assemble_core(
         limits=limits,
         doubling_context=sizing.doubling_context(spec),
         speculation=options.speculation,
+        ranks=ranks,
         description=(
             f"{kernels} kernels{threads}, {decoder_options.weights} weights "
             f"({decoder.weight_bytes / 2**20:,.0f} MB), {pools.slots} slots, "
@@ -125,27 +127,3 @@ def assemble_core(
     )
     adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)
     return EngineCore(config, decoder, guard, vocabulary, adapters, tiers=tiers)
-
-
-def _choose_kernels(asked: str) -> str:
-    if asked == "auto":
-        return "gpu" if torch.cuda.is_available() else "cpu"
-    if asked == "gpu" and not torch.cuda.is_available() and os.environ.get("TRITON_INTERPRET") != "1":
-        raise StartError("--kernels gpu needs an NVIDIA GPU and a CUDA build of PyTorch, and finds no GPU")
-    return asked
-
-
-def _decoder_class(kernels: str) -> Callable[[DecoderSpec, Weights, DecoderOptions, Progress], Decoder]:
-    if kernels == "reference":
-        from slotwise_kernels.reference.decoder import ReferenceDecoder
-
-        return ReferenceDecoder
-    if kernels == "cpu":
-        from slotwise_kernels.cpu.decoder import CpuDecoder
-
-        return CpuDecoder
-    try:
-        from slotwise_kernels.gpu.decoder import GpuDecoder
-    except ImportError as error:
-        raise StartError(f"The GPU kernels need Triton, which cannot be imported: {error}") from error
-    return GpuDecoder

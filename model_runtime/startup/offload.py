@@ -29,12 +29,12 @@ def open_tiers(
         logger.warning("--kv-offload-mb is ignored: the pool is in main memory already, so raise --kv-tokens")
     if folder := options.kv_offload_dir:
         with as_start_error(f"cannot keep blocks in {folder}"):
-            identity = cache_identity(checkpoint, kernels, decoder)
+            identity = cache_identity(checkpoint, kernels, decoder, options.tensor_parallel_size)
             tiers.append(FolderTier(folder, options.kv_offload_dir_mb * 2**20, options.model, identity))
     return tiers
 
 
-def cache_identity(checkpoint: Checkpoint, kernels: str, decoder: DecoderOptions) -> str:
+def cache_identity(checkpoint: Checkpoint, kernels: str, decoder: DecoderOptions, ranks: int = 1) -> str:
     """All that a block's bytes depend on besides its key.
 
     The spec has the rotation, which a window can change.
@@ -43,7 +43,7 @@ def cache_identity(checkpoint: Checkpoint, kernels: str, decoder: DecoderOptions
     for path in sorted(Path(slotwise_kernels.__file__).parent.rglob("*")):
         if path.suffix in (".py", ".json"):
             code.update(path.read_bytes())
-    formats = decoder.weights, decoder.small_cache, decoder.deterministic
+    formats = decoder.weights, decoder.small_cache, decoder.deterministic, ranks
     return repr(
         (
             checkpoint.weights.fingerprint,

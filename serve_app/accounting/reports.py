@@ -23,6 +23,7 @@ class ReplicaState:
     step_age_s: float = 0.0
     output_tokens: dict[str, int] = field(default_factory=dict)  # since the replica started, by tenant
     failed: bool = False
+    ranks: int = 1  # the GPUs, or processes, that share its model
 
 
 @dataclass(frozen=True, slots=True)

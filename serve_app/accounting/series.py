@@ -73,6 +73,7 @@ def gauges(
         model, replica = state.model, (state.model, state.replica)
         add(metrics.REPLICAS, (model,), 1)
         add(metrics.STEP_AGE, replica, state.step_age_s)
+        add(metrics.RANKS, replica, state.ranks)
         for tenant, requests in state.waiting.items():
             add(metrics.WAITING, (model, tenant), requests)
         if not state.num_slots:

@@ -12,6 +12,7 @@ from serve_app.cli.remote import printable
 from serve_app.generation.chat.model_files import tool_format
 from slotwise_kernels.cpu.sections import packed_bytes
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat
+from slotwise_kernels.layers.splitting import possible_splits
 
 _FORMATS: tuple[WeightFormat, ...] = ("int4", "int8", "bf16")
 _USUAL_TOKENS = 4096
@@ -44,6 +45,7 @@ def _facts(spec: DecoderSpec, path: Path) -> dict[str, str]:
         "Weights": ", ".join(_published(path) + sizes),
         "Context": f"{spec.trained_tokens:,} tokens",
         "Cache": ", ".join(map(request, lengths)),
+        "Ranks": ", ".join(map(str, possible_splits(spec))),
         "Tools": tool_format(path),
     }
 

@@ -91,10 +91,15 @@ def _common(config: ServerConfig, target: DeployTarget, **resources: float) -> d
 
 
 def _model(config: ServerConfig, model: ModelConfig, target: DeployTarget) -> Any:
-    resources: dict[str, float] = {} if target.embedded else {"num_cpus": model.threads or 1}
+    resources: dict[str, float] = (
+        {} if target.embedded else {"num_cpus": model.threads or model.tensor_parallel_size}
+    )
     if uses_gpu(model, target):
-        resources["num_gpus"] = model.gpu_fraction
+        resources["num_gpus"] = model.gpus
     options = _common(config, target, **resources)
+    if uses_gpu(model, target) and model.tensor_parallel_size > 1:
+        # One bundle, so that a group lies on one node, and Ray's autoscaler asks for all of it or nothing.
+        options["placement_group_bundles"] = [{"GPU": model.gpus, "CPU": resources.get("num_cpus", 0)}]
     if not target.embedded and not uses_gpu(model, target) and model.threads is None:
         options["max_replicas_per_node"] = 1  # it takes every core there
     options |= _scaling(

@@ -15,12 +15,15 @@ import ray
 from ray import serve
 
 from model_runtime.errors import StartError
+from model_runtime.models.checkpoint import resolve_description
 from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
 from serve_app.cluster.embedded import ray_internals
 from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, PROXY_ENVIRONMENT, DeployTarget
 from serve_app.cluster.start_errors import start_failure
-from serve_app.config.server import ServerConfig
+from serve_app.config.server import ModelConfig, ServerConfig
 from serve_app.config.sources import listening_on
+from slotwise_kernels.layers.spec import DecoderSpec
+from slotwise_kernels.layers.splitting import possible_splits
 
 logger = logging.getLogger(__name__)
 
@@ -81,13 +84,27 @@ def _check_gpus(config: ServerConfig, target: DeployTarget) -> None:
     """Ray would wait for ever for a GPU that this machine lacks."""
     gpus = ray.cluster_resources().get("GPU", 0)
     wanted = sum(
-        max(1, model.replicas.min) * model.gpu_fraction for model in config.models if uses_gpu(model, target)
+        max(1, model.replicas.min) * model.gpus for model in config.models if uses_gpu(model, target)
     )
+    for model in config.models:
+        if uses_gpu(model, target) and model.tensor_parallel_size > max(gpus, 1):
+            spec = _describe(model)
+            sizes = ", ".join(str(size) for size in possible_splits(spec) if size <= gpus)
+            raise StartError(
+                f"--tensor-parallel-size {model.tensor_parallel_size} needs as many GPUs, and this machine "
+                f"has {gpus:g}; these sizes would work: {sizes}"
+            )
     if round(wanted, 4) > gpus:
         raise StartError(
             f"the replicas need {math.ceil(wanted)} GPUs and this machine has {gpus:g}; "
             "lower --replicas or --gpu-fraction"
         )
+
+
+def _describe(model: ModelConfig) -> DecoderSpec:
+    from model_runtime.models.loading import describe_checkpoint  # imports PyTorch
+
+    return describe_checkpoint(resolve_description(model.model, model.revision))
 
 
 def _deploy(config: ServerConfig, target: DeployTarget, check: Callable[[], None]) -> list[str]:

@@ -109,6 +109,17 @@ class ModelConfig(SharedOptions):
     # Defaults for requests, by their names in `Settings`, which declares each as an option of its own.
     defaults: dict[str, Any] = field(default_factory=dict)
 
+    @model_validator(mode="after")
+    def _check_ranks(self) -> Self:
+        if self.tensor_parallel_size > 1 and self.gpu_fraction < 1:
+            raise ValueError("each rank of tensor-parallel-size takes a whole GPU, so gpu-fraction must be 1")
+        return self
+
+    @property
+    def gpus(self) -> float:
+        """Of one replica, if it uses any."""
+        return self.tensor_parallel_size * self.gpu_fraction
+
     @property
     def names(self) -> tuple[str, ...]:
         """The model's names in the API. A local path shows only its last part."""
@@ -145,6 +156,8 @@ class ModelConfig(SharedOptions):
                 f"{self.name} is {kind.noun}, which takes no adapters: "
                 f"remove {', '.join(self.adapters)}, or merge the weights into a model of their own"
             )
+        if kind is not ModelKind.GENERATING and self.tensor_parallel_size > 1:
+            raise StartError(f"{self.name} is {kind.noun}, so only --tensor-parallel-size 1 works")
 
     def runtime_options(self) -> RuntimeOptions:
         values = {shared.name: getattr(self, shared.name) for shared in fields(SharedOptions)}

@@ -116,9 +116,7 @@ FLAGS = (
     Flags("value", "--uvicorn-log-level", "use --verbose for more"),
     Flags("value", "--speculative-config", "drafts come from the context; see --speculation"),
     Flags("value", "--limit-mm-per-prompt", "this server handles text only"),
-    _refused(
-        "value", "--tensor-parallel-size -tp, --pipeline-parallel-size -pp", "a replica runs on one GPU", "1"
-    ),
+    _refused("value", "--pipeline-parallel-size -pp", "use --tensor-parallel-size, within one node", "1"),
     _refused("value", "--data-parallel-size -dp", "use --replicas", "1"),
     _refused("value", "--download-dir, --hf-token", "use the variables HF_HUB_CACHE and HF_TOKEN"),
     _refused(
@@ -127,6 +125,8 @@ FLAGS = (
         "edit the files in a copy of the model's folder",
     ),
     _refused("value", "--override-generation-config", "each setting has a flag, such as --temperature"),
-    _refused("value", "--cpu-offload-gb", "all weights lie on one device; --weights makes them smaller", "0"),
+    _refused(
+        "value", "--cpu-offload-gb", "all weights lie on the devices; --weights makes them smaller", "0"
+    ),
     _refused("value", "--ssl-keyfile, --ssl-certfile", "end TLS at a load balancer"),
 )

@@ -27,6 +27,7 @@ _BUDGET = ("tenant", "key", "budget")
 SLOTS = Metric("slots", "gauge", (*_REPLICA, "state"), "Slots that are idle, in prefill or in decode.")
 KV_BLOCKS = Metric("kv_blocks", "gauge", (*_REPLICA, "state"), "KV blocks that are free, cached or used.")
 STEP_AGE = Metric("step_age_seconds", "gauge", _REPLICA, "Time since work last advanced; 0 when idle.")
+RANKS = Metric("ranks", "gauge", _REPLICA, "GPUs that share a replica's model.")
 REPLICAS = Metric("replicas", "gauge", _MODEL, "Replicas that are reporting.")
 WAITING = Metric("waiting_requests", "gauge", _TENANT, "Requests that wait for a slot, except flex ones.")
 TENANT_SLOTS = Metric("tenant_slots", "gauge", _TENANT, "Slots that a tenant holds.")
@@ -93,7 +94,7 @@ METRICS = (
     SLOTS, KV_BLOCKS, STEP_AGE, REPLICAS, WAITING, TENANT_SLOTS, FILE_OK, REQUESTS, REJECTED, TOKENS, SHIFTS,
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
     COST, DEVICE_SECONDS, BUSY, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT, CACHE_HITS, COLD_READS,
-    COLD_TOKENS,
+    COLD_TOKENS, RANKS,
 )  # fmt: skip
 # The ingress that is scraped reads these from the database. The ledger has all the others.
 BUDGET_METRICS = (BUDGET_USED, BUDGET_LIMIT)

@@ -27,6 +27,7 @@ def replica_state(
         step_age_s=status.step_age_s,
         output_tokens={tenant: work.output_tokens for tenant, work in status.work.items()},
         failed=status.failure is not None,
+        ranks=status.ranks,
     )
 
 

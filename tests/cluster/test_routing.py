@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from model_runtime.context import ContextPolicy
 from model_runtime.engine.engine import Engine
 from model_runtime.request import Share
 from model_runtime.settings import Settings
@@ -24,7 +25,9 @@ from tests.resources import ROOT
 
 
 def keys_of(prompt, **changes):
-    return prefix_keys(make_request(prompt=tuple(prompt), **changes))
+    return prefix_keys(
+        make_request(prompt=tuple(prompt), **{"context": ContextPolicy(2**17, 4, 8)} | changes)
+    )
 
 
 def loads(**requests):

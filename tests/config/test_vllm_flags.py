@@ -14,14 +14,14 @@ def test_usual_flags_work_or_give_a_notice():
     loaded = load(
         "org/model --max-model-len 32K --served-model-name a b --max_num_seqs 1 --dtype float32 "
         "--enable-lora --lora-modules x=org/x y=org/y --enforce-eager --no-enable-prefix-caching "
-        "--tensor-parallel-size 1 --tool-call-parser hermes --max-num-batched-tokens 2k"
+        "--pipeline-parallel-size 1 --tool-call-parser hermes --max-num-batched-tokens 2k"
     )
     (model,) = loaded.config.models
     assert (model.model, model.ctx_size, model.aliases, model.slots) == ("org/model", 32768, ("a", "b"), 1)
     assert (model.weights, model.cuda_graphs, model.step_tokens) == ("fp32", False, 2000)
     assert (list(model.adapters), model.defaults) == (["x", "y"], {"cache_prompt": False})
     assert [notice.split()[0] for notice in loaded.notices] == [
-        "--enable-lora", "--tensor-parallel-size", "--tool-call-parser",
+        "--enable-lora", "--pipeline-parallel-size", "--tool-call-parser",
     ]  # fmt: skip
 
 

@@ -184,7 +184,10 @@ def test_tokenize_and_detokenize(client):
     as_text = tokenize(client, text, parse_special=False)
     assert (tokens[0], 1 in as_text) == (1, False)
     for either in (tokens, as_text):
-        assert answer_of(client.post("/detokenize", json={"tokens": either})) == {"content": text}
+        assert answer_of(client.post("/detokenize", json={"tokens": either})) == {
+            "content": text,
+            "prompt": text,
+        }
     assert [entry["piece"] for entry in tokenize(client, "aé", with_pieces=True)] == ["a", [0xC3], [0xA9]]
     assert error_of(client.post("/detokenize", json={"tokens": [384]}))["param"] == "tokens"
 

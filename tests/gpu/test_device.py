@@ -63,10 +63,14 @@ def test_a_gpu_without_bfloat16_is_refused(cuda):
 
 @pytest.mark.parametrize(
     ("fraction", "remedy"),
-    [(1.0, "--weights int8 needs 67.8 GiB"), (0.5, "--weights int4 needs 39.4"), (0.4, "a larger one")],
+    [
+        (1.0, "size 2 needs 65.7 GiB on each, and --weights int8 needs 67.8 GiB"),
+        (0.5, "--weights int4 needs 39.4"),
+        (0.4, "size 8 needs 16.4 GiB on each$"),
+    ],
 )
 def test_a_model_that_does_not_fit_is_refused_before_any_weight_is_read(cuda, fraction, remedy):
-    with pytest.raises(BackendError, match=rf"needs 131\.4 GiB for bf16.*must fit one GPU.*{remedy}"):
+    with pytest.raises(BackendError, match=rf"needs 131\.4 GiB of a GPU for bf16.*{remedy}"):
         GpuDecoder(LLAMA_70B, {}, DecoderOptions("bf16", gpu_fraction=fraction))
 
 

@@ -2,8 +2,12 @@
 
 import queue
 import time
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from model_runtime.context import ContextPolicy
 from model_runtime.errors import EngineStopped
@@ -92,3 +96,26 @@ def test_the_engine_gives_the_references_tokens_then_fails_cleanly_on_a_cuda_err
     assert finish.replica_failed and "illegal memory access" in engine.status().failure
     with pytest.raises(EngineStopped):
         engine.submit(requests[0], print)
+
+
+def test_two_ranks_overlap_their_steps_and_give_one_ranks_tokens(tmp_path):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    path = write_tiny_model(tmp_path / "model", tokenizer=True, **sizes)
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"lora_A": (4, 128), "lora_B": (64, 4)}
+    name = "base_model.model.model.layers.0.mlp.down_proj.{}.weight"
+    factors = {name.format(part): torch.randn(shape, generator=generator) for part, shape in shapes.items()}
+    (adapter := tmp_path / "adapter").mkdir()
+    save_file(factors, adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
+    plain = request(1, 9, ContextPolicy(10, 3, 2), temperature=0)
+    requests, found = [plain, replace(plain, request_id="tuned", adapter="tuned")], []
+    for kernels, ranks in ("reference", 1), ("gpu", 2):
+        options = RuntimeOptions(
+            model=str(path), kernels=kernels, weights="fp32", ctx_size=64, kv_tokens=256, slots=4,
+            adapters={"tuned": str(adapter)}, tensor_parallel_size=ranks, gpu_fraction=0.45,
+        )  # fmt: skip
+        with closing(start_engine(options)) as engine:
+            found.append([tokens for tokens, _ in generate(engine, requests)])
+    assert found[0] == found[1]
+    assert found[0][0] != found[0][1]

@@ -10,7 +10,7 @@ import yaml
 from tests.ops.programs import run
 from tests.resources import ROOT
 
-OVERLAYS = ("cpu", "gpu")
+OVERLAYS = ("cpu", "gpu", "two-gpus")
 COMPONENTS = tuple(sorted(path.name for path in (ROOT / "k8s/components").iterdir()))
 
 

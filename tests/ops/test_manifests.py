@@ -60,7 +60,7 @@ def test_the_workers_fit_the_replicas(overlay):
     ingress = config_of(overlay).ingress_replicas  # one a pod, so that the head never holds them all
     assert 2 <= ingress.min <= 1 + workers["minReplicas"]
     assert ingress.max <= 1 + workers["maxReplicas"]
-    assert ("nvidia.com/gpu" in limits) == (model.kernels == "gpu")
+    assert int(limits.get("nvidia.com/gpu", 0)) == model.gpus * (model.kernels == "gpu")
 
 
 @each_overlay
@@ -112,7 +112,7 @@ def test_a_change_of_config_is_a_change_of_cluster(tmp_path):
 @each_overlay
 def test_versions_are_those_installed(overlay):
     manifests = render(overlay)
-    flavour = {"cpu": "cpu", "gpu": "cuda"}[overlay]
+    flavour = "cpu" if overlay == "cpu" else "cuda"
 
     assert Version(manifests.cluster["rayVersion"]).release[:2] == Version(version("ray")).release[:2]
     assert {container(pod)["image"] for pod in manifests.pods} == {

@@ -128,7 +128,7 @@ def test_chat_sends_its_settings_and_history(page, sign_in, server, secrets):
 
     expect(page.locator(".outcome")).to_contain_text(re.compile(r"^80 tokens.*max_tokens.*\d shifts.*seed 5"))
     turns = [{"role": "user", "content": "Hello"}]
-    request = {"messages": turns, "ignore_eos": True, **settings}
+    request = {"messages": turns, "ignore_eos": True, "truncation": "shift", **settings}
     direct = httpx.post(f"{server.url}/v1/chat/completions", json=request, headers=secrets.headers("app"))
     answer = direct.json()["choices"][0]["message"]["content"]
     assert page.locator(".answer").text_content() == answer

@@ -19,6 +19,7 @@ from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.sampler.fused import GpuSampler, variants
 from slotwise_kernels.gpu.self_check import Rehearsal, cache_type, check_graphs, refuse_mismatch
+from slotwise_kernels.gpu.step import PackedStep, readdress_adapters
 from slotwise_kernels.gpu.tiles import Tiles
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes, read_entry, write_entry
@@ -27,6 +28,9 @@ from slotwise_kernels.progress import Progress, no_progress
 from slotwise_kernels.sampling import Draw, Drawn
 
 _MARGIN_BYTES = 2**30  # for what PyTorch does not count: the CUDA context, kernel code and graphs
+
+# A step for the other ranks, with the name of the adapter at each of rank 0's addresses.
+_Announced = tuple[PackedStep, dict[int, str]]
 
 
 @dataclass(slots=True)
@@ -48,9 +52,10 @@ class _RunningStep:
 
 
 class GpuDecoder:
-    """Implements `backend.Decoder`. A CUDA error surfaces from `launch` or `result`, and is final."""
+    """Implements `backend.RankDecoder`. A CUDA error surfaces from `launch` or `result`, and is final."""
 
     overlaps = True
+    announce: Callable[[_Announced], None] | None = None
 
     def __init__(
         self, spec: DecoderSpec, weights: Weights, options: DecoderOptions, progress: Progress = no_progress
@@ -71,7 +76,9 @@ class GpuDecoder:
         ):
             tiles = Tiles(options.deterministic, self._device.tuned_tiles())
             ops, where = GpuOps(tiles), self._device.torch_device
-            self._model = TorchModel[GpuStep](spec, weights, ops, options.weights, where, progress)
+            self._model = TorchModel[GpuStep](
+                spec, weights, ops, options.weights, where, progress, options.collectives
+            )
             self._layout = StepLayout(spec, self._dtype, tiles, options.max_step_outputs, where)
             self._sampler = GpuSampler(spec.vocab_size, options.max_step_outputs, where)
             self._step_bytes = 0 if INTERPRETED else self._rehearse(ops)
@@ -100,11 +107,24 @@ class GpuDecoder:
 
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _RunningStep:
         assert self._runner is not None
-        logits = self._runner.logits(chunks, self._adapter_addresses, self._options.cuda_graphs)
+        packed = self._runner.pack(chunks, addresses := self._adapter_addresses)
+        if self.announce:
+            used = {chunk.adapter for chunk in chunks} if packed.shape.adapter_tiles else ()
+            self.announce((packed, {addresses[name]: name for name in used if name}))
+        logits = self._runner.run(packed, self._options.cuda_graphs)
         step = _RunningStep(logits, self._sampler, self._layout.drawn, self._device.mark())
         if draws:
             step.sample(draws)
         return step
+
+    def follow(self, step: _Announced) -> None:
+        assert self._runner is not None
+        packed, names = step
+        if names:
+            readdress_adapters(
+                packed, {theirs: self._adapter_addresses[name] for theirs, name in names.items()}
+            )
+        self._runner.run(packed, self._options.cuda_graphs)
 
     def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
         with self._device.beside_steps():
@@ -125,7 +145,8 @@ class GpuDecoder:
 
     def remove_adapter(self, name: str) -> None:
         # A step in flight may still read it, but whatever reuses its memory runs later on the same stream.
-        del self._adapters[name], self._adapter_addresses[name]
+        self._adapters.pop(name, None)
+        self._adapter_addresses.pop(name, None)
 
     def close(self) -> None:
         """It has no threads; this gives back the pool and the graphs."""

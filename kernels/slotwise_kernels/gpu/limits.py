@@ -10,7 +10,9 @@ from slotwise_kernels.gpu.matmul import INT8_GROUP
 from slotwise_kernels.gpu.pointwise import MAX_HIDDEN_SIZE
 from slotwise_kernels.gpu.recurrence import MAX_CONV_WIDTH, MAX_KEY_DIM
 from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, WeightFormat, Weights
+from slotwise_kernels.layers.splitting import possible_splits
 
+_WEIGHTS_SHARE = 0.9  # of a GPU, at most, so that a step and a pool fit too
 _WEIGHT_BYTES = {"fp32": 4.0, "bf16": 2.0, "int8": 1 + 4 / INT8_GROUP, "fp8": 1 + 4 / INT8_GROUP, "int4": 0.6}
 
 
@@ -34,11 +36,16 @@ def check_fits(spec: DecoderSpec, weights: Weights, weight_format: WeightFormat,
     sizes = {name: count * size for name, size in _WEIGHT_BYTES.items()}
     needed = weights.stored_bytes if weight_format == "published" else sizes[weight_format]
     if needed > free_bytes:
+        shares = {n: needed * count_weights(part) / count for n, part in possible_splits(spec).items()}
+        ranks = next((n for n, share in shares.items() if share < _WEIGHTS_SHARE * free_bytes), None)
         smaller = next((name for name in ("int8", "int4") if sizes[name] < free_bytes), None)
-        remedy = f"--weights {smaller} needs {gibibytes(sizes[smaller])}" if smaller else "use a larger one"
+        remedies = (
+            [f"--tensor-parallel-size {ranks} needs {gibibytes(shares[ranks])} on each"] if ranks else []
+        )
+        remedies += [f"--weights {smaller} needs {gibibytes(sizes[smaller])}"] if smaller else []
         raise BackendError(
-            f"the model needs {gibibytes(needed)} for {weight_format} weights alone, but this replica has "
-            f"{gibibytes(free_bytes)} of GPU memory; a model must fit one GPU: {remedy}"
+            f"the model needs {gibibytes(needed)} of a GPU for {weight_format} weights alone, but this "
+            f"replica has {gibibytes(free_bytes)}: {', and '.join(remedies) or 'use larger GPUs'}"
         )
 
 

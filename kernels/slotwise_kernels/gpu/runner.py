@@ -11,7 +11,7 @@ from slotwise_kernels.batch import Chunk
 from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.device import Device, Forward
 from slotwise_kernels.gpu.layout import GpuStep, StepLayout
-from slotwise_kernels.gpu.step import StepPacker, StepShape, bucket_sizes
+from slotwise_kernels.gpu.step import PackedStep, StepPacker, StepShape, bucket_sizes
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.progress import Progress
 
@@ -55,12 +55,19 @@ class Runner:
         self._graphs.clear()
 
     def logits(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int], graph: bool) -> Tensor:
+        return self.run(self.pack(chunks, adapter_addresses), graph)
+
+    def pack(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int]) -> PackedStep:
+        """The result must be run, and before the next."""
+        return self._packer.pack(chunks, adapter_addresses)
+
+    def run(self, step: PackedStep, graph: bool) -> Tensor:
         """float32 [outputs, vocab], which no later step overwrites.
 
         A shape's graph is captured when it is first needed. Without `graph` the same kernels are launched
         one by one, on the same padding, so the result is the same.
         """
-        shape, outputs, table_entries, data = self._packer.pack(chunks, adapter_addresses)
+        shape, outputs, table_entries, data = step
         if table_entries > packing.TABLE_ENTRIES:
             packed = self._device.stage(data).to(self._input.device, non_blocking=True)
             hidden = self._forward(shape, packed, self._layout.new_tables(table_entries))
@@ -101,5 +108,7 @@ class Runner:
     def _forward(self, shape: StepShape, packed: Tensor, tables: Tensor) -> Tensor:
         """The final states of the step's outputs."""
         step = self._layout.expand(shape, packed, tables)
+        if self.model.collectives:  # only rank 0 has the tokens that the step before drew
+            self.model.collectives.broadcast(step.token_ids)
         outputs = self._outputs[: len(step.output_rows)]
         return torch.index_select(self.model.forward(step, self._pool), 0, step.output_rows, out=outputs)

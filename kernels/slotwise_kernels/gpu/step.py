@@ -205,6 +205,13 @@ class StepPacker:
         self._tables_end = 0
 
 
+def readdress_adapters(step: PackedStep, addresses: Mapping[int, int]) -> None:
+    """Make another rank's step use this one's adapters."""
+    with memoryview(step.data)[HEADER_WORDS : step.shape.states_at].cast("B").cast("q") as tiles:
+        for at in range(0, len(tiles), ADAPTER_TILE_WORDS // 2):
+            tiles[at] = tiles[at] and addresses[tiles[at]]
+
+
 def _padding_chunk(first_token: int, length: int, first_output: int) -> list[int]:
     words = [0] * CHUNK_WORDS
     words[FIRST_TOKEN], words[LENGTH], words[FIRST_OUTPUT] = first_token, length, first_output

@@ -52,6 +52,7 @@ class Normalize(NamedTuple):
     norm: str
     size: int  # the length of the norm's weight
     eps: float
+    across_ranks: bool = False  # the statistics are those of all ranks' columns together
 
 
 class AddBranch(NamedTuple):
@@ -158,9 +159,15 @@ class Mix(NamedTuple):
     target: Array
 
 
+class SumRanks(NamedTuple):
+    """target = its own sum over all ranks. A model on one rank has none of these."""
+
+    target: Array
+
+
 Operation = (
     Embed | Normalize | AddBranch | Project | ProjectHeads | Attend | Recur | Gate | Add | FeedForward | Mix
-)
+) | SumRanks
 RESIDUAL, X, BRANCH = "residual", "x", "branch"
 _INPUTS = "layer_inputs"
 
@@ -221,6 +228,7 @@ class _Layer:
             assert not isinstance(layer.cache, RecurrentState)
             mixed = self._attend(layer.mixer, layer.cache, source)
         self._project(mixed, BRANCH, "o")
+        self._sum_ranks(self._branch)
 
         if layer.parallel_residual:
             # The feed-forward part reads the layer's input. Without a norm of its own it reuses `x`.
@@ -232,6 +240,7 @@ class _Layer:
             source = self._x if name("mlp_norm") else self.residual
         if isinstance(layer.feed_forward, Mlp):
             emit(FeedForward(self._number, layer.feed_forward, source, self._branch))
+            self._sum_ranks(self._branch)
         else:
             self._mix(layer.feed_forward, source)
 
@@ -256,7 +265,8 @@ class _Layer:
         fused = () if attention.norms_span_heads else ("q_norm", "k_norm")
         for name in "qkv":
             if f"{name}_norm" in self._shapes and f"{name}_norm" not in fused:
-                parts[name] = self._normalize(parts[name], f"{name}_norm")
+                across = attention.norms_span_heads and self._spec.ranks > 1
+                parts[name] = self._normalize(parts[name], f"{name}_norm", across_ranks=across)
         norms = [self.name(norm) if fused else None for norm in ("q_norm", "k_norm")]
         attended = Array("attended", parts["q"].width)
         heads = parts["q"], parts.get("k"), parts.get("v")
@@ -303,17 +313,26 @@ class _Layer:
         routed = Array("routed", width) if experts.shared else self._branch
         emit(Mix(self._number, experts, router_source, experts_source, routed))
         if experts.shared is None:
-            return
+            return self._sum_ranks(routed)
         shared = Array("shared", width)
         emit(FeedForward(self._number, experts.shared, source, shared))
         if experts.shared_gate:
             (gate,) = self._project(source, "shared_gate", "shared_gate")
             shared = self._gate(gate, shared.columns(), "shared_gated", "sigmoid")
+        has_norms = "post_experts_norm" in self._shapes or "post_shared_norm" in self._shapes
+        if has_norms:
+            self._sum_ranks(routed, shared)
         routed, shared = (
             self._normalize(result.columns(), norm).array if norm in self._shapes else result
             for result, norm in ((routed, "post_experts_norm"), (shared, "post_shared_norm"))
         )
         emit(Add(routed, shared, self._branch))
+        if not has_norms:
+            self._sum_ranks(self._branch)
+
+    def _sum_ranks(self, *arrays: Array) -> None:
+        if self._spec.ranks > 1:
+            self._operations += map(SumRanks, arrays)
 
     def _project(self, source: Array, target: str, *matrices: str) -> list[Columns]:
         """Returns each matrix's columns of the target."""
@@ -324,9 +343,13 @@ class _Layer:
         )
         return [array.columns(sum(widths[:index]), width) for index, width in enumerate(widths)]
 
-    def _normalize(self, source: Columns, norm: str, eps: float | None = None) -> Columns:
+    def _normalize(
+        self, source: Columns, norm: str, eps: float | None = None, *, across_ranks: bool = False
+    ) -> Columns:
         target, (size,) = Array(f"{norm}_result", source.width), self._shapes[norm]
-        self._operations.append(Normalize(source, target, self._at(norm), size, eps or self._spec.norm_eps))
+        self._operations.append(
+            Normalize(source, target, self._at(norm), size, eps or self._spec.norm_eps, across_ranks)
+        )
         return target.columns()
 
     def _gate(self, gate: Columns, values: Columns, target: str, activation: Activation) -> Array:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from slotwise_kernels.layers import forward as f
-from slotwise_kernels.layers.ops import Heads, Ops, Scoring, StepT
+from slotwise_kernels.layers.collectives import Collectives
+from slotwise_kernels.layers.ops import Heads, Matrix, Ops, Scoring, StepT
 from slotwise_kernels.layers.parameters import Parameters
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
 from slotwise_kernels.progress import Progress, no_progress
@@ -35,8 +36,9 @@ class TorchModel(Generic[StepT]):
         weight_format: WeightFormat,
         device: torch.device,
         progress: Progress = no_progress,
+        collectives: Collectives | None = None,
     ) -> None:
-        self.spec, self._ops = spec, ops
+        self.spec, self._ops, self.collectives = spec, ops, collectives
         self._operations = f.forward_pass(spec)
         self._parameters = Parameters(spec, weights, ops, weight_format, device)
         for operation in self._operations:
@@ -54,6 +56,9 @@ class TorchModel(Generic[StepT]):
     def logits(self, hidden: Tensor) -> Tensor:
         """Rows of `forward`'s result -> float32 [rows, vocab]"""
         logits, cap = self._ops.logits(hidden, self._parameters.head), self.spec.logit_softcap
+        if self.collectives:
+            spec, parts = self.spec, enumerate(self.collectives.gather(logits))
+            logits = torch.cat([part[:, n * spec.table_rows - spec.first_token(n) :] for n, part in parts], 1)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def forward(self, step: StepT, pool: Sequence[Tensor]) -> Tensor:
@@ -87,8 +92,15 @@ class TorchModel(Generic[StepT]):
         ops, parameters, read = self._ops, self._parameters, arrays.read
         match operation:
             case f.Embed(_, table, scale):
-                rows = ops.embed(step.token_ids, parameters.matrices[table])
+                rows = self._embed(step.token_ids, parameters.matrices[table])
                 return rows if scale == 1.0 else rows * scale
+            case f.SumRanks(target) if self.collectives:
+                return self.collectives.sum(arrays[target.name])
+            case f.Normalize(source, _, norm, size, _, True) if self.collectives:
+                # The weight is this rank's, repeated, so only this rank's columns come out right.
+                whole = self.collectives.gather(read(source)).transpose(0, 1).flatten(1)
+                own = self.collectives.rank * size
+                return ops.normalize(whole, parameters.norms[norm])[:, own : own + size].contiguous()
             case f.Normalize(source, _, norm, size, _):
                 return ops.normalize(read(source).unflatten(1, (-1, size)), parameters.norms[norm]).flatten(1)
             case f.Project(source, _, matrices):
@@ -112,6 +124,13 @@ class TorchModel(Generic[StepT]):
                 mixture = parameters.mixtures[layer]
                 return ops.mix(arrays[source.name], arrays[router_source.name], mixture, self.spec.activation)
         raise TypeError(operation)
+
+    def _embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        if self.collectives is None:
+            return self._ops.embed(token_ids, table)
+        rank, rows = self.collectives.rank, self.spec.table_rows
+        own = self._ops.embed((token_ids - self.spec.first_token(rank)).clamp_(0, rows - 1), table)
+        return self.collectives.sum(own.masked_fill_((token_ids // rows != rank)[:, None], 0))
 
     def _attend(self, operation: f.Attend, arrays: _Arrays, step: StepT, cache: Tensor) -> Tensor:
         parameters, attention = self._parameters, operation.attention

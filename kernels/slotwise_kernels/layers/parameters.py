@@ -67,7 +67,7 @@ class Parameters:
             case f.Embed(_, table, _):
                 self._load_table(table)
             case f.Normalize(_, _, norm, _, eps):
-                self._load_norms(norm, eps=eps)
+                self._load_norms(norm, eps=eps, copies=self._spec.ranks if operation.across_ranks else 1)
             case f.AddBranch(post_norm, norm, scale):
                 self._load_norms(post_norm, norm, eps=self._spec.norm_eps)
                 if scale:
@@ -100,10 +100,12 @@ class Parameters:
         bounds = pairwise(accumulate(map(len, parts), initial=0))
         self.columns[names[0]] = {name: slice(*ends) for name, ends in zip(names, bounds, strict=True)}
 
-    def _load_norms(self, *names: str | None, eps: float) -> None:
+    def _load_norms(self, *names: str | None, eps: float, copies: int = 1) -> None:
         for name in filter(None, names):
-            bias = self._vector(f"{name}.bias") if f"{name}.bias" in self._weights else None
-            self.norms[name] = Norm(self._vector(name), bias, eps, centered=self._spec.norm == "layer")
+            bias = self._vector(f"{name}.bias").repeat(copies) if f"{name}.bias" in self._weights else None
+            self.norms[name] = Norm(
+                self._vector(name).repeat(copies), bias, eps, centered=self._spec.norm == "layer"
+            )
 
     def _mixture(self, at: str, experts: Experts) -> Mixture:
         def stacked(*names: str) -> Matrix:

@@ -343,6 +343,7 @@ class DecoderSpec:
     logit_softcap: float = 0.0  # as `Attention.softcap`, for the logits
     family: str = "llama"  # whose module names an adapter uses; no backend reads it
     folded: Folded = Folded()
+    ranks: int = 1  # with more, the layers are one rank's (`splitting.py`), and the tables are divided too
 
     def __post_init__(self) -> None:
         heads = {(mixer.kind, mixer.num_heads, of.num_kv_heads, of.head_dim) for mixer, of in self.attention}
@@ -392,14 +393,23 @@ class DecoderSpec:
         parts = (layer.feed_forward for layer in self.layers)
         return next((part for part in parts if isinstance(part, Experts)), None)
 
+    @property
+    def table_rows(self) -> int:
+        """The tokens that one rank embeds and scores."""
+        return -(-self.vocab_size // self.ranks)
+
+    def first_token(self, rank: int) -> int:
+        """Of a rank's tables. The last rank's may overlap the one before, so that all have one size."""
+        return min(rank * self.table_rows, self.vocab_size - self.table_rows)
+
     def outer_shapes(self) -> Shapes:
         """The tensors that belong to no layer."""
-        table = (self.vocab_size, self.hidden_size)
+        table = (self.table_rows, self.hidden_size)
         shapes: Shapes = {"embed": table, "final_norm": table[1:]} | (
             {} if self.tied_head else {"head": table}
         )
         if inputs := sum(layer.input_size for layer in self.layers):
-            shapes["input_embed"] = (self.vocab_size, inputs)
+            shapes["input_embed"] = (self.table_rows, inputs)
             shapes["input_projection"] = (inputs, self.hidden_size)
             shapes["input_norm"] = (self.layers[0].input_size,)
         return shapes

@@ -1,6 +1,6 @@
 """The reference backend: plain PyTorch on the CPU, for checking the others and for finding faults."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,16 +34,19 @@ class _FinishedStep:
 
 
 class ReferenceDecoder:
-    """Implements `backend.Decoder`. It computes in float32, on weights rounded to the chosen format."""
+    """Implements `backend.RankDecoder`. It computes in float32, on weights rounded to the format."""
 
     overlaps = False
+    announce: Callable[[Sequence[Chunk]], None] | None = None
 
     def __init__(
         self, spec: DecoderSpec, weights: Weights, options: DecoderOptions, progress: Progress = no_progress
     ) -> None:
         torch.set_num_threads(options.threads)
         self._spec, self._options = spec, options
-        self._model = TorchModel(spec, weights, ops, options.weights, torch.device("cpu"), progress)
+        self._model = TorchModel(
+            spec, weights, ops, options.weights, torch.device("cpu"), progress, options.collectives
+        )
         self._dtype = (
             FP8 if options.small_cache else torch.float32 if options.weights == "fp32" else torch.float16
         )
@@ -67,11 +70,19 @@ class ReferenceDecoder:
         size = PoolSize.of(num_blocks, num_sliding_blocks, num_states)
         self._pool = new_pool(self._spec, size, self._dtype, torch.device("cpu"))
 
-    @torch.no_grad()
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
-        step = step_tensors(chunks, self._spec.kinds, "cpu", self._adapters)
-        logits = self._model.logits(self._model.forward(step, self._pool)[step.output_rows])
+        if self.announce:
+            self.announce(chunks)
+        logits = self._logits(chunks)
         return _FinishedStep(logits, sample(logits, draws) if draws else [])
+
+    def follow(self, step: Sequence[Chunk]) -> None:
+        self._logits(step)
+
+    @torch.no_grad()
+    def _logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        step = step_tensors(chunks, self._spec.kinds, "cpu", self._adapters)
+        return self._model.logits(self._model.forward(step, self._pool)[step.output_rows])
 
     def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
         return read_entry(self._spec, self._pool, parts, entry)
@@ -88,7 +99,7 @@ class ReferenceDecoder:
         return sum(a.nbytes + b.nbytes for a, b in matrices.values())
 
     def remove_adapter(self, name: str) -> None:
-        del self._adapters[name]
+        self._adapters.pop(name, None)
 
     def close(self) -> None:
         """It has no threads of its own."""

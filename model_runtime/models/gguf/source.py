@@ -151,6 +151,9 @@ class GgufSource:
         with as_start_error(f"cannot read {name} from {tensor.path}"):
             return join([BLOCK_TYPES[tensor.type.name].unpack(slab) for slab in tensor.read_blocks()])
 
+    def read_slice(self, name: str, axis: int, span: slice) -> None:
+        """`GgufWeights` reorders rows, so it needs them all."""
+
     def _add_experts(self, stack: GgufTensor, prefix: str, matrices: str, kind: str) -> None:
         """`matrices` is gate, up or down; or gate_up, which has those two one after the other."""
         names = matrices.split("_")

@@ -105,7 +105,7 @@ def unpack(scheme: Scheme, tensors: Mapping[str, Tensor]) -> Quantized:
     # GPTQ stores zeros even for symmetric weights, which the kernels need not read.
     if zeros is not None and not bool((zeros[:outputs] == zero).all()):
         factors, zero = [*factors, Factor("zero", group, by_row(zeros))], 0
-    order = _order(tensors.get(".g_idx", tensors.get(".weight_g_idx")), group)
+    order = input_order(tensors.get(".g_idx", tensors.get(".weight_g_idx")), group)
     codes = codes.contiguous() if order is None else codes[:, order]
     return Quantized(codes, bits, tuple(factors), zero, scheme.packing == "fp8", order, scheme.rounds_inputs)
 
@@ -116,7 +116,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     return data if bits == 8 else torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
-def _order(group_of_input: Tensor | None, group: int) -> Tensor | None:
+def input_order(group_of_input: Tensor | None, group: int) -> Tensor | None:
     """With activation order, a group's inputs are scattered. This order brings them together."""
     if group_of_input is None or bool((group_of_input == -1).all()):
         return None

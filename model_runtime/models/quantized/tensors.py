@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error
-from model_runtime.models.quantized.packings import codes_suffix, expected_tensors, matrix_shape, unpack
+from model_runtime.models.quantized.packings import (
+    codes_suffix,
+    expected_tensors,
+    input_order,
+    matrix_shape,
+    unpack,
+)
 from model_runtime.models.quantized.schemes import Scheme
 from model_runtime.models.safetensors_source import SafetensorsSource
 from slotwise_kernels.layers.quantized import Stored
@@ -51,6 +57,27 @@ class QuantizedTensors:
         tensors = {suffix: self._files.read(stored, rows) for suffix, stored in names.items()}
         with as_start_error(f"cannot read {name}"):
             return unpack(scheme, {suffix: each[0] if rows else each for suffix, each in tensors.items()})
+
+    def read_slice(self, name: str, axis: int, span: slice) -> Stored | None:
+        if name not in self._modules:
+            return self._files.read_slice(name, axis, span)
+        scheme, names = self._modules[name]
+        size, unit = self.shapes[name][axis], math.lcm(8, (scheme.group if axis else scheme.rows) or 1)
+        if size % unit or span.start % unit or span.stop % unit:  # it would split a word or a group
+            return None
+        stored_axis = 1 - axis if scheme.packing in ("gptq", "gptq_v2", "awq") else axis
+        tensors = {}
+        with as_start_error(f"cannot read {name}"):
+            for suffix, stored in names.items():
+                shape = self._files.shapes[stored]
+                if len(shape) == 2 and (length := shape[stored_axis]) > 1:
+                    own = slice(span.start * length // size, span.stop * length // size)
+                    tensors[suffix] = self._files.read_slice(stored, stored_axis, own)
+                elif not (axis and suffix.endswith("g_idx")):
+                    tensors[suffix] = self._files.read(stored)
+                elif input_order(self._files.read(stored), scheme.group or size) is not None:
+                    return None
+            return unpack(scheme, tensors)
 
     def _add(self, module: str, suffix: str) -> None:
         problems = []

@@ -6,6 +6,7 @@ an iterator of ours. That also checks the time, since one iteration may copy all
 """
 
 import re
+import threading
 import time
 from collections.abc import Iterator
 from itertools import repeat
@@ -21,14 +22,29 @@ _END_OF_BODY = re.compile(r"(\{%[-+]?\s*)(?=(?:endfor|endmacro|continue)\s*[-+]?
 
 
 def with_loop_limit(source: str) -> str:
-    """A template that writes the same, but raises once it has run too long. It needs `loop_variables`."""
+    """A template that writes the same, but raises after running too long. It needs `begin_rendering`."""
     # Each new tag begins where an old one did, so whitespace is stripped as before.
     return _END_OF_BODY.sub(rf"\1if {_VARIABLE} | first %}}{{% endif %}}{{% ", source)
 
 
-def loop_variables() -> dict[str, Iterator[None]]:
-    """For one rendering."""
-    return {_VARIABLE: _iterations(time.thread_time() + RENDER_LIMIT_S)}
+class _Rendering(threading.local):
+    """The iterations left to this thread's rendering."""
+
+    iterations: Iterator[None]
+
+    def __iter__(self) -> Iterator[None]:
+        return self.iterations
+
+
+_RENDERING = _Rendering()
+
+
+def begin_rendering(limited_source: str) -> None:
+    """transformers turns a template's variables into plain data, so the iterator has to be a global."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    _compile_jinja_template(limited_source).globals[_VARIABLE] = _RENDERING  # it keeps what it has compiled
+    _RENDERING.iterations = _iterations(time.thread_time() + RENDER_LIMIT_S)
 
 
 def _iterations(deadline: float) -> Iterator[None]:

@@ -10,7 +10,7 @@ from model_runtime.errors import InvalidRequest
 from serve_app.generation.chat.capabilities import ToolSupport, probe_template
 from serve_app.generation.chat.formats import GENERIC, THINK
 from serve_app.generation.chat.history import History
-from serve_app.generation.chat.loop_limit import loop_variables, with_loop_limit
+from serve_app.generation.chat.loop_limit import begin_rendering, with_loop_limit
 from serve_app.generation.chat.messages import Message
 from serve_app.generation.chat.tool_listing import fit_tool, with_tools_described
 from serve_app.generation.infill import INFILL_MARKERS
@@ -122,7 +122,6 @@ class ChatTemplate:
         return self._codec.with_start(self.controls.encode(rendered, memo))
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
+        begin_rendering(self._limited_source)
         apply = self._pretrained.apply_chat_template
-        return str(
-            apply(messages, chat_template=self._limited_source, tokenize=False, **options | loop_variables())
-        )
+        return str(apply(messages, chat_template=self._limited_source, tokenize=False, **options))

@@ -37,7 +37,8 @@ function replicaRows(state) {
   const load = state.num_slots
     ? `${state.busy_slots} of ${state.num_slots} busy · KV ${percent(state.used_blocks, blocks(state))}`
     : "embeddings";
-  const heading = [state.model, element("span", "faint", `replica ${state.replica} · ${load}`)];
+  const ranks = state.ranks > 1 ? ` · ${state.ranks} ranks` : "";
+  const heading = [state.model, element("span", "faint", `replica ${state.replica}${ranks} · ${load}`)];
   if (state.failed) heading.push(badge("bad", "failed"));
   if (state.step_age_s > STALLED_FROM_S) heading.push(badge("bad", `stalled for ${whole(state.step_age_s)} s`));
   const rows = element("tbody", "", wideRow("th", "", ...heading), ...state.slots.map(slotRow));
