@@ -50,6 +50,7 @@ test-server:
 	$(PYTEST) $(addprefix --ignore ,tests/gpu $(KERNEL_TESTS)) $(ARGS)
 
 test-slow: test-inputs
+	$(BIN)/python scripts/fetch-test-models --slow
 	$(PYTEST) --ignore tests/gpu -m slow $(ARGS)
 	$(PYTEST) tests/gpu -m slow $(ARGS)
 

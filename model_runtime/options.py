@@ -92,6 +92,9 @@ class SharedOptions:
         "On a cluster, the nodes of the ingress and of the model's replicas need it.",
         "--chat-template --chat-template-file", unset="the model's",
     )  # fmt: skip
+    images: bool = option(
+        True, "Load the vision tower of a model that has one, and take [pictures](images.md)."
+    )
     adapter_memory_mb: int = option(1024, "Memory for loaded adapters on a replica.", ge=1)
 
 

@@ -1,7 +1,8 @@
 """The engine's input and output: a `GenerationRequest`, and a stream of `Delta` for each of its choices."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from model_runtime.context import ContextPolicy
 from model_runtime.settings import Settings
@@ -46,6 +47,30 @@ class ThinkingLimit:
     closing_tokens: tuple[int, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """A file, and the tokens of the prompt that stand for its embeddings."""
+
+    data: bytes = field(repr=False)
+    digest: bytes  # of the file and the options
+    place: str  # in the request as it was sent, for errors
+    runs: tuple[range, ...]  # of positions
+    options: Mapping[str, Any]  # for the image processor
+    grid: tuple[int, int] | None = None  # the embeddings' rows and columns, where positions have axes
+
+    @property
+    def start(self) -> int:
+        return self.runs[0].start
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1].stop
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.runs))
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationRequest:
     """One prompt, and `settings.n` choices for it."""
@@ -69,6 +94,7 @@ class GenerationRequest:
     user: str | None = None
     client_request_id: str | None = None
     adapter: str | None = None
+    pictures: tuple[Picture, ...] = ()  # in the order of the prompt
     prompt_logprobs: bool = False
     visible_tokens: frozenset[int] = frozenset()  # control tokens to keep in the text, such as <tool_call>
     thinking_limit: ThinkingLimit | None = None

@@ -7,13 +7,32 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise_kernels.layers.spec import BothWays
+
 BLOCK_TOKENS = 16
 MAX_REGIONS = 4
 NO_STATE = -1  # in place of an entry of the pool of recurrent states
 # The last axis of `Layout.regions`.
 REGION_START, REGION_END, REGION_QUERY_POSITION, REGION_NEAR = range(4)
+WINDOW_REGION = 2  # the first that is not of the kept prefix
+_WINDOW_END = 4 * WINDOW_REGION + REGION_END
 # The blocks of layers without and with a sliding window, and the recurrent states.
 PoolPart = Literal["full", "sliding", "states"]
+# The last axis of `ChunkPictures.table`, after a field for each of the three axes of positions.
+KEPT_TURN, AHEAD, EMBEDDING, PICTURE_FIELDS = range(3, 7)
+
+
+class ChunkPictures(NamedTuple):
+    """What pictures change for each token of a chunk, which has no Self-Extend if the first two apply.
+
+    Each rotary pair of its key and its queries is turned further by the field of that pair's axis. Its query
+    for the kept prefix is also turned by KEPT_TURN, since dropped pictures took fewer positions than tokens.
+    It sees AHEAD more keys after its own. EMBEDDING is its row of `embeddings`, or -1.
+    """
+
+    table: NDArray[np.int32]  # [tokens, PICTURE_FIELDS]
+    embeddings: NDArray[np.float32] | None  # [rows, levels, hidden]
+    both_ways: BothWays
 
 
 @dataclass(slots=True)
@@ -48,6 +67,7 @@ class Chunk:
     # chunk of the step uses a target. This is how states are saved, shared and taken back: none is copied.
     state_source: int = NO_STATE
     state_targets: Sequence[tuple[int, int]] = ()
+    pictures: ChunkPictures | None = None
 
     @property
     def kept_blocks(self) -> int:
@@ -112,16 +132,48 @@ def lay_out(chunks: Sequence[Chunk], window: int) -> Layout:
     regions = np.empty((first_row, MAX_REGIONS * 4), np.int64)
     for index, field in enumerate(_regions(position, geometry, window, np.minimum, np.maximum)):
         regions[:, index] = field
+    if any(chunk.pictures for chunk in chunks):
+        regions[:, _WINDOW_END] += np.concatenate([_ahead(chunk, window) for chunk in chunks])
     return Layout(position // geometry[2], regions.reshape(first_row, MAX_REGIONS, 4))
 
 
 def lay_out_as_lists(chunk: Chunk, window: int) -> tuple[list[int], list[list[int]]]:
     """One chunk's `Layout` as lists, each token's regions flattened."""
     geometry, positions = _geometry(chunk, window), range(chunk.start, chunk.start + len(chunk.token_ids))
-    return (
-        [position // geometry[2] for position in positions],
-        [_regions(position, geometry, window) for position in positions],
-    )
+    rows = [_regions(position, geometry, window) for position in positions]
+    if chunk.pictures:
+        for row, ahead in zip(rows, _ahead(chunk, window).tolist(), strict=True):
+            row[_WINDOW_END] += ahead
+    return [position // geometry[2] for position in positions], rows
+
+
+def sees_ahead(both_ways: BothWays, window: int) -> bool:
+    return both_ways == "all" or (both_ways == "sliding" and window > 0)
+
+
+def _ahead(chunk: Chunk, window: int) -> NDArray[np.int32]:
+    if chunk.pictures and sees_ahead(chunk.pictures.both_ways, window):
+        return chunk.pictures.table[:, AHEAD]
+    return np.zeros(len(chunk.token_ids), np.int32)
+
+
+def join_pictures(chunks: Sequence[Chunk], padding: int = 0) -> ChunkPictures | None:
+    """One table for all tokens of a step, and so many more. None if no chunk has one."""
+    if not (given := [chunk.pictures for chunk in chunks if chunk.pictures]):
+        return None
+    table = np.zeros((sum(len(chunk.token_ids) for chunk in chunks) + padding, PICTURE_FIELDS), np.int32)
+    table[:, EMBEDDING] = -1
+    embeddings: list[NDArray[np.float32]] = []
+    first = 0
+    for chunk in chunks:
+        own, first = table[first : first + len(chunk.token_ids)], first + len(chunk.token_ids)
+        if chunk.pictures:
+            own[:] = chunk.pictures.table
+            if chunk.pictures.embeddings is not None:
+                own[own[:, EMBEDDING] >= 0, EMBEDDING] += sum(map(len, embeddings))
+                embeddings.append(chunk.pictures.embeddings)
+    joined = np.concatenate(embeddings) if any(map(len, embeddings)) else None
+    return ChunkPictures(table, joined, given[0].both_ways)
 
 
 def cache_slots(chunks: Sequence[Chunk], sliding: bool = False) -> list[int]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.device_time import share_out
+from model_runtime.engine.encoding import Encoder, PictureTower
 from model_runtime.engine.fairness import FairQueue, Queues
 from model_runtime.engine.jobs import Jobs
 from model_runtime.engine.kv.block_pool import blocks_for
@@ -24,12 +25,13 @@ from model_runtime.engine.prompts import PromptPlanner
 from model_runtime.engine.recorder import Recorder
 from model_runtime.engine.runner import build_chunks, build_draws
 from model_runtime.engine.scheduler import Scheduler, StepLimits
-from model_runtime.engine.sequence import Sequence
+from model_runtime.engine.sequence import Ending, Sequence
 from model_runtime.engine.slots import Slots
 from model_runtime.engine.speculation.speculator import Speculator
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import Decoder, Step
+from slotwise_kernels.layers.spec import PictureSpec
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +47,7 @@ class EngineConfig:
     doubling_context: float  # the context at which attention doubles a token's cost
     speculation: bool = True
     ranks: int = 1
+    pictures: PictureSpec | None = None
     description: str = ""
 
 
@@ -66,6 +69,7 @@ class EngineCore:
         adapters: AdapterStore,
         clock: Callable[[], float] = time.perf_counter,
         tiers: abc.Sequence[Tier] = (),
+        tower: PictureTower | None = None,
     ) -> None:
         self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
         self.adapters = adapters
@@ -82,10 +86,11 @@ class EngineCore:
         self._pacer = Pacer(config.doubling_context)
         self.offloading = Offloading(Copier(decoder, tiers), self._pacer) if tiers else None
         self.slots = Slots(config.num_slots, self.queues, self.offloading)
-        self.jobs = Jobs(vocabulary, self.cache, self.queues, self.slots, adapters)
+        self.jobs = Jobs(vocabulary, self.cache, self.queues, self.slots, adapters, config.pictures)
+        self.encoder = Encoder(tower) if tower else None
         self.speculator = Speculator() if config.speculation else None
         self.draws = PooledDraws(self._pacer)
-        prompts = PromptPlanner(self.slots, self._pacer, self.jobs.admitted, clock)
+        prompts = PromptPlanner(self.slots, self._pacer, self.jobs.admitted, clock, self.encoder)
         self._scheduler = Scheduler(
             config.limits, self.queues, self.slots, self._pacer, self.speculator, prompts, self.draws.is_ready
         )
@@ -103,6 +108,8 @@ class EngineCore:
         """
         self.jobs.expire(time.time())
         self.slots.collect_loads()
+        if self.encoder:
+            self._collect_pictures(self.encoder)
         for job in self.draws.sweep():
             self.jobs.end_job(job, TOO_SLOW)
         if self.in_flight is not None:
@@ -134,6 +141,8 @@ class EngineCore:
         """Forget a tenant's cached blocks in every tier. Those that its running requests hold stay."""
         for pool in self.cache.pools:
             pool.drop(tenant)
+        if self.encoder:
+            self.encoder.drop(tenant)
         if self.offloading:
             self.offloading.copier.drop(tenant, done)
         else:
@@ -141,6 +150,8 @@ class EngineCore:
 
     def close(self) -> None:
         self.draws.pool.close()
+        if self.encoder:
+            self.encoder.pool.close()
         self.guard.wait()
         if self.offloading:
             self.offloading.copier.close()
@@ -164,6 +175,16 @@ class EngineCore:
             assert (
                 self.in_flight or len(sequence.table.blocks) <= window_blocks(sequence.policy.n_ctx) + ahead
             )
+
+    def _collect_pictures(self, encoder: Encoder) -> None:
+        """The tower's time counts as the device's, and costs what the model reads in that time."""
+        for sequence, seconds, _, error in encoder.collect():
+            self.busy_s += seconds
+            share_out(seconds, {sequence: 1.0})
+            if not sequence.ended:
+                self.queues[sequence.flex].charge(sequence, self._pacer.units(seconds))
+                if error:
+                    self.jobs.end_job(sequence.job, Ending("error", error))
 
     def _overlap(self, running: LaunchedStep) -> LaunchedStep | None:
         """Queue the next forward pass behind `running`, record that, and then launch the next sampler.

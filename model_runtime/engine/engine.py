@@ -44,6 +44,8 @@ class Engine:
         self._failure: str | None = None
         self._advanced_at: float | None = None  # None while idle
         core.adapters.wake = core.draws.wake = lambda: self._inbox.put(None)
+        if core.encoder:
+            core.encoder.wake = core.draws.wake
         if core.offloading:
             core.offloading.copier.wake = core.draws.wake
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)

@@ -10,10 +10,12 @@ from model_runtime.engine.fairness import Queues
 from model_runtime.engine.kv.cache import KvCache
 from model_runtime.engine.kv.keys import cache_root
 from model_runtime.engine.output import Output
+from model_runtime.engine.pictures import SequencePictures
 from model_runtime.engine.sequence import Ending, Job, Sequence, sampler_failure
 from model_runtime.engine.slots import Slots
 from model_runtime.request import Delta
 from model_runtime.text.vocabulary import Vocabulary
+from slotwise_kernels.layers.spec import PictureSpec
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +24,16 @@ class Jobs:
     """The open jobs. Every choice ends here, so that its slot, blocks and adapter are freed exactly once."""
 
     def __init__(
-        self, vocabulary: Vocabulary, cache: KvCache, queues: Queues, slots: Slots, adapters: AdapterStore
+        self,
+        vocabulary: Vocabulary,
+        cache: KvCache,
+        queues: Queues,
+        slots: Slots,
+        adapters: AdapterStore,
+        pictures: PictureSpec | None = None,
     ) -> None:
         self._vocabulary, self._cache, self._queues, self._slots = vocabulary, cache, queues, slots
-        self._adapters = adapters
+        self._adapters, self._pictures = adapters, pictures
         self.open: dict[Job, int] = {}  # each job's serial number
         self._by_serial: dict[int, Job] = {}
         self._by_id: dict[str, list[Job]] = {}
@@ -89,6 +97,8 @@ class Jobs:
             except Exception as error:
                 self.end_job(job, Ending("error", sampler_failure(error)))
                 return
+            if request.pictures and self._pictures:
+                sequence.pictures = SequencePictures(request.pictures, self._pictures, request.context)
             job.unstarted.popleft()
             job.sequences[sequence] = None
             if output.ended:  # it was complete when its replica died

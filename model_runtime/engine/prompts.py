@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
+from model_runtime.engine.encoding import Encoder
 from model_runtime.engine.fairness import FairQueue
 from model_runtime.engine.pacing import FEWEST_TOKENS, Pacer
 from model_runtime.engine.sequence import Sequence, Tenant
@@ -28,10 +29,15 @@ class Room:
 
 class PromptPlanner:
     def __init__(
-        self, slots: Slots, pacer: Pacer, on_admitted: Callable[[Sequence], None], clock: Callable[[], float]
+        self,
+        slots: Slots,
+        pacer: Pacer,
+        on_admitted: Callable[[Sequence], None],
+        clock: Callable[[], float],
+        encoder: Encoder | None = None,
     ) -> None:
         self._slots, self._pacer, self._on_admitted, self._clock = slots, pacer, on_admitted, clock
-        self._shortest_first = False
+        self._encoder, self._shortest_first = encoder, False
         self._streams_sat_out = False  # in the last step
 
     def fill(
@@ -68,7 +74,7 @@ class PromptPlanner:
                 break  # do not delay that first token with the prompt of a far busier tenant
             step_work = math.inf if sequence.flex else self._pacer.step_work(sequence.tenant)
             work = min(room.work, max(step_work / 2, step_work - min(decode_work, step_work))) - prompt_work
-            if counts and work < 1:
+            if prompt_work and work < 1:
                 break
             if not sequence.has_slot:
                 if not self._admit(sequence, may_preempt=may_preempt):
@@ -77,15 +83,22 @@ class PromptPlanner:
                 next_waiting = queue.next_tenant() if self._clock() < admit_until else None
                 if sequence.load:
                     continue
+            if sequence.pictures and self._encoder and not self._encoder.can_read(sequence):
+                counts[sequence] = 0
+                continue
             if self._is_urgent(sequence, room):
                 work = room.work - prompt_work
-                if not counts and may_sit_out and self._clear_step_for(sequence, decoding):
+                if not prompt_work and may_sit_out and self._clear_step_for(sequence, decoding):
                     return {sequence: sequence.pending}
             token_work = self._pacer.token_work(sequence, sequence.launched)
             most = min(room.tokens, room.outputs) if sequence.unscored else room.tokens
             count = counts[sequence] = _fitting(
                 sequence, int(min(most, max(work / token_work, FEWEST_TOKENS)))
             )
+            if sequence.pictures:
+                start = sequence.launched
+                furthest = min(start + room.tokens, sequence.max_chunk_end())
+                count = counts[sequence] = sequence.pictures.fit(start, start + count, furthest) - start
             room.tokens -= count
             room.outputs -= count if sequence.unscored else 1
             prompt_work += count * token_work
@@ -108,6 +121,7 @@ class PromptPlanner:
             not sequence.flex
             and sequence.tenant.is_light
             and not sequence.unscored
+            and not (sequence.pictures and sequence.pictures.next_from(sequence.launched))
             and sequence.pending == sequence.max_chunk_end() - sequence.launched <= room.tokens
             and self._pacer.fits_one_step(self._pacer.prompt_work(sequence))
         )

@@ -52,6 +52,8 @@ def _chunk(sequence: Sequence, token_ids: abc.Sequence[int], num_outputs: int) -
     chunk.token_ids, chunk.start, chunk.num_outputs = token_ids, start, num_outputs
     sequence.table.describe(chunk)
     chunk.dropped = 0 if start < sequence.policy.n_ctx else sequence.policy.dropped(start)
+    if sequence.pictures:
+        sequence.pictures.describe(chunk)
     return chunk
 
 

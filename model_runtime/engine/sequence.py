@@ -10,6 +10,7 @@ from model_runtime.engine.kv.block_table import BlockTable
 from model_runtime.engine.kv.offload.copier import Load
 from model_runtime.engine.line import WaitingLine
 from model_runtime.engine.output import Output
+from model_runtime.engine.pictures import SequencePictures
 from model_runtime.engine.waiting import WaitingCounter
 from model_runtime.request import Delta, Finish, GenerationRequest, Resume, Share, StopReason
 from model_runtime.sampling.state import RequestSampler
@@ -167,6 +168,7 @@ class Sequence:
         self.tokens = output.tokens
         self.sampler = job.sampler.choice(resume.choice, resume if request.resume else None)
         self.drafter: Drafter | None = None
+        self.pictures: SequencePictures | None = None
         # Filled in again for each step, which takes half as long as making a new one.
         self.chunk = Chunk(
             (), 0, (), n_keep=policy.n_keep, group=policy.group, neighbours=policy.neighbours, adapter=adapter

@@ -31,6 +31,16 @@ def validate(
             "grp_attn_n",
         )
     check_prompt_fits(policy, len(request.prompt))
+    if request.pictures:
+        if (pictures := config.pictures) is None:
+            problem = (
+                "This model's vision tower did not load, so it takes text only. The server's log tells why."
+            )
+            raise InvalidRequest(problem, request.pictures[0].place, "unsupported_content")
+        if policy.group > 1 and (pictures.axes or pictures.both_ways):
+            raise InvalidRequest(
+                "This model cannot take pictures with Self-Extend; set grp_attn_n to 1", "grp_attn_n"
+            )
     if request.adapter is not None and request.adapter not in adapters:
         raise InvalidRequest(f"There is no adapter {request.adapter!r}", "model", "model_not_found")
 

@@ -18,9 +18,10 @@ from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, map_
 
 logger = logging.getLogger(__name__)
 
-_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+_TEXT_PREFIX = re.compile(r"^language_model\.|(?<=^model\.)(language|text)_model\.")
 _OTHER_MODELS = re.compile(
-    r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio|multi_modal_projector)\."
+    r"(model\.)?(visual|vision_tower|vision_embedder|audio_tower|embed_vision|embed_audio"
+    r"|multi_modal_projector|vision_model|connector)\."
 )
 
 
@@ -109,7 +110,11 @@ class DecoderTensors:
         kind, axes = ("weight", 3) if stack == within else ("bias", 2)
         if len(shape) != axes:
             raise StartError(f"the tensor {stored} is {list(shape)}, but should have {axes} axes")
-        transposed = stacked.transposed and kind == "weight"
+        transposed = bool(stacked.transposed) and kind == "weight"
+        if stacked.transposed is None and kind == "weight":
+            norm = f"{family.outer['final_norm']}.weight"
+            hidden = next(own[0] for each, own in self._files.shapes.items() if text_name(each) == norm)
+            transposed = shape[1 if stack == stacked.down else 2] != hidden
         outputs, *inputs = shape[:0:-1] if transposed else shape[1:]
         if stack == stacked.down:
             shares = {"down": slice(None)}

@@ -51,7 +51,7 @@ def parse_config(settings: Mapping[str, Any], family: Family) -> Config:
         raise StartError(f"a {model_type} model needs a newer release of transformers than {__version__}")
     whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(settings)))
     config, given = whole.get_text_config(), settings.get("text_config") or settings
-    config.tie_word_embeddings = bool(config.tie_word_embeddings or whole.tie_word_embeddings)
+    config.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", False) for each in (config, whole))
     for option in (*_REFUSED, *family.refused):
         if given.get(option) and option not in family.accepted:
             raise StartError(f"the option {option} of this {model_type} model is not supported")

@@ -15,6 +15,7 @@ _END_TOKENS = (
     "<|eom_id|>",
     "<|end|>",
     "<end_of_turn>",
+    "<end_of_utterance>",
     "<|endoftext|>",
     "<|end_of_text|>",
     "<turn|>",
@@ -51,6 +52,11 @@ def load_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokeniz
         if is_gguf(path):
             return _load_from_gguf(path)
         pretrained = read_pretrained(path)
+        # Where a model has a processor, older checkpoints keep the template that knows pictures with that.
+        if own := read_json(path / "chat_template.json", required=False).get("chat_template"):
+            pretrained.chat_template = (
+                pretrained.chat_template if (path / "chat_template.jinja").exists() else own
+            )
         config = read_json(path / "config.json")
         defaults = read_json(path / "generation_config.json", required=False)
         text_config = config.get("text_config") or config

@@ -21,6 +21,7 @@ from slotwise_kernels.progress import Progress, no_progress
 class GroupPlan:
     """What all ranks are built from. It is pickled."""
 
+    spec: DecoderSpec  # of the whole model
     size: int
     backend: str  # of the collectives
     decoder_class: Callable[[DecoderSpec, Weights, DecoderOptions, Progress], RankDecoder]
@@ -33,10 +34,10 @@ class Rank:
     def load(
         self, plan: GroupPlan, number: int, checkpoint: Checkpoint, progress: Progress = no_progress
     ) -> None:
-        part = split(checkpoint.spec, plan.size)
+        part = split(plan.spec, plan.size)
         self._backend = plan.backend
         self.collectives = Collectives(number, plan.size, fixed_order=plan.options.deterministic)
-        weights = RankWeights(checkpoint.weights, checkpoint.spec, part, number)
+        weights = RankWeights(checkpoint.weights, plan.spec, part, number)
         options = replace(plan.options, collectives=self.collectives)
         self.decoder = plan.decoder_class(part, weights, options, progress)
 

@@ -68,7 +68,7 @@ def open_decoder(
         environments = [{"CUDA_VISIBLE_DEVICES": ",".join(gpus[n:] + gpus[:n])} for n in range(1, ranks)]
     # A CUDA graph cannot hold gloo's collectives, which pass through the host.
     chosen = replace(chosen, threads=max(chosen.threads // ranks, 1), cuda_graphs=chosen.cuda_graphs and nccl)
-    plan = GroupPlan(ranks, "nccl" if nccl else "gloo", _torch_decoder(kernels), chosen)
+    plan = GroupPlan(spec, ranks, "nccl" if nccl else "gloo", _torch_decoder(kernels), chosen)
     return GroupDecoder(plan, checkpoint, environments, progress)
 
 

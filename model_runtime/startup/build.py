@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -21,6 +23,7 @@ from model_runtime.startup import host, sizing
 from model_runtime.startup.backends import check_ranks, choose_kernels, open_decoder
 from model_runtime.startup.offload import open_tiers
 from model_runtime.startup.pools import CacheShape, choose_pools
+from model_runtime.startup.vision import GPU_TOWER_BYTES, load_tower
 from model_runtime.text.vocabulary import Vocabulary
 from slotwise_kernels.backend import BackendError, DecoderOptions
 from slotwise_kernels.layers.spec import Adapter
@@ -41,7 +44,7 @@ def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> Eng
     chat_template = read_chat_template(options.chat_template)
     path = resolve(options.model, options.revision, progress)
     checkpoint = open_checkpoint(path, options.ctx_size)
-    return assemble_core(options, checkpoint, load_tokenizer(path, chat_template), progress)
+    return assemble_core(options, checkpoint, load_tokenizer(path, chat_template), progress, path)
 
 
 def assemble_core(
@@ -49,21 +52,27 @@ def assemble_core(
     checkpoint: Checkpoint,
     tokenizer: ModelTokenizer,
     progress: Progress = no_progress,
+    path: Path | None = None,
 ) -> EngineCore:
-    """Like `build_core`, for a model that is already open."""
+    """Like `build_core`, for a model that is already open. A vision tower is read from `path`."""
     kernels = choose_kernels(options)
     on_gpu = kernels == "gpu" and torch.cuda.is_available()
     spec, ranks = checkpoint.spec, options.tensor_parallel_size
     check_ranks(options, spec, kernels)
     window = sizing.wanted_window(options, spec.trained_tokens)
-    slots, limits = sizing.choose_slots(options, on_gpu)
+    cores = options.threads or host.allowed_cores()
+    tower = load_tower(options, path, on_gpu, cores) if path else None
+    if tower:
+        spec = replace(spec, pictures=tower.describe(spec))
+        checkpoint = replace(checkpoint, spec=spec)
+    slots, limits = sizing.choose_slots(options, on_gpu, spec.pictures.most_rows if spec.pictures else 0)
     vocabulary = Vocabulary(tokenizer)
     decoder_options = DecoderOptions(
         options.weights
         or ("published" if checkpoint.is_quantized else "bf16" if kernels == "gpu" else "int8"),
         max_step_tokens=limits.tokens,
         max_step_outputs=limits.outputs,
-        threads=options.threads or host.allowed_cores(),
+        threads=cores,
         deterministic=options.deterministic,
         cuda_graphs=options.cuda_graphs,
         gpu_fraction=options.gpu_fraction,
@@ -83,6 +92,7 @@ def assemble_core(
                 if kernels == "gpu"
                 else min(decoder.free_bytes(), host.available_bytes())
             )
+            free -= ranks * GPU_TOWER_BYTES if tower and on_gpu else 0
             free = max(free - (ranks * adapter_bytes if options.adapters else 0), 0)
             widest = max(kind.window for kind in spec.kinds)
             shape = CacheShape(decoder.block_bytes, decoder.sliding_block_bytes, widest, decoder.state_bytes)
@@ -117,6 +127,7 @@ def assemble_core(
         doubling_context=sizing.doubling_context(spec),
         speculation=options.speculation,
         ranks=ranks,
+        pictures=spec.pictures,
         description=(
             f"{kernels} kernels{threads}, {decoder_options.weights} weights "
             f"({decoder.weight_bytes / 2**20:,.0f} MB), {pools.slots} slots, "
@@ -126,4 +137,4 @@ def assemble_core(
         ),
     )
     adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)
-    return EngineCore(config, decoder, guard, vocabulary, adapters, tiers=tiers)
+    return EngineCore(config, decoder, guard, vocabulary, adapters, tiers=tiers, tower=tower)

@@ -14,11 +14,13 @@ CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048
 SPARE_OUTPUTS = 64  # rows of logits for drafts and for scoring prompts
 
 
-def choose_slots(options: RuntimeOptions, on_gpu: bool) -> tuple[int, StepLimits]:
+def choose_slots(options: RuntimeOptions, on_gpu: bool, picture_tokens: int = 0) -> tuple[int, StepLimits]:
+    """`picture_tokens` must fit one step, beside a token of each slot."""
     slots = options.slots or (GPU_SLOTS if on_gpu else CPU_SLOTS)
     tokens = options.step_tokens or max(GPU_STEP_TOKENS if on_gpu else CPU_STEP_TOKENS, 2 * slots)
     if tokens < slots:
         raise StartError(f"--step-tokens {tokens} is too few to give each of {slots} slots a token")
+    tokens = max(tokens, slots + picture_tokens)
     return slots, StepLimits(tokens=tokens, outputs=min(tokens, slots + SPARE_OUTPUTS))
 
 

@@ -87,6 +87,7 @@ class ModelConfig(SharedOptions):
     max_prompt_tokens: int = option(
         2**20, "The longest prompt that is [read through shifts](conversations.md).", ge=1, lt=2**30
     )
+    max_image_tokens: int = option(4096, "A larger [picture](images.md) is scaled down to about this.", ge=64)
     request_timeout: float = option(600, "Seconds that a request may live.", gt=0)
     stream_interval_ms: float = option(
         50,
@@ -198,6 +199,10 @@ class ServerConfig:
         (),
         "A [`Host` header](api.md#browsers) that a server without keys accepts besides loopback's, or `*`.",
     )
+    allowed_media_hosts: tuple[Name, ...] = option(
+        (), "A host from which [pictures are fetched](images.md#urls): `NAME`, `*.NAME` or `NAME:PORT`.",
+        "--allowed-media-hosts --allowed-media-domains",
+    )  # fmt: skip
     strict_fields: bool = option(False, "Refuse unknown request fields.")
     max_connections: int = option(
         4096, "Open [connections](api.md#connections), if the limit on open files allows so many.", ge=8

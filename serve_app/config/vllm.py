@@ -115,7 +115,7 @@ FLAGS = (
     ),
     Flags("value", "--uvicorn-log-level", "use --verbose for more"),
     Flags("value", "--speculative-config", "drafts come from the context; see --speculation"),
-    Flags("value", "--limit-mm-per-prompt", "this server handles text only"),
+    Flags("value", "--limit-mm-per-prompt", "a request may have 64 pictures, or none with --no-images"),
     _refused("value", "--pipeline-parallel-size -pp", "use --tensor-parallel-size, within one node", "1"),
     _refused("value", "--data-parallel-size -dp", "use --replicas", "1"),
     _refused("value", "--download-dir, --hf-token", "use the variables HF_HUB_CACHE and HF_TOKEN"),

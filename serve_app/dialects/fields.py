@@ -16,7 +16,7 @@ from serve_app.generation.workers import checkpoint
 
 T = TypeVar("T")
 
-TEXT_ONLY = "this server handles text only"
+TEXT_ONLY = "this server takes text, and pictures as parts of a message's content"
 _MOST_REPORTED = 128  # names in `ignored`, and characters of each
 
 
@@ -63,7 +63,7 @@ def refused(reason: str, unless: object = None) -> AfterValidator:
 
 
 def unsupported_content(kind: str) -> FieldError:
-    complaint = f"is of type {show(kind)}, but {TEXT_ONLY}, not images, audio or files"
+    complaint = f"is of type {show(kind)}, which is not taken here: {TEXT_ONLY}"
     return FieldError(complaint, "unsupported_content")
 
 

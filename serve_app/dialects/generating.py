@@ -15,6 +15,7 @@ from serve_app.config.fields import SettingFields
 from serve_app.config.validation import JsonObject
 from serve_app.dialects.end_user import UserField
 from serve_app.dialects.fields import Unsupported, bounded_names, refused
+from serve_app.dialects.pictures import with_pictures
 from serve_app.dialects.report import Reported, reported
 from serve_app.dialects.scheduling import SchedulingFields
 from serve_app.generation.chat.conversation import Chat, start_conversation
@@ -142,11 +143,12 @@ async def answer(
     context: RequestContext, body: B, make_writer: Callable[[B, Generation], Writer], *, stream: bool
 ) -> None:
     """Generate what `body` asks for, and send it."""
+    given = body.to_input()
     request = Request(
         id=context.id,
         caller=context.caller,
         target=context.target,
-        input=body.to_input(),
+        input=await with_pictures(context, given) if isinstance(given, Chat) else given,
         settings=body.settings(),
         spellings=body.spellings(),
         user=body.user,
@@ -170,7 +172,7 @@ async def answer(
 
 async def count_prompt(context: RequestContext, chat: Chat) -> int:
     """The tokens of a chat's prompt, whether or not they fit the window."""
-    template = (await context.target.model.text()).template
+    template, chat = (await context.target.model.text()).template, await with_pictures(context, chat)
 
     def count() -> int:
         conversation = start_conversation(chat, template, grammar=None)

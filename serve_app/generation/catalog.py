@@ -12,9 +12,11 @@ from typing import Any
 from model_runtime.errors import InvalidRequest
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import ModelKind, checkpoint_kind
+from model_runtime.models.vision.layouts import read_vision
 from model_runtime.text.vocabulary import Vocabulary
 from serve_app.config.server import ModelConfig
 from serve_app.config.validation import show
+from serve_app.generation.chat.pictures import Eyes
 from serve_app.generation.chat.template import ChatTemplate
 from serve_app.generation.errors import ModelNotFound
 from serve_app.generation.tokenizing import Codec
@@ -42,6 +44,7 @@ class ModelText:
     codec: Codec
     template: ChatTemplate
     generation_defaults: Mapping[str, Any]
+    eyes: Eyes | None = None  # if it takes pictures
 
 
 def load_text(config: ModelConfig) -> ModelText | ModelKind:
@@ -55,7 +58,11 @@ def load_text(config: ModelConfig) -> ModelText | ModelKind:
         source = read_chat_template(config.chat_template)
         tokenizer = load_tokenizer(path, source)
     codec = Codec(Vocabulary(tokenizer))
-    return ModelText(codec, ChatTemplate(codec, source), tokenizer.generation_defaults)
+    vision = read_vision(path) if config.images else None
+    eyes = None
+    if vision and codec.backend.id_to_token(vision.token):
+        eyes = Eyes(vision, codec.backend.id_to_token, config.max_image_tokens)
+    return ModelText(codec, ChatTemplate(codec, source), tokenizer.generation_defaults, eyes)
 
 
 class ServedModel:
@@ -73,6 +80,11 @@ class ServedModel:
     def loaded(self) -> bool:
         loading = self._current()
         return loading.done() and loading.exception() is None
+
+    @property
+    def takes_pictures(self) -> bool:
+        text = self._loading.result() if self.loaded else None
+        return isinstance(text, ModelText) and text.eyes is not None
 
     async def kind(self) -> ModelKind:
         """Waits for the model to load. Raises Unavailable if that failed."""

@@ -139,6 +139,7 @@ def make_plan(request: Request, text: ModelText, window: int) -> Plan:
                 visible_tokens=visible_tokens,
                 thinking_limit=limits[index],
                 checkpoints=prompt.checkpoints,
+                pictures=prompt.pictures,
                 prefill=prefill,
             )
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from model_runtime.context import ANCHOR_TOKENS, ContextPolicy, resolve_context
 from model_runtime.errors import InvalidRequest
+from model_runtime.request import Picture
 from model_runtime.settings import Settings
 from serve_app.generation.token_memo import Memo
 from serve_app.generation.tokenizing import Codec, collect, encode_slices
@@ -34,7 +35,8 @@ class Prompt:
     default_keep: int = ANCHOR_TOKENS  # `n_keep`, unless the request sets it
     truncated_tokens: int = 0  # that the model does not see as it begins to answer
     truncated_messages: Sequence[tuple[int, int]] = ()  # of a chat, as the first and the last of each run
-    checkpoints: tuple[int, ...] = ()  # as in `GenerationRequest`
+    checkpoints: tuple[int, ...] = ()  # as in `GenerationRequest`, as is the next
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def text(self) -> str:

@@ -7,10 +7,14 @@ from pydantic import Field
 
 from model_runtime.errors import InvalidRequest
 from serve_app.config.validation import JsonObject, TrackedObject, show, validate
-from serve_app.generation.workers import charge, checkpoint
+from serve_app.generation.workers import charge, checked, checkpoint
 from serve_app.http import parsing
+from serve_app.http.errors import ApiError
 
 MAX_BODY_BYTES = 8 * 1024 * 1024
+_STRETCH_BYTES = 4096
+MAX_PICTURE_BYTES = 32 * 1024 * 1024  # of all files of a request
+MAX_BODY_WITH_PICTURES_BYTES = MAX_BODY_BYTES + MAX_PICTURE_BYTES * 11 // 8  # in base64, with line breaks
 
 # Fields of the dialects that do nothing here. Unlike unknown ones, they pass --strict-fields.
 INERT_FIELDS = frozenset({
@@ -27,6 +31,7 @@ class RequestBody(TrackedObject):
     """The base of every JSON body's model."""
 
     takes_any_field: ClassVar[bool] = False  # even with --strict-fields
+    takes_pictures: ClassVar[bool] = False  # and may then be larger
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> dict[str, Any]:
@@ -60,3 +65,18 @@ class ModelField(JsonObject):
 def parse_json(text: bytes | bytearray) -> Any:
     """Raises InvalidRequest. Call it in a worker thread, unless the text is small."""
     return parsing.parse_in_child(text, checkpoint, charge) if parsing.is_bulky(text) else parsing.parse(text)
+
+
+def base64_bytes(raw: bytearray) -> int:
+    """How much of a body may be pictures: the long stretches that have no quotation mark."""
+    starts = checked(range(0, len(raw), _STRETCH_BYTES))
+    return _STRETCH_BYTES * sum(raw.find(b'"', start, start + _STRETCH_BYTES) < 0 for start in starts)
+
+
+def check_text_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise ApiError(
+            413,
+            f"Apart from its pictures, a body may have {MAX_BODY_BYTES >> 20} MiB.",
+            code="request_too_large",
+        )

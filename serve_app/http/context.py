@@ -53,6 +53,8 @@ class RequestContext:
     response: ResponseSender
     caller: Caller = field(init=False)  # unless the route is open to all
     target: Target = field(init=False)  # if the route asks for a `model`
+    body_bytes: int = 0
+    holdings: ExitStack = field(default_factory=ExitStack)  # given back when a POST has been answered
     free_s: float = 0.0  # of each job in a thread, which is not counted against the tenant
     # For a dialect whose streams end in an event of their own when they fail. It gives the last events, or
     # None to let a request that is still unanswered have the error's status.

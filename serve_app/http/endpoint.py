@@ -14,7 +14,13 @@ from serve_app.config.validation import validate
 from serve_app.generation.host_time import REQUEST_S
 from serve_app.generation.shared_pool import Holding
 from serve_app.generation.workers import FREE_S
-from serve_app.http.body import MAX_BODY_BYTES, ModelField
+from serve_app.http.body import (
+    MAX_BODY_BYTES,
+    MAX_BODY_WITH_PICTURES_BYTES,
+    ModelField,
+    base64_bytes,
+    check_text_size,
+)
 from serve_app.http.context import AppState, RequestContext
 from serve_app.http.edge import CALLER, CONNECTION, REQUEST_ID, new_request_id
 from serve_app.http.encoding import encode_event, encode_json, encode_named_event
@@ -108,7 +114,12 @@ class Endpoint:
 
     async def _with_json(self, context: RequestContext) -> None:
         """A large body is read only once its request is admitted, and there is memory for it."""
-        pieces, declared = read_pieces(context, MAX_BODY_BYTES), declared_bytes(context)
+        assert self.route.request is not None
+        sees = self.route.request.takes_pictures and any(
+            each.takes_pictures for each in self.app.catalog.models
+        )
+        most = MAX_BODY_WITH_PICTURES_BYTES if sees else MAX_BODY_BYTES
+        pieces, declared = read_pieces(context, most), declared_bytes(context)
         raw = bytearray()
         if (declared or 0) <= SMALL_BODY_BYTES:
             async for piece in pieces:
@@ -118,7 +129,7 @@ class Endpoint:
             else:
                 return await context.response.run_while_connected(self._post(context, raw, None))
         await self._admit(context)
-        with await self.app.memory.raw.take(context.tenant, declared or MAX_BODY_BYTES) as raw_memory:
+        with await self.app.memory.raw.take(context.tenant, declared or most) as raw_memory:
             async for piece in pieces:
                 raw += piece
             raw_memory.resize(len(raw))
@@ -129,8 +140,11 @@ class Endpoint:
         model, size, strict = self.route.request, len(raw), self.app.config.strict_fields
         assert model is not None
         await self.app.workers.host_time.wait_for_turn(context.tenant)
+        context.body_bytes = size
+        if size > MAX_BODY_BYTES:
+            check_text_size(size - await _run(context, lambda: base64_bytes(raw), inline=False))
         needed = await _run(context, lambda: parsed_bytes(raw), inline=not raw_memory)
-        with await self.app.memory.parsed.take(context.tenant, needed):
+        with await self.app.memory.parsed.take(context.tenant, needed), context.holdings:
             parse = partial(model.parse_sent, raw, context.request.headers)
             data = await _run(context, parse, inline=size <= _INLINE_PARSE_BYTES)
             raw.clear()  # a request may wait for minutes, and should not hold its body three times

@@ -31,6 +31,9 @@ class BodyMemory:
             num_bytes * 6 // 8, max_waiting=MAX_WAITING_PER_TENANT, max_wait_s=max_wait_s
         )
         self.histories = SharedPool(num_bytes // 4, max_waiting=MAX_WAITING_PER_TENANT, max_wait_s=max_wait_s)
+        self.fetched = SharedPool(
+            num_bytes // 2, max_waiting=MAX_WAITING_PER_TENANT, max_wait_s=max_wait_s
+        )  # pictures
         # A response's size is known only once it is built, so this bounds how far it can overdraw its pool.
         self.builds: defaultdict[str, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(_BUILDS_PER_TENANT)

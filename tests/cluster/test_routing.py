@@ -225,3 +225,14 @@ def test_all_ingresses_keep_a_long_conversation_on_its_replica():
         for each in replicas
     ]
     assert Placement().rank(later, moved)[0] == others[0]
+
+
+def test_all_ingresses_keep_a_long_conversation_on_the_replica_that_has_seen_most_of_it():
+    policy = ContextPolicy(64, 4, 8, long_prompts=True)
+    earlier, later = (keys_of(range(length), context=policy) for length in (100, 900))
+    by_hash = Placement().rank(later, loads(a=0, b=0))[0]
+    (other,) = {"a", "b"} - {by_hash}
+    (seen := placement.Conversations()).note(earlier)
+    holder, idle = Candidate(other, 20, slots=16, conversations=seen), Candidate(by_hash, 0, slots=16)
+    assert Placement().rank(later, [idle, holder])[0] == other
+    assert Placement().rank(later, [idle, replace(holder, requests=48)])[0] == by_hash

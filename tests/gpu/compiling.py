@@ -9,6 +9,7 @@ import json
 import random
 import re
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -21,7 +22,7 @@ from slotwise_kernels.gpu.device import HostDevice
 from slotwise_kernels.gpu.matmul import pack, product, product_by_head
 from slotwise_kernels.gpu.tiles import ProductTile, Tiles, tuned_tiles
 from slotwise_kernels.layers.ops import Matrix
-from slotwise_kernels.layers.spec import Adapter, Experts
+from slotwise_kernels.layers.spec import Adapter, Experts, PictureSpec
 from slotwise_kernels.sampling import Draw
 from tests.gpu.helpers import RandomWeights, narrow_spec, small_spec
 from tests.gpu.loop_variables import refuse_lost_assignments
@@ -77,7 +78,11 @@ def models():
         sizes = {"vocab_size": VOCAB_SIZE, "hidden_size": hidden_size, "intermediate_size": 32}
         yield small_spec(8, 2, head_dim, experts=experts, **sizes), weights, deterministic
     for name, weights, deterministic in FAMILIES:
-        yield narrow_spec(name, VOCAB_SIZE), weights, deterministic
+        spec = narrow_spec(name, VOCAB_SIZE)
+        if name == "qwen3.5-moe":
+            axes = tuple(pair % 3 for pair in range(len(spec.kinds[0].frequencies)))
+            spec = replace(spec, pictures=PictureSpec(axes=axes))
+        yield spec, weights, deterministic
 
 
 def main(capability):

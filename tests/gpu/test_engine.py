@@ -110,9 +110,9 @@ def test_two_ranks_overlap_their_steps_and_give_one_ranks_tokens(tmp_path):
     (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 4}')
     plain = request(1, 9, ContextPolicy(10, 3, 2), temperature=0)
     requests, found = [plain, replace(plain, request_id="tuned", adapter="tuned")], []
-    for kernels, ranks in ("reference", 1), ("gpu", 2):
+    for ranks in (1, 2):
         options = RuntimeOptions(
-            model=str(path), kernels=kernels, weights="fp32", ctx_size=64, kv_tokens=256, slots=4,
+            model=str(path), kernels="gpu", weights="fp32", ctx_size=64, kv_tokens=256, slots=4,
             adapters={"tuned": str(adapter)}, tensor_parallel_size=ranks, gpu_fraction=0.45,
         )  # fmt: skip
         with closing(start_engine(options)) as engine:

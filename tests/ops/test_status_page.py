@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from serve_app.config.server import ModelConfig, ServerConfig
 from tests.local_server import local_server
 from tests.ops.programs import program
+from tests.vision.models import file_of, image_part, noise
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>bold</b> &amp; é'
 ENDLESS = {"prompt": "Go on", "n_ctx": 64, "n_keep": 6, "n_discard": 8, "ignore_eos": True, "stream": True}
@@ -138,6 +139,22 @@ def test_chat_sends_its_settings_and_history(page, sign_in, server, secrets):
         send(page, "And?")
     turns += [{"role": "assistant", "content": answer}, {"role": "user", "content": "And?"}]
     assert second.value.post_data_json["messages"] == turns
+
+
+def test_chat_sends_and_shows_a_picture(page, sign_in):
+    sign_in("app")
+    file = {"name": "a.png", "mimeType": "image/png", "buffer": file_of(noise(40, 30))}
+    page.get_by_label("Pictures").set_input_files(file)
+
+    with page.expect_request("**/v1/chat/completions") as sent:
+        send(page, "What?")
+
+    assert sent.value.post_data_json["messages"][0]["content"] == [
+        image_part(noise(40, 30)),
+        {"type": "text", "text": "What?"},
+    ]
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 40)
+    expect(page.locator(".outcome.bad")).to_contain_text("is a picture, but chat is served for text only")
 
 
 def test_markup_from_the_model_or_the_user_stays_text(page, sign_in):

@@ -10,7 +10,7 @@ import psutil
 from numpy.typing import NDArray
 
 from slotwise_kernels.backend import BackendError, DecoderOptions
-from slotwise_kernels.batch import NO_STATE, Chunk, PoolPart, output_rows, state_slots
+from slotwise_kernels.batch import NO_STATE, Chunk, PoolPart, join_pictures, output_rows, state_slots
 from slotwise_kernels.cpu import attention, delta_net, experts, products
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.adapters import PackedAdapter, PreparedAdapter
@@ -206,6 +206,9 @@ class CpuDecoder:
             state["num_chunks"], state["chunks"] = len(chunks), arrays.add(_chunk_runs(chunks))
             state["state_slots"] = arrays.add(state_slots(chunks))
 
+        if self._spec.pictures:
+            self._describe_pictures(chunks, arrays)
+
         logits = self._logits[: len(outputs)]
         state["num_tokens"], state["token_ids"] = len(tokens), arrays.add(tokens)
         state["num_outputs"], state["output_rows"] = len(outputs), arrays.add(outputs)
@@ -214,6 +217,20 @@ class CpuDecoder:
         state["sampler_argument"] = self._sampler.prepare(logits, draws) if draws else 0
         self._threads.run()
         return _FinishedStep(self._sampler.collect() if draws else [], logits)
+
+    def _describe_pictures(self, chunks: Sequence[Chunk], arrays: r.StepArrays) -> None:
+        spec, state, joined = self._spec.pictures, self._state, join_pictures(chunks)
+        assert spec is not None
+        state["picture_table"] = arrays.hold(joined.table) if joined else 0
+        state["picture_axes"] = arrays.add(spec.axes) if joined and spec.axes else 0
+        state["picture_embeddings"] = 0
+        if joined and (embeddings := joined.embeddings) is not None:
+            if (
+                embeddings.shape[1:] != (spec.levels, self._spec.hidden_size)
+                or embeddings.dtype != np.float32
+            ):
+                raise ValueError(f"a picture's embeddings are {embeddings.dtype} {embeddings.shape}")
+            state["picture_embeddings"] = arrays.hold(embeddings)
 
     def _check(self, tokens: list[int], chunks: Sequence[Chunk], num_outputs: int, num_draws: int) -> None:
         """Compiled code does not check bounds, so a bad index has to be caught here."""

@@ -95,6 +95,9 @@ class Program:
             case f.Embed(target, table, scale):
                 stored = self._format(table, self._rows(target), float_format(self._dtype))
                 self._op(r.EMBED, target=target, weights=self._packed.address(table), scale=scale, **stored)
+            case f.Inject(target, level) if self._spec.pictures:
+                levels = self._spec.pictures.levels
+                self._call(row_kernels.inject, target=target, state=self._state, level=level, levels=levels)
             case f.Normalize(source, target, norm, size, eps):
                 self._op(r.NORM, source=source, target=target, size=size, eps=eps, **self._parameters(norm))
             case f.AddBranch():

@@ -77,6 +77,7 @@ KIND = record(
 )
 
 # `chunks` are RUN records, whose owner is the chunk's `state_source`. Only recurrent layers need them.
+# The first two fields for pictures are a `batch.ChunkPictures`, or 0, and the last is `PictureSpec.axes`.
 STATE = record(
     """
     ops num_ops kinds num_kinds threads scratch scratch_bytes max_tokens centered cache_format int8_cache
@@ -86,6 +87,7 @@ STATE = record(
     num_tokens token_ids num_outputs output_rows partials
     adapter_runs num_adapter_runs lora_rows lora_stride_bytes
     num_draws sampler sampler_argument
+    picture_table picture_embeddings picture_axes
     """
 )
 

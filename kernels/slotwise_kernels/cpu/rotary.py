@@ -9,7 +9,16 @@ from typing import Any
 
 from numba import types
 
-from slotwise_kernels.batch import BLOCK_TOKENS, MAX_REGIONS, REGION_END, REGION_QUERY_POSITION, REGION_START
+from slotwise_kernels.batch import (
+    BLOCK_TOKENS,
+    KEPT_TURN,
+    MAX_REGIONS,
+    PICTURE_FIELDS,
+    REGION_END,
+    REGION_QUERY_POSITION,
+    REGION_START,
+    WINDOW_REGION,
+)
 from slotwise_kernels.cpu import int8_cache, llvm, simd
 from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
 from slotwise_kernels.cpu.formats import FP32
@@ -46,6 +55,8 @@ def head_address(kind: Any, op: Any, block: int, kv_head: int) -> int:
 @helper
 def compute_rotations(state: Any, row: int) -> None:
     """Compute a token's cosines and sines for all layers. Angles are float64, as positions have no bound."""
+    has_axes = state.picture_table != 0 and state.picture_axes != 0
+    turns = simd.int32_at(state.picture_table + 4 * PICTURE_FIELDS * row)
     for number in range(state.num_kinds):
         kind = kind_at(state.kinds + number * KIND_BYTES)
         for index in range(ROTATIONS_PER_ROW):
@@ -57,7 +68,11 @@ def compute_rotations(state: Any, row: int) -> None:
                 position = region[REGION_QUERY_POSITION]
             out = simd.float32_at(_rotation(kind, row, index))
             for pair in range(kind.pairs):
-                angle = position * simd.float64_at(kind.frequencies)[pair]
+                turned = position
+                if has_axes:
+                    turned += turns[simd.int64_at(state.picture_axes)[pair]]
+                    turned += turns[KEPT_TURN] if index < WINDOW_REGION else 0
+                angle = turned * simd.float64_at(kind.frequencies)[pair]
                 out[pair] = math.cos(angle) * kind.amplitude
                 out[kind.pairs + pair] = math.sin(angle) * kind.amplitude
 

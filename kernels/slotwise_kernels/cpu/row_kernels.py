@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from slotwise_kernels.batch import EMBEDDING, PICTURE_FIELDS
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu import simd
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.nonlinear import activate, soft_cap, times_sigmoid
 from slotwise_kernels.cpu.rows import quantize_row, row_address
 
-ARGUMENT = r.record("source second target activation heads passed max_tokens order state", "cap")
+ARGUMENT = r.record("source second target activation heads passed max_tokens order state level levels", "cap")
 _argument_at = r.reader(ARGUMENT)
 
 
@@ -47,6 +48,23 @@ def add(argument: int, row: int, thread: int) -> None:
     for offset in range(0, 4 * target.width, 64):
         simd.store(row_address(target, row) + offset, simd.load(first + offset) + simd.load(second + offset))
     _finish(target, row)
+
+
+def inject(argument: int, row: int, thread: int) -> None:
+    """See `forward.Inject`."""
+    op = _argument_at(argument)
+    state, target = r.state_at(op.state), r.rows_at(op.target)
+    if not state.picture_embeddings:
+        return
+    chosen = simd.int32_at(state.picture_table)[row * PICTURE_FIELDS + EMBEDDING]
+    if chosen >= 0:
+        source = simd.float32_at(
+            state.picture_embeddings + 4 * target.width * (chosen * op.levels + op.level)
+        )
+        out = simd.float32_at(row_address(target, row))
+        for column in range(target.width):
+            out[column] = source[column] + out[column] if op.level else source[column]
+        quantize_row(target, row)
 
 
 def cap(argument: int, row: int, thread: int) -> None:

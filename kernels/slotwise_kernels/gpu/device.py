@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 
+import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from slotwise_kernels.backend import BackendError
@@ -43,6 +45,9 @@ class HostDevice:
     def stage(self, data: "array[int]") -> Tensor:
         """`data`, where a copy with non_blocking=True does not wait, and may outlive the result."""
         return torch.frombuffer(data, dtype=torch.int32)
+
+    def stage_floats(self, values: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(values)
 
     def mark(self) -> Callable[[], None]:
         """Returns a function that waits for the work launched until now, and raises its errors."""
@@ -97,6 +102,9 @@ class CudaDevice:
     def stage(self, data: "array[int]") -> Tensor:
         # PyTorch keeps pinned buffers for reuse, and hands one out again only once its copy has ended.
         return torch.frombuffer(data, dtype=torch.int32).pin_memory()
+
+    def stage_floats(self, values: NDArray[np.float32]) -> Tensor:
+        return torch.from_numpy(values).pin_memory()
 
     def mark(self) -> Callable[[], None]:
         event = torch.cuda.Event()

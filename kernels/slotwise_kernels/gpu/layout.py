@@ -15,6 +15,7 @@ from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.language import ceil_div, kernel
 from slotwise_kernels.gpu.step import StepContents, StepShape
 from slotwise_kernels.gpu.tiles import AttentionTile, Tiles
+from slotwise_kernels.layers.ops import PictureTensors
 from slotwise_kernels.layers.spec import DecoderSpec, RecurrentState
 
 BLOCK_TOKENS, MAX_REGIONS, REGION_FIELDS = map(tl.constexpr, (batch.BLOCK_TOKENS, batch.MAX_REGIONS, 4))
@@ -90,6 +91,7 @@ class GpuStep:
     tables: Tensor  # [pools, entries]: every sequence's block tables
     work: tuple[AttentionWork, ...]  # by kind
     adapter_tiles: Tensor  # int64 [adapter_tiles, 1 + ADAPTER_TILE_TOKENS]
+    pictures: PictureTensors | None = None
 
 
 @kernel()
@@ -373,6 +375,7 @@ class StepLayout:
         self, spec: DecoderSpec, dtype: torch.dtype, tiles: Tiles, max_outputs: int, device: torch.device
     ) -> None:
         self.max_outputs, self.dtype, self._device = max_outputs, dtype, device
+        self._spec, self.embeddings = spec, torch.empty(0)
         self._windows = torch.tensor([kind.window for kind in spec.kinds], dtype=torch.int32, device=device)
         shapes = {
             mixer.kind: (mixer.num_heads, of.num_kv_heads, of.value_dim) for mixer, of in spec.attention
@@ -386,6 +389,12 @@ class StepLayout:
         )
         # Where the sampler leaves its tokens for the next step's placeholders.
         self.drawn = torch.zeros(max_outputs, dtype=torch.int64, device=device)
+
+    def reserve_embeddings(self, max_tokens: int) -> None:
+        """Make `embeddings`, which a step's pictures are copied to before it runs."""
+        if (pictures := self._spec.pictures) and not len(self.embeddings):
+            shape = max_tokens, pictures.levels, self._spec.hidden_size
+            self.embeddings = torch.zeros(shape, device=self._device)
 
     def new_tables(self, entries: int) -> Tensor:
         """Room for `GpuStep.tables`."""
@@ -416,6 +425,7 @@ class StepLayout:
             key_positions.stride(0),
             tables.stride(0) if self.contents.sliding else None,
         )
+        pictures = self._expand_pictures(shape, packed, regions) if shape.pictures else None
         work = {heads: planner.plan(shape, packed) for heads, planner in self._planners.items()}
         return GpuStep(
             shape,
@@ -428,7 +438,16 @@ class StepLayout:
             tables,
             tuple(work[heads] for heads in self._head_shapes),
             packed[packing.HEADER_WORDS : shape.states_at].view(torch.int64),
+            pictures,
         )
+
+    def _expand_pictures(self, shape: StepShape, packed: Tensor, regions: Tensor) -> PictureTensors:
+        assert self._spec.pictures
+        table = packed[shape.pictures_at :][: shape.tokens * batch.PICTURE_FIELDS].view(shape.tokens, -1)
+        for own, kind in zip(regions, self._spec.kinds, strict=True):
+            if batch.sees_ahead(self._spec.pictures.both_ways, kind.window):
+                own[:, batch.WINDOW_REGION, batch.REGION_END] += table[:, batch.AHEAD]
+        return PictureTensors(table, self.embeddings)
 
 
 def _aligned(words: int) -> int:

@@ -26,6 +26,9 @@ from slotwise_kernels.gpu.layout import (
 from slotwise_kernels.layers.ops import Heads, Norm, Rotary
 
 _TILE_VALUES = 1024
+_KEPT_TURN, _PICTURE_FIELDS, _WINDOW_REGION = map(
+    tl.constexpr, (batch.KEPT_TURN, batch.PICTURE_FIELDS, batch.WINDOW_REGION)
+)
 
 
 @kernel()
@@ -114,6 +117,8 @@ def _rotary_kernel(
     key_positions: tl.tensor,
     regions: tl.tensor,
     frequencies: tl.tensor,
+    pictures: tl.tensor,
+    axes: tl.tensor,
     q_weight: tl.tensor,
     q_bias: tl.tensor,
     k_weight: tl.tensor,
@@ -146,6 +151,9 @@ def _rotary_kernel(
     rates = turns_per_position(tl.load(frequencies + pair, turned, 0.0))
     gain = tl.where(turned, amplitude, 1.0)
     qkv += token * STRIDE
+    if pictures is not None:  # see `batch.ChunkPictures`
+        turn = tl.load(pictures + token * _PICTURE_FIELDS + tl.load(axes + pair, turned, 0))
+        kept_turn = tl.load(pictures + token * _PICTURE_FIELDS + _KEPT_TURN)
 
     await_inputs()
     if first_head < query_rows:
@@ -166,11 +174,17 @@ def _rotary_kernel(
             position = tl.max(tl.where(numbers == number, positions, -1), 0)
             if position >= 0:
                 query = queries + ((token * MAX_REGIONS + number) * HEADS + head) * HEAD_DIM
-                _store_turned(query + first, query + second, real & in_half, x, y, position, rates, gain)
+                if pictures is not None:
+                    place_of_pair = position + turn + tl.where(number < _WINDOW_REGION, kept_turn, 0)
+                else:
+                    place_of_pair = position
+                _store_turned(query + first, query + second, real & in_half, x, y, place_of_pair, rates, gain)
     else:
         head = first_head - query_rows + tl.arange(0, ROWS)[:, None]
         real = head < KV_HEADS
         slot, key_position = tl.load(slots + token).to(tl.int64), tl.load(key_positions + token)
+        if pictures is not None:
+            key_position = key_position + turn
         key = qkv + (HEADS + head) * HEAD_DIM
         x, y = _load_halves(key, real, first, second, in_half, k_weight, k_bias, eps, CENTERED, HEAD_DIM)
         dims = tl.arange(0, 2 * HALF)[None, :]
@@ -216,6 +230,7 @@ def rotate_and_store(
         step.key_positions[rotary.kind],
         step.regions[rotary.kind],
         rotary.frequencies,
+        *((step.pictures.table, rotary.axes) if step.pictures and rotary.axes is not None else (None, None)),
         *((q_norm.weight, q_norm.bias) if q_norm else (None, None)),
         *((k_norm.weight, k_norm.bias) if k_norm else (None, None)),
         eps=norm.eps if norm else 0.0,

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from slotwise_kernels.batch import Chunk
+from slotwise_kernels.batch import PICTURE_FIELDS, Chunk
 from slotwise_kernels.gpu import step as packing
 from slotwise_kernels.gpu.device import Device, Forward
 from slotwise_kernels.gpu.layout import GpuStep, StepLayout
@@ -33,9 +33,12 @@ class Runner:
         max_tokens: int,
     ) -> None:
         self.model, self._pool, self._layout, self._device = model, pool, layout, device
+        layout.reserve_embeddings(max_tokens)
         self._packer = StepPacker(bucket_sizes(max_tokens), layout.contents)
         self._tables = layout.new_tables(packing.TABLE_ENTRIES)
-        token_words = 3 + packing.CHUNK_WORDS + packing.ADAPTER_TILE_WORDS  # its id, and two state words
+        token_words = (
+            3 + PICTURE_FIELDS + packing.CHUNK_WORDS + packing.ADAPTER_TILE_WORDS
+        )  # its id, and two state words
         words = packing.HEADER_WORDS + (max_tokens + 1) * token_words + self._tables.numel()
         self._input = self._tables.new_empty(words)
         # Shared, since each graph would otherwise keep a result of its own.
@@ -44,7 +47,7 @@ class Runner:
         self._steps_until_capture = 0
 
     def capture(self, progress: Progress) -> None:
-        """Capture the graph of every shape that needs neither adapters nor Self-Extend."""
+        """Capture the graph of every shape that needs no adapters, Self-Extend or pictures."""
         shapes = self._packer.plain_shapes()  # largest first, so that the others fit in its memory
         for done, shape in enumerate(shapes, 1):
             self._graph(shape)
@@ -67,7 +70,11 @@ class Runner:
         A shape's graph is captured when it is first needed. Without `graph` the same kernels are launched
         one by one, on the same padding, so the result is the same.
         """
-        shape, outputs, table_entries, data = step
+        shape, outputs, table_entries, data, embeddings = step
+        if embeddings is not None:
+            self._layout.embeddings[: len(embeddings)].copy_(
+                self._device.stage_floats(embeddings), non_blocking=True
+            )
         if table_entries > packing.TABLE_ENTRIES:
             packed = self._device.stage(data).to(self._input.device, non_blocking=True)
             hidden = self._forward(shape, packed, self._layout.new_tables(table_entries))
@@ -87,7 +94,7 @@ class Runner:
             return True
         if len(self._graphs) >= MAX_GRAPHS:
             return False
-        if shape.adapter_tiles or shape.self_extend:
+        if shape.adapter_tiles or shape.self_extend or shape.pictures:
             if self._steps_until_capture > 0:
                 return False
             self._steps_until_capture = STEPS_BETWEEN_CAPTURES

@@ -4,11 +4,20 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from slotwise_kernels.backend import BackendError, DecoderOptions
-from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE, Chunk
+from slotwise_kernels.batch import (
+    AHEAD,
+    BLOCK_TOKENS,
+    EMBEDDING,
+    NO_STATE,
+    PICTURE_FIELDS,
+    Chunk,
+    ChunkPictures,
+)
 from slotwise_kernels.gpu.checked_ops import CheckedOps, Report, relative_error
 from slotwise_kernels.gpu.device import Device
 from slotwise_kernels.gpu.language import ceil_div
@@ -21,7 +30,7 @@ from slotwise_kernels.gpu.step import DECODE_CHUNK_TOKENS
 from slotwise_kernels.layers.model import TorchModel
 from slotwise_kernels.layers.pool import PoolSize, cache_layout
 from slotwise_kernels.layers.quantized import FP8
-from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec
+from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec, PictureSpec
 
 # Of `relative_error`: several times what rounding causes, and far below what a wrong kernel does.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 4e-2}
@@ -71,6 +80,8 @@ class Rehearsal:
         sizes = [1, 3, *(2**power - 1 for power in range(4, most.bit_length())), most]
         for index, tokens in enumerate(size for size in sizes if size <= most):
             yield self._step(tokens, context, self_extend=index % 2 == 0)
+        if pictures := self._model.spec.pictures:
+            yield self._with_pictures(self._step(most, context, self_extend=False), pictures)
         yield self._step(most, context, self_extend=False)
         yield self._step(most, context, self_extend=True)
 
@@ -93,6 +104,19 @@ class Rehearsal:
             model = model.with_ops(CheckedOps(self._ops, model.spec, chunks, adapters, where, report))
         runner = Runner(model, pool, self._layout, self._device, self._options.max_step_tokens)
         return runner.logits(chunks, {_ADAPTER: self._held.directory.data_ptr()}, graph=False)
+
+    def _with_pictures(self, chunks: list[Chunk], spec: PictureSpec) -> list[Chunk]:
+        """Each chunk becomes one picture."""
+        generator = np.random.default_rng(0)
+        for chunk in chunks:
+            rows = np.arange(len(chunk.token_ids))
+            table = generator.integers(-40, 40, (len(rows), PICTURE_FIELDS), np.int32)
+            table[:, AHEAD], table[:, EMBEDDING] = rows[::-1], rows
+            embeddings = generator.standard_normal(
+                (len(rows), spec.levels, self._model.spec.hidden_size), np.float32
+            )
+            chunk.pictures = ChunkPictures(table, embeddings, spec.both_ways)
+        return chunks
 
     def _step(self, tokens: int, context: int, self_extend: bool) -> list[Chunk]:
         """A few decoding chunks, then prompts. The chunks take turns at a shift, an adapter and no past."""

@@ -10,11 +10,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from slotwise_kernels.batch import NO_STATE, Chunk, state_slots
+import numpy as np
+from numpy.typing import NDArray
+
+from slotwise_kernels.batch import NO_STATE, PICTURE_FIELDS, Chunk, join_pictures, state_slots
 from slotwise_kernels.gpu.language import ceil_div, next_power_of_2
 
 # The array is int32: a header, the adapter tiles, the tokens, the chunks, and the tables' new entries. With
 # recurrent layers, each token's state slot and then each chunk's state source come before the tokens.
+# The table of `batch.ChunkPictures` follows those, if the step has one.
 HEADER_WORDS = 4  # the number of chunks, and padding to 16 bytes
 # An adapter tile is int64: the address of the adapter's directory (`lora.py`), then its tokens, or -1.
 ADAPTER_TILE_TOKENS = 16
@@ -52,6 +56,7 @@ class StepShape(NamedTuple):
     self_extend: bool = False
     adapter_tiles: int = 0
     recurrent: bool = False
+    pictures: bool = False
 
     @property
     def states_at(self) -> int:
@@ -64,8 +69,16 @@ class StepShape(NamedTuple):
         return ceil_div(self.tokens + 1, 4) * 4 if self.recurrent else 0
 
     @property
-    def tokens_at(self) -> int:
+    def pictures_at(self) -> int:
         return self.states_at + 2 * self.state_words
+
+    @property
+    def picture_words(self) -> int:
+        return ceil_div(self.tokens * PICTURE_FIELDS, 4) * 4 if self.pictures else 0
+
+    @property
+    def tokens_at(self) -> int:
+        return self.pictures_at + self.picture_words
 
 
 class StepContents(NamedTuple):
@@ -81,6 +94,7 @@ class PackedStep(NamedTuple):
     outputs: int
     table_entries: int  # that the device needs room for; only a step of huge contexts exceeds TABLE_ENTRIES
     data: "array[int]"
+    embeddings: NDArray[np.float32] | None = None
 
 
 @dataclass(slots=True)
@@ -110,7 +124,7 @@ class StepPacker:
         self._tables_end = 0
 
     def plain_shapes(self) -> list[StepShape]:
-        """Every shape without adapters and Self-Extend, largest first."""
+        """Every shape without adapters, Self-Extend and pictures, largest first."""
         shapes = (self._shape(tokens, longest) for tokens in self._buckets for longest in (1, tokens))
         return sorted(set(shapes), reverse=True)
 
@@ -127,14 +141,16 @@ class StepPacker:
     def pack_padding(self, shape: StepShape) -> "array[int]":
         """A step that is all padding, and so writes no key and no state."""
         data = array("i", [1, *[0] * (shape.states_at - 1), *[NO_STATE] * (2 * shape.state_words)])
-        return data + array("i", [*[0] * shape.tokens, *_padding_chunk(0, shape.tokens, 0)])
+        return data + array(
+            "i", [*[0] * (shape.picture_words + shape.tokens), *_padding_chunk(0, shape.tokens, 0)]
+        )
 
     def _pack(self, chunks: Sequence[Chunk], adapter_addresses: Mapping[str, int]) -> PackedStep:
         tokens: list[int] = []
         words: list[int] = []
         new_entries: list[int] = []
         adapter_tokens: dict[str, list[int]] = {}
-        outputs, longest, self_extend, find_table = 0, 1, False, self._tables.get
+        outputs, longest, self_extend, pictures, find_table = 0, 1, False, False, self._tables.get
         for chunk in chunks:
             first, length, blocks = len(tokens), len(chunk.token_ids), chunk.blocks
             table, table_length = find_table(chunk.table_id), len(blocks)
@@ -169,6 +185,8 @@ class StepPacker:
                 longest = length
             if chunk.group > 1:
                 self_extend = True
+            if chunk.pictures is not None:
+                pictures = True
             if chunk.adapter is not None:
                 adapter_tokens.setdefault(chunk.adapter, []).extend(range(first, first + length))
 
@@ -181,9 +199,13 @@ class StepPacker:
         if self._recurrent:
             for entries in state_slots(chunks), [chunk.state_source for chunk in chunks]:
                 data.fromlist(entries + [NO_STATE] * (shape.state_words - len(entries)))
+        embeddings = None
+        if pictures and (joined := join_pictures(chunks, padding)):
+            shape, embeddings = shape._replace(pictures=True), joined.embeddings
+            data.frombytes(joined.table.tobytes().ljust(4 * shape.picture_words, b"\0"))
         for section in tokens, [0] * padding, words, new_entries:
             data.fromlist(section)
-        return PackedStep(shape, outputs, self._tables_end, data)
+        return PackedStep(shape, outputs, self._tables_end, data, embeddings)
 
     def _shape(self, tokens: int, longest: int, self_extend: bool = False, adapters: int = 0) -> StepShape:
         tokens = self._buckets[bisect_left(self._buckets, tokens)]

@@ -44,6 +44,13 @@ class Embed(NamedTuple):
     scale: float
 
 
+class Inject(NamedTuple):
+    """In the rows of pictures' tokens: target = their embedding of level 0, or target += that of another."""
+
+    target: Array
+    level: int
+
+
 class Normalize(NamedTuple):
     """target = norm(source), for each group of `size` columns by itself"""
 
@@ -167,7 +174,7 @@ class SumRanks(NamedTuple):
 
 Operation = (
     Embed | Normalize | AddBranch | Project | ProjectHeads | Attend | Recur | Gate | Add | FeedForward | Mix
-) | SumRanks
+) | (SumRanks | Inject)
 RESIDUAL, X, BRANCH = "residual", "x", "branch"
 _INPUTS = "layer_inputs"
 
@@ -176,6 +183,8 @@ def forward_pass(spec: DecoderSpec) -> list[Operation]:
     """Everything before the head, which reads `x`. It ends with an `AddBranch` that has the final norm."""
     layers = [_Layer(spec, number) for number in range(spec.num_layers)]
     operations: list[Operation] = [Embed(layers[0].residual, "embed", spec.embedding_scale)]
+    if spec.pictures:
+        operations.append(Inject(layers[0].residual, 0))
     operations += _layer_inputs(spec)
     if first_norm := layers[0].name("attn_norm"):
         operations.append(layers[0].normalize_residual(first_norm, X))
@@ -244,6 +253,8 @@ class _Layer:
         else:
             self._mix(layer.feed_forward, source)
 
+        if self._spec.pictures and self._number + 1 < self._spec.pictures.levels:
+            emit(Inject(self._branch, self._number + 1))
         post_norm = name("post_mlp_norm")
         if size := layer.input_size:
             emit(AddBranch(post_norm, None))

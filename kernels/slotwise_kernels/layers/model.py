@@ -10,6 +10,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
+from slotwise_kernels.batch import EMBEDDING
 from slotwise_kernels.layers import forward as f
 from slotwise_kernels.layers.collectives import Collectives
 from slotwise_kernels.layers.ops import Heads, Matrix, Ops, Scoring, StepT
@@ -94,13 +95,20 @@ class TorchModel(Generic[StepT]):
             case f.Embed(_, table, scale):
                 rows = self._embed(step.token_ids, parameters.matrices[table])
                 return rows if scale == 1.0 else rows * scale
+            case f.Inject(target, level):
+                own = arrays[target.name]
+                if step.pictures is None or step.pictures.embeddings is None:
+                    return own
+                chosen = step.pictures.table[:, EMBEDDING]
+                rows = step.pictures.embeddings[:, level][chosen.clamp(min=0)].to(own.dtype)
+                return torch.where((chosen >= 0)[:, None], own + rows if level else rows, own)
             case f.SumRanks(target) if self.collectives:
                 return self.collectives.sum(arrays[target.name])
             case f.Normalize(source, _, norm, size, _, True) if self.collectives:
                 # The weight is this rank's, repeated, so only this rank's columns come out right.
                 whole = self.collectives.gather(read(source)).transpose(0, 1).flatten(1)
-                own = self.collectives.rank * size
-                return ops.normalize(whole, parameters.norms[norm])[:, own : own + size].contiguous()
+                at = self.collectives.rank * size
+                return ops.normalize(whole, parameters.norms[norm])[:, at : at + size].contiguous()
             case f.Normalize(source, _, norm, size, _):
                 return ops.normalize(read(source).unflatten(1, (-1, size)), parameters.norms[norm]).flatten(1)
             case f.Project(source, _, matrices):

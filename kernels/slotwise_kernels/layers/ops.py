@@ -72,6 +72,7 @@ class Rotary:
     sliding: bool = False  # whether its layers use the sliding pool and its block tables
     query_growth: float = 0.0
     query_period: int = 1
+    axes: Tensor | None = None  # int32 [pairs]; see `PictureSpec`
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,11 +114,21 @@ class Heads(NamedTuple):
     values: Tensor | None = None
 
 
+class PictureTensors(NamedTuple):
+    """A step's `batch.ChunkPictures`, on the device."""
+
+    table: Tensor
+    embeddings: Tensor | None
+
+
 class Tokens(Protocol):
     """The part of a step that `TorchModel` reads itself. It passes the step on to the backend's kernels."""
 
     @property
     def token_ids(self) -> Tensor: ...
+
+    @property
+    def pictures(self) -> PictureTensors | None: ...
 
 
 StepT = TypeVar("StepT", bound=Tokens, contravariant=True)

@@ -44,6 +44,7 @@ class Parameters:
         self.vectors: dict[str, Tensor] = {}
         self.mixtures: dict[int, Mixture] = {}  # by layer, as are the recurrences
         self.recurrences: dict[int, Recurrence] = {}
+        axes = spec.pictures and spec.pictures.axes
         self.rotaries = [
             Rotary(
                 index,
@@ -52,6 +53,7 @@ class Parameters:
                 kind.window > 0,
                 kind.query_growth,
                 kind.query_period,
+                torch.tensor(axes, dtype=torch.int32, device=device) if axes else None,
             )
             for index, kind in enumerate(spec.kinds)
         ]

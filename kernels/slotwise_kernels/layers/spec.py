@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 # With "published", each quantized matrix keeps the checkpoint's own format, and the others become bf16.
 WeightFormat = Literal["int4", "int8", "fp8", "bf16", "fp32", "published"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
+BothWays = Literal["", "sliding", "all"]  # the layers in which a picture's tokens also see its later ones
 # By tensor name. Matrices are [outputs, inputs], or [heads, outputs, inputs] where each head has its own.
 Shapes = dict[str, tuple[int, ...]]
 
@@ -327,6 +328,17 @@ class Folded:
 
 
 @dataclass(frozen=True, slots=True)
+class PictureSpec:
+    """How a decoder takes the embeddings of pictures. `batch.ChunkPictures` brings them."""
+
+    # A token's first embedding replaces its own. Further ones are added after the first layers, one each.
+    levels: int = 1
+    axes: tuple[int, ...] = ()  # if positions have three axes: the one that each rotary pair follows
+    both_ways: BothWays = ""
+    most_rows: int = 0  # of one picture, if its tokens see each other both ways
+
+
+@dataclass(frozen=True, slots=True)
 class DecoderSpec:
     """A whole decoder."""
 
@@ -343,6 +355,7 @@ class DecoderSpec:
     logit_softcap: float = 0.0  # as `Attention.softcap`, for the logits
     family: str = "llama"  # whose module names an adapter uses; no backend reads it
     folded: Folded = Folded()
+    pictures: PictureSpec | None = None
     ranks: int = 1  # with more, the layers are one rank's (`splitting.py`), and the tables are divided too
 
     def __post_init__(self) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from slotwise_kernels.batch import Chunk, cache_slots, lay_out, output_rows, state_slots
+from slotwise_kernels.batch import Chunk, cache_slots, join_pictures, lay_out, output_rows, state_slots
+from slotwise_kernels.layers.ops import PictureTensors
 from slotwise_kernels.layers.spec import Adapter, AttentionKind
 
 
@@ -28,6 +29,7 @@ class StepTensors:
     state_sources: Tensor  # [chunks]
     state_slots: Tensor  # [tokens]: see `batch.state_slots`
     adapter_rows: tuple[tuple[Adapter, Tensor], ...] = ()  # each adapter in use, with its tokens
+    pictures: PictureTensors | None = None
 
 
 def step_tensors(
@@ -50,7 +52,12 @@ def step_tensors(
             tables[int(sliding), index, : len(chunk.table(sliding))] = chunk.table(sliding)
         if chunk.adapter is not None:
             adapter_rows.setdefault(chunk.adapter, []).extend(range(*first_rows[index : index + 2]))
+    pictures = None
+    if joined := join_pictures(chunks):
+        embeddings = None if joined.embeddings is None else torch.from_numpy(joined.embeddings).to(device)
+        pictures = PictureTensors(tensor(joined.table), embeddings)
     return StepTensors(
+        pictures=pictures,
         token_ids=tensor([token for chunk in chunks for token in chunk.token_ids]),
         slots=tensor([cache_slots(chunks, sliding) for sliding in pools]),
         key_positions=tensor([layout.key_positions for layout in layouts]),

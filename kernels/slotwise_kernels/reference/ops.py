@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from slotwise_kernels.batch import BLOCK_TOKENS, NO_STATE, REGION_QUERY_POSITION
+from slotwise_kernels.batch import BLOCK_TOKENS, KEPT_TURN, NO_STATE, REGION_QUERY_POSITION, WINDOW_REGION
 from slotwise_kernels.layers.ops import INPUT_GROUP, Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
 from slotwise_kernels.layers.quantized import FP8, LARGEST_FP8, Stored, as_floats, round_to_8_bits
 from slotwise_kernels.layers.spec import Activation, ClampedSwiglu, WeightFormat
@@ -93,12 +93,12 @@ def gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
 
 
 def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, amplitude: float = 1.0) -> Tensor:
-    """Rotate x [rows, heads, head_dim] to positions [rows]; float32.
+    """Rotate x [rows, heads, head_dim] to positions [rows], or [rows, pairs]; float32.
 
     The angles are float64, since float32 is off by 0.03 radians at a position of a million.
     """
     pairs = len(frequencies)
-    angles = positions[:, None, None] * frequencies
+    angles = positions.reshape(len(x), 1, -1) * frequencies
     cos, sin = (angles.cos() * amplitude).float(), (angles.sin() * amplitude).float()
     first, second, rest = x.float().split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
@@ -113,10 +113,15 @@ def rotate_and_store(
     empty region are undefined.
     """
     q = heads.queries.unflatten(1, (-1, cache.shape[-1]))
+    turn: Tensor | int = 0
+    kept_turn: Tensor | int = 0
+    if step.pictures and rotary.axes is not None:
+        turn = step.pictures.table[:, rotary.axes]
+        kept_turn = turn + step.pictures.table[:, KEPT_TURN, None]
     if heads.keys is not None and heads.values is not None:
         k, v = (part.unflatten(1, (cache.shape[2], -1)) for part in (heads.keys, heads.values))
         k = k if k_norm is None else normalize(k, k_norm)
-        k = rotate(k, step.key_positions[rotary.kind], rotary.frequencies, rotary.amplitude)
+        k = rotate(k, step.key_positions[rotary.kind, :, None] + turn, rotary.frequencies, rotary.amplitude)
         slots = step.slots[int(rotary.sliding)]
         real = slots >= 0
         for half, rows in zip(cache, (k, v) if len(cache) == 2 else [torch.cat([k, v], -1)], strict=True):
@@ -127,7 +132,8 @@ def rotate_and_store(
     if rotary.query_growth:
         places = positions[:, 1, None, None]  # the query's position for the kept prefix, ungrouped
         q = q * (1 + rotary.query_growth * torch.log1p((places // rotary.query_period).float()))
-    queries = [rotate(q, region, rotary.frequencies, rotary.amplitude) for region in positions.T]
+    turned = (own[:, None] + (kept_turn if n < WINDOW_REGION else turn) for n, own in enumerate(positions.T))
+    queries = [rotate(q, region, rotary.frequencies, rotary.amplitude) for region in turned]
     return torch.stack(queries, dim=1).to(heads.queries.dtype)
 
 

@@ -41,7 +41,7 @@ class KvCache:
     def table(self, request: GenerationRequest, tokens: "array[int]", root: bytes) -> BlockTable:
         """`tokens` is shared with the sequence, which only appends to it."""
         policy, prompt_tokens = request.context, len(request.prompt)
-        keys = BlockKeys(policy, tokens, root, request.share)
+        keys = BlockKeys(policy, tokens, root, request.share, request.pictures)
         # Later prompts tend to share a chat's system prompt, which is what it keeps, or this whole prompt.
         shared = (
             policy.n_keep,

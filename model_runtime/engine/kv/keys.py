@@ -2,11 +2,12 @@
 
 import sys
 from array import array
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
 from model_runtime.context import ContextPolicy
-from model_runtime.request import GenerationRequest, Share
+from model_runtime.request import GenerationRequest, Picture, Share
 from slotwise_kernels.batch import BLOCK_TOKENS
 
 if TYPE_CHECKING:
@@ -23,9 +24,16 @@ def cache_root(request: GenerationRequest, adapter_digest: str) -> bytes:
 
 
 class BlockKeys:
-    """A block's key is a hash of all tokens up to its end. Only the keys that are asked for are computed."""
+    """A block's key is a hash of all tokens and pictures up to its end. It is computed when asked for."""
 
-    def __init__(self, policy: ContextPolicy, tokens: "array[int]", root: bytes, owner: Share) -> None:
+    def __init__(
+        self,
+        policy: ContextPolicy,
+        tokens: "array[int]",
+        root: bytes,
+        owner: Share,
+        pictures: Sequence[Picture] = (),
+    ) -> None:
         """`tokens` is shared with the sequence, which only appends to it."""
         self.owner, self._tokens = owner, tokens
         # Later blocks depend on the shifts. Only a prompt that is read through those can use them.
@@ -33,6 +41,14 @@ class BlockKeys:
         self.shareable_blocks = sys.maxsize if policy.long_prompts else self.unshifted_blocks
         # It is shorter than a block's bytes, so it cannot be mistaken for tokens.
         self._shift = ascii((policy.n_ctx, policy.n_keep, policy.n_discard)).encode()
+        # What a picture's tokens see of each other depends on the shifts that cut it. No token is 0xFFFFFFFF.
+        self._marks = [
+            (
+                each.start,
+                b"\xff" * 4 + each.digest + b"%d" % each.start + self._shift * (each.end > policy.n_ctx),
+            )
+            for each in pictures
+        ]
         self._hashes = [sha256(root)]  # of the tokens before each stride
         self._keys: dict[int, bytes] = {}  # by block number
 
@@ -52,5 +68,9 @@ class BlockKeys:
 
     def _hash(self, stride: int, num_blocks: int) -> "HASH":
         state = self._hashes[stride].copy()
-        state.update(self._tokens[stride * _STRIDE * BLOCK_TOKENS : num_blocks * BLOCK_TOKENS])
+        start, end = stride * _STRIDE * BLOCK_TOKENS, num_blocks * BLOCK_TOKENS
+        state.update(self._tokens[start:end])
+        for position, mark in self._marks:
+            if start <= position < end:
+                state.update(mark)
         return state

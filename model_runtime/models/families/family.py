@@ -23,7 +23,7 @@ class StackedExperts(NamedTuple):
 
     gate_up: str
     down: str
-    transposed: bool = False  # each matrix is [inputs, outputs]
+    transposed: bool | None = False  # each matrix is [inputs, outputs]; None if checkpoints differ in that
     alternating: bool = False  # the outputs of gate and up alternate, where otherwise all of gate's lead
 
 

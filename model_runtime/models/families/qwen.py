@@ -18,6 +18,8 @@ from model_runtime.models.families.family import (
 )
 from slotwise_kernels.layers.spec import DeltaNet, Experts, LayerSpec, Mlp
 
+# These share the frequencies out among an image's axes, and a text token has one position on all of them.
+_AXES = ("mrope_section", "mrope_interleaved")
 _DELTA_NET = {
     "conv": "linear_attn.conv1d",
     "decay_rate": Parameter("linear_attn.A_log"),
@@ -35,7 +37,7 @@ def _experts(config: Config, number: int) -> Experts | None:
     ):
         return None
     total, active = config.num_experts, config.num_experts_per_tok
-    return Experts(total, active, config.moe_intermediate_size, config.norm_topk_prob)
+    return Experts(total, active, config.moe_intermediate_size, getattr(config, "norm_topk_prob", True))
 
 
 def _with_shared_expert(config: Config, experts: Experts | None) -> Experts | None:
@@ -86,8 +88,7 @@ _QWEN3_5 = Family(
     adjust_layer=_hybrid_layer,
     partial_rotary=True,
     recurrent=True,
-    # These share the frequencies out among an image's axes, and a text token has one position on all of them.
-    accepted=("mrope_section", "mrope_interleaved"),
+    accepted=_AXES,
     only={"attn_output_gate": (True,)} | dict.fromkeys(("hidden_act", "output_gate_type"), ("silu", "swish")),
 )
 _QWEN3_5_MOE = replace(
@@ -108,6 +109,15 @@ FAMILIES = {
         stacked=STACKED,
         experts=_experts,
         sliding=True,
+    ),
+    "qwen3_vl_text": Family(features="query and key norms", layer=LAYER | QK_NORM, accepted=_AXES),
+    "qwen3_vl_moe_text": Family(
+        features="as `qwen3_vl_text`, experts",
+        layer=LAYER | QK_NORM | {"router": "mlp.gate"},
+        expert=EXPERT,
+        stacked=STACKED._replace(transposed=None),
+        experts=_experts,
+        accepted=_AXES,
     ),
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5_MOE,

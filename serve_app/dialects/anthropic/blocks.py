@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PlainValidator
 
 from serve_app.config.validation import FieldError, JsonObject
+from serve_app.dialects.content import Content, PicturePart, join_content
 from serve_app.dialects.fields import UncheckedValues, text_or_parts, unsupported_content
 from serve_app.dialects.openai.messages import MAX_CALL_NAME_CHARACTERS, MAX_MESSAGES, join_parts, past_call
 from serve_app.generation.chat.messages import Message
@@ -56,6 +57,28 @@ def _text_of(block: Any) -> str:
 _Text = Annotated[str, text_or_parts(_text_of, TextBlock | DocumentBlock), AfterValidator(join_parts)]
 
 
+class Base64Source(JsonObject):
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(JsonObject):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(JsonObject):
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, Field(discriminator="type")]
+
+
+def _read_content(block: Any) -> str | PicturePart:
+    if isinstance(block, dict) and block.get("type") == "image":
+        source = ImageBlock.model_validate(block).source
+        return PicturePart(source.url if isinstance(source, UrlSource) else f"data:;base64,{source.data}")
+    return _text_of(block)
+
+
 class SearchResultBlock(JsonObject):
     type: Literal["search_result"]
     title: str
@@ -94,15 +117,19 @@ class ToolUseBlock(JsonObject):
 class ToolResultBlock(JsonObject):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: _Text = ""
+    content: Annotated[
+        Any,
+        text_or_parts(_read_content, TextBlock | DocumentBlock | ImageBlock),
+        AfterValidator(join_content),
+    ] = Field(default_factory=Content)
     is_error: bool = False
 
-    def to_message(self) -> Message:
+    def to_message(self, place: str) -> Message:
         """No template has a field for a tool's failure, so the text tells of it."""
-        is_unmarked = self.is_error and "error" not in self.content[:32].lower()
+        is_unmarked = self.is_error and "error" not in self.content.text[:32].lower()
         return {
             "role": "tool",
-            "content": "Error: " * is_unmarked + self.content,
+            **self.content.within(place).fields("Error: " * is_unmarked),
             "tool_call_id": self.tool_use_id,
         }
 
@@ -118,13 +145,13 @@ def _read_block(block: Any) -> Block:
             call = ToolUseBlock.model_validate(block)
             return "tool_calls", past_call(call.id, call.name, call.input)
         case {"type": "tool_result"}:
-            return "result", ToolResultBlock.model_validate(block).to_message()
+            return "result", ToolResultBlock.model_validate(block)
         # Only Anthropic can read the first, and the others are the traces of tools that it runs.
         case {"type": str() as kind} if kind == "redacted_thinking" or kind.endswith(
             ("_tool_use", "_tool_result")
         ):
             return "passed over", kind
-    return "content", _text_of(block)
+    return "content", _read_content(block)
 
 
 class Turn(JsonObject):
@@ -132,7 +159,8 @@ class Turn(JsonObject):
     content: Annotated[
         list[Any],
         text_or_parts(
-            _read_block, TextBlock | DocumentBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock
+            _read_block,
+            TextBlock | DocumentBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
         ),
     ]
 
@@ -142,8 +170,11 @@ class Turn(JsonObject):
     def to_messages(self) -> Iterator[Message]:
         """A turn's tool results come before its text, each as a message of its own."""
         results, texts = self.of_kind("result"), self.of_kind("content")
-        yield from results
-        message: Message = {"role": self.role, "content": join_parts(texts)}
+        for index, (kind, value) in enumerate(self.content):
+            if kind == "result":
+                yield value.to_message(f".content[{index}]")
+        content = join_content(value if kind == "content" else None for kind, value in self.content)
+        message: Message = {"role": self.role, **content.fields()}
         if thought := join_parts(self.of_kind("reasoning_content")):
             message["reasoning_content"] = thought
         if calls := self.of_kind("tool_calls"):
@@ -155,7 +186,8 @@ class Turn(JsonObject):
 def _read_turn(given: Any) -> Turn:
     turn = Turn.model_validate(given)
     misplaced = ("result",) if turn.role == "assistant" else ("tool_calls", "reasoning_content")
-    if any(kind in misplaced for kind, _ in turn.content):
+    shows = turn.role == "assistant" and any(isinstance(value, PicturePart) for _, value in turn.content)
+    if shows or any(kind in misplaced for kind, _ in turn.content):
         raise FieldError(f"holds a block that the role {turn.role} cannot have")
     return turn
 

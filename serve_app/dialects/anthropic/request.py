@@ -77,6 +77,8 @@ class Metadata(JsonObject):
 
 
 class MessagesRequest(OneAnswerBody):
+    takes_pictures = True
+
     mcp_servers: Annotated[Unsupported, refused("this server reaches nothing outside")] = None
     messages: Turns
     system: System = ""

@@ -12,8 +12,9 @@ from serve_app.dialects.fields import TextOrTokens, Unchecked, UncheckedItems
 from serve_app.dialects.openai.conversation import ConversationFields
 from serve_app.dialects.openai.messages import Messages
 from serve_app.dialects.openai.models import known_windows
+from serve_app.dialects.pictures import with_pictures
 from serve_app.generation.catalog import ModelText
-from serve_app.generation.chat.conversation import start_conversation
+from serve_app.generation.chat.conversation import Chat, start_conversation
 from serve_app.generation.prompts import encode_mixed
 from serve_app.generation.workers import checked
 from serve_app.http.body import MAX_BODY_BYTES, ModelField, RequestBody
@@ -25,6 +26,8 @@ routes = Routes()
 
 class TokenizeRequest(ConversationFields, ModelField, RequestBody):
     """It has llama.cpp's `content`, or vLLM's `prompt` or `messages`."""
+
+    takes_pictures = True
 
     content: TextOrTokens | None = None
     add_special: bool = Field(False, description="For `content`.")
@@ -55,9 +58,10 @@ async def tokenize(context: RequestContext, body: TokenizeRequest) -> None:
     """Turn text, or a conversation, into token ids."""
     text = await context.target.model.text()
     window = (await known_windows(context))[context.target.model.config.name]
+    chat = await with_pictures(context, body.to_chat())
 
     def build() -> TokenizeResponse:
-        tokens = _tokens(body, text)
+        tokens = _tokens(body, chat, text)
         response = TokenizeResponse(tokens=tokens, count=len(tokens), max_model_len=window)
         if body.with_pieces:
             pieces = {token: _piece(token, text.codec.vocabulary.token_bytes[token]) for token in set(tokens)}
@@ -69,13 +73,13 @@ async def tokenize(context: RequestContext, body: TokenizeRequest) -> None:
     await context.send_large(build)
 
 
-def _tokens(body: TokenizeRequest, text: ModelText) -> list[int]:
+def _tokens(body: TokenizeRequest, chat: Chat, text: ModelText) -> list[int]:
     content, field, add_special = body.content, "content", body.add_special
     if content is None:
         content, field, add_special = body.prompt, "prompt", body.add_special_tokens
     if content is None and body.messages:
-        conversation = start_conversation(body.to_chat(), text.template, grammar=None)
-        return list(chain.from_iterable(conversation.template.encode(conversation.render(body.messages))))
+        conversation = start_conversation(chat, text.template, grammar=None)
+        return list(chain.from_iterable(conversation.template.encode(conversation.render(chat.messages))))
     if content is None:
         raise InvalidRequest("`content`, `prompt` or `messages` is required.", "content")
     if body.parse_special:
@@ -119,7 +123,7 @@ async def detokenize(context: RequestContext, body: DetokenizeRequest) -> None:
 class TemplateRequest(ConversationFields, ModelField, RequestBody):
     """Any chat request. Only the fields that make its prompt are read."""
 
-    takes_any_field = True
+    takes_any_field = takes_pictures = True
 
 
 class TemplateResponse(BaseModel):
@@ -129,12 +133,15 @@ class TemplateResponse(BaseModel):
 @routes.post("/apply-template", TemplateRequest, TemplateResponse, model=ModelKind.GENERATING)
 async def apply_template(context: RequestContext, body: TemplateRequest) -> None:
     """Show the prompt that the chat template makes of a conversation."""
-    template = (await context.target.model.text()).template
+    template, chat = (
+        (await context.target.model.text()).template,
+        await with_pictures(context, body.to_chat()),
+    )
 
     def build() -> TemplateResponse:
-        conversation = start_conversation(body.to_chat(), template, grammar=None)
+        conversation = start_conversation(chat, template, grammar=None)
         return TemplateResponse(
-            prompt=conversation.template.controls.restore(conversation.render(body.messages))
+            prompt=conversation.template.controls.restore(conversation.render(chat.messages))
         )
 
     await context.send_large(build)

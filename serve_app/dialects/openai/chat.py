@@ -24,6 +24,8 @@ routes = Routes()
 
 
 class ChatRequest(ConversationFields, OpenAIBody):
+    takes_pictures = True
+
     audio: Annotated[Unsupported, refused(TEXT_ONLY)] = None
     modalities: Annotated[Unsupported, refused(TEXT_ONLY, unless=["text"])] = None
     web_search_options: Annotated[Unsupported, refused("this server reaches nothing outside")] = None

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, PlainValidator, ValidateAs
 
 from model_runtime.errors import InvalidRequest
 from serve_app.config.validation import JsonObject
+from serve_app.dialects.content import PicturePart, join_content
 from serve_app.dialects.fields import (
     TEXT_ONLY,
     Unchecked,
@@ -34,6 +35,26 @@ class RefusalPart(JsonObject):
     refusal: str
 
 
+class ImageUrl(JsonObject):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+class ImagePart(JsonObject):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+def _read_part(part: Any) -> str | PicturePart:
+    match part:
+        case {"type": "image_url", "image_url": str() as url}:
+            return PicturePart(url)
+        case {"type": "image_url"}:
+            image = ImagePart.model_validate(part).image_url
+            return PicturePart(image.url, image.detail == "low")
+    return _part_text(part)
+
+
 def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
@@ -49,7 +70,10 @@ def join_parts(texts: list[str]) -> str:
     return "\n".join(texts)
 
 
-Content = Annotated[str, text_or_parts(_part_text, str | TextPart | RefusalPart), AfterValidator(join_parts)]
+_Text = Annotated[str, text_or_parts(_part_text, str | TextPart | RefusalPart), AfterValidator(join_parts)]
+_Content = Annotated[
+    Any, text_or_parts(_read_part, str | TextPart | RefusalPart | ImagePart), AfterValidator(join_content)
+]
 
 
 class PastFunctionCall(JsonObject):
@@ -89,14 +113,14 @@ class _BaseMessage(JsonObject):
 
 
 class ChatMessage(_BaseMessage):
-    content: Content
+    content: _Content
 
 
 class AssistantMessage(_BaseMessage):
     role: Literal["assistant"]
     refusal: str = ""
     reasoning: Unchecked[str | None] = None  # another name for `reasoning_content`; passed over unless text
-    content: Content | None = None
+    content: _Text | None = None
     tool_calls: list[Annotated[Any, ValidateAs(PastToolCall, PastToolCall.for_template)]] | None = Field(
         None, fail_fast=True
     )
@@ -108,6 +132,8 @@ def _read_message(given: Any) -> Message:
     sent = AssistantMessage.model_validate(given) if is_assistant else ChatMessage.model_validate(given)
     fields = vars(sent)
     message = {"role": sent.role, "content": fields["refusal"] if sent.content is None else sent.content}
+    if not is_assistant:
+        message |= fields["content"].fields()
     for name in ("name", "tool_call_id", "reasoning_content", "tool_calls"):
         if value := fields.get(name):
             message[name] = value

@@ -13,6 +13,7 @@ from model_runtime.settings import Grammar
 from serve_app.config.validation import show
 from serve_app.generation.chat.formats import CallFormat
 from serve_app.generation.chat.messages import Message, leading_system
+from serve_app.generation.chat.pictures import MARKS, Eyes, Shown
 from serve_app.generation.chat.reply import Thinking
 from serve_app.generation.chat.sight import left_out, likely_rewrite, shifted_out
 from serve_app.generation.chat.template import ChatTemplate, Rendering
@@ -37,6 +38,9 @@ class Chat:
     reasoning_effort: object = None  # must be text if the template has a use for it
     # For a dialect whose list is not `messages`: each message's index in that list, and then its length.
     origins: Sequence[int] | None = None
+    param: str = "messages"  # the name of that list
+    pictures: Sequence[Shown] = ()  # by the numbers of their marks in the messages
+    eyes: Eyes | None = None  # if there are any
     thinking: bool = False  # turn the template's switch on, whatever its default
     separate_reasoning: bool = True  # if false, a thought stays in the text, unless tools may be called
 
@@ -63,17 +67,25 @@ class Conversation:
         return rendered + thought.answer_opener
 
     def to_prompt(self, codec: Codec, limit: PromptLimit) -> tuple[Prompt, Thinking]:
+        prompt, thinking, kept = self._fitted_prompt(codec, limit)
+        if eyes := self.rendering.eyes:
+            _, shown = self.template.render_with_pictures(kept, self.rendering)
+            prompt = replace(prompt, pictures=eyes.place(tokens := list(prompt.tokens), shown), tokens=tokens)
+        return prompt, thinking
+
+    def _fitted_prompt(self, codec: Codec, limit: PromptLimit) -> tuple[Prompt, Thinking, list[Message]]:
+        """With the messages that it holds."""
         n_ctx, messages = limit.n_ctx, self.messages
         rendered = self.render(messages)
         if limit.may_shift:
-            return self._shifted_prompt(rendered, codec, limit), self._thinking(rendered)
+            return self._shifted_prompt(rendered, codec, limit), self._thinking(rendered), messages
         tokens, truncated = collect(self.template.encode(rendered), n_ctx), 0
         if (tokens is None or len(tokens) > n_ctx) and limit.may_truncate:
             full_length = len(tokens) if tokens else sum(map(len, self.template.encode(rendered)))
             messages = truncate_chat(
                 messages,
                 n_ctx,
-                count=lambda message: codec.count(_all_text(message)),
+                count=lambda message: codec.count(self._written_out(_all_text(message))),
                 measure=lambda kept: len(self._try_encode(kept, n_ctx)) or None,
             )
             rendered = self.render(messages)
@@ -87,7 +99,7 @@ class Conversation:
         keep = len(tokens) if len(tokens) <= n_ctx // 2 else self._system_prompt_length(tokens, n_ctx)
         gone = left_out(self.messages, messages) if truncated else ()
         prompt = Prompt(tokens, default_keep=keep, truncated_tokens=truncated, truncated_messages=gone)
-        return prompt, self._thinking(rendered)
+        return prompt, self._thinking(rendered), messages
 
     def _shifted_prompt(self, rendered: str, codec: Codec, limit: PromptLimit) -> Prompt:
         tokens = collect(self.template.encode(rendered, limit.memo), limit.max_tokens)
@@ -109,6 +121,9 @@ class Conversation:
             else:
                 checkpoints = (self._count(rendered[:offset], limit),)
         return Prompt(tokens, None, "", keep, len(unseen), gone, checkpoints)
+
+    def _written_out(self, text: str) -> str:
+        return MARKS.sub(lambda mark: self.rendering.pictures[int(mark[1])].layout.text, text)
 
     def _count(self, rendered: str, limit: PromptLimit) -> int:
         return sum(map(len, self.template.controls.encode(rendered, limit.memo)))
@@ -166,6 +181,8 @@ def start_conversation(chat: Chat, template: ChatTemplate, grammar: Grammar | No
         variables=_template_variables(chat, template),
         continue_final=continue_final,
         generation_prompt=not continue_final and generation_prompt is not False,
+        pictures=chat.pictures,
+        eyes=chat.eyes,
     )
     may_think = grammar is None or grammar.kind == "json_schema"
     unused = [name for name in chat.template_variables if not template.reads(name)]

@@ -4,7 +4,8 @@ from typing import Any
 
 Message = dict[str, Any]
 """Has a `role` and one string of `content`, and may have `name`, `tool_call_id`, `reasoning_content` and
-`tool_calls`. Calls have OpenAI's shape, except that their `arguments` are parsed."""
+`tool_calls`. Calls have OpenAI's shape, except that their `arguments` are parsed. Its
+`pictures` (see `dialects/content.py`) become marks in its content before it is rendered."""
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -13,6 +14,11 @@ def leading_system(messages: list[Message]) -> int:
     """How many messages make up the system prompt."""
     others = (index for index, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES)
     return next(others, len(messages))
+
+
+def with_parts(message: Message) -> Message:
+    content = message.get("content")
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def with_thought_fields(message: Message) -> Message:

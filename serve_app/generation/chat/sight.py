@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 from serve_app.generation.chat.messages import Message, leading_system
+from serve_app.generation.chat.pictures import longest_text
 
 Runs = list[tuple[int, int]]  # the first and the last index of each
 
@@ -46,7 +47,7 @@ def _count_found(texts: Iterable[str], prompt: str) -> int:
 
 def _text(message: Message) -> str:
     """What a template writes as it is. It may leave out a thought, which ends with a tag."""
-    text: str = message["content"].rpartition("</think>")[2].strip()
+    text: str = longest_text(message["content"]).rpartition("</think>")[2].strip()
     return text or "".join(call["function"]["name"] for call in message.get("tool_calls", ())[:1])
 
 
@@ -56,7 +57,7 @@ def likely_rewrite(messages: list[Message], rendered: str) -> int | None:
     People edit their last message, and many templates keep only the thoughts that follow it.
     """
     last = next((message for message in reversed(messages) if message["role"] == "user"), None)
-    text = last["content"].strip() if last else ""
+    text = longest_text(last["content"]).strip() if last else ""
     if not text or (start := rendered.rfind(text)) < 0:
         return None
     return start if last is messages[-1] else start + len(text)

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from serve_app.config.validation import JsonObject
-from serve_app.dialects.fields import text_or_parts, unsupported_content
+from serve_app.config.validation import FieldError, JsonObject
+from serve_app.dialects.content import PicturePart, join_content
+from serve_app.dialects.fields import Unsupported, refused, text_or_parts, unsupported_content
 from serve_app.dialects.openai.messages import MAX_CALL_NAME_CHARACTERS, RefusalPart, join_parts, past_call
 from serve_app.generation.chat.messages import Message
 from serve_app.generation.workers import checked
@@ -31,22 +32,40 @@ def _part_text(part: Any) -> str:
     return InputText.model_validate(part).text
 
 
-_Content = Annotated[str, text_or_parts(_part_text, InputText | RefusalPart), AfterValidator(join_parts)]
+class InputImage(JsonObject):
+    type: Literal["input_image"]
+    file_id: Annotated[Unsupported, refused("send the picture in `image_url`")] = None
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+def _read_part(part: Any) -> str | PicturePart:
+    if isinstance(part, dict) and part.get("type") == "input_image":
+        image = InputImage.model_validate(part)
+        return PicturePart(image.image_url, image.detail == "low")
+    return _part_text(part)
+
+
+_Text = Annotated[str, text_or_parts(_part_text, InputText | RefusalPart), AfterValidator(join_parts)]
+_Parts = Annotated[list[Any], text_or_parts(_read_part, InputText | RefusalPart | InputImage)]
 
 
 class MessageItem(JsonObject):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Content
+    content: _Parts
 
     def to_message(self) -> Message:
-        return {"role": self.role, "content": self.content}
+        content = join_content(self.content)
+        if content.pictures and self.role == "assistant":
+            raise FieldError("holds a picture, which the role assistant cannot have", "unsupported_content")
+        return {"role": self.role, **content.fields()}
 
 
 class ReasoningItem(JsonObject):
     type: Literal["reasoning"]
-    content: _Content = ""
-    summary: _Content = ""
+    content: _Text = ""
+    summary: _Text = ""
 
     def to_message(self) -> Message:
         return {"role": "assistant", "content": "", "reasoning_content": self.content or self.summary}
@@ -66,10 +85,10 @@ class FunctionCallItem(JsonObject):
 class FunctionOutputItem(JsonObject):
     type: Literal["function_call_output"]
     call_id: str
-    output: _Content
+    output: _Parts
 
     def to_message(self) -> Message:
-        return {"role": "tool", "content": self.output, "tool_call_id": self.call_id}
+        return {"role": "tool", **join_content(self.output, "output").fields(), "tool_call_id": self.call_id}
 
 
 class ItemReference(JsonObject):

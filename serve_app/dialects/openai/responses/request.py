@@ -78,6 +78,8 @@ class ReasoningOptions(TrackedObject):
 
 
 class ResponsesRequest(OneAnswerBody):
+    takes_pictures = True
+
     background: Annotated[Unsupported, refused("use a stream, or a batch")] = None
     conversation: Annotated[Unsupported, refused("use `previous_response_id`")] = None
     prompt: Annotated[Unsupported, refused("no prompts are stored; use `instructions`")] = None
@@ -145,6 +147,7 @@ class ResponsesRequest(OneAnswerBody):
         return Chat(
             messages=system + self._history,
             origins=[0] * len(system) + self._origins + [len(self.input)],
+            param="input",
             tools=self._tool_use,
             template_variables=self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning and self.reasoning.effort,

@@ -47,9 +47,19 @@ function setRunning(controller) {
   byId("stop").hidden = controller === null;
 }
 
-async function ask(question) {
+function asDataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
+    reader.readAsDataURL(file);
+  });
+}
+
+const thumbnail = (url) => Object.assign(element("img", "picture"), { src: url, alt: "A picture that you sent" });
+
+async function ask(question, pictures) {
   const turns = history; // Clear replaces `history`, and this answer must not enter the new one
-  const turn = { role: "user", content: question };
+  const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+  const turn = { role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question };
   const system = byId("system").value.trim();
   const messages = [...(system ? [{ role: "system", content: system }] : []), ...turns, turn];
   const request = { model: byId("model").value, messages, stream: true, truncation: "shift", ...settings() };
@@ -58,7 +68,7 @@ async function ask(question) {
   const outcome = element("p", "outcome faint", "…");
   follow(() =>
     byId("messages").append(
-      element("div", "message user", question),
+      element("div", "message user", ...pictures.map(thumbnail), question),
       element("div", "message assistant", reasoning, answer, outcome),
     ),
   );
@@ -84,12 +94,13 @@ async function ask(question) {
 
 export function startChat() {
   const [form, prompt] = [byId("chat-form"), byId("prompt")];
-  form.addEventListener("submit", (event) => {
+  form.addEventListener("submit", async (event) => {
     event.preventDefault();
     const question = prompt.value.trim();
-    if (!question || running) return;
-    prompt.value = "";
-    ask(question);
+    const files = [...byId("pictures").files];
+    if (!(question || files.length) || running) return;
+    prompt.value = byId("pictures").value = "";
+    ask(question, await Promise.all(files.map(asDataUrl)));
   });
   // A browser cannot point at a wrong value that is folded away.
   form.addEventListener("invalid", () => (form.querySelector("details").open = true), true);
