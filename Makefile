@@ -17,7 +17,7 @@ OLDEST_PYTHON ?= python3.12
 OLDEST_PACKAGES := 'torch==2.11.*' 'triton==3.6.*' 'transformers==5.17.*' scikit-learn pytest
 
 .PHONY: serve install test test-kernels test-server test-slow test-gpu test-gpu-oldest test-inputs
-.PHONY: lint bench bench-gpu soak
+.PHONY: test-image lint bench bench-gpu soak
 
 serve: .venv/.runtime
 	@exec $(BIN)/slotwise serve $(MODEL) $(ARGS)
@@ -53,6 +53,10 @@ test-slow: test-inputs
 	$(BIN)/python scripts/fetch-test-models --slow
 	$(PYTEST) --ignore tests/gpu -m slow $(ARGS)
 	$(PYTEST) tests/gpu -m slow $(ARGS)
+
+test-image: test-inputs
+	scripts/build-test-image cpu
+	$(PYTEST) tests/image -m image $(ARGS)
 
 test-gpu:
 	$(GPU_PYTHON) -m pytest -q tests/gpu $(ARGS)

@@ -1,7 +1,9 @@
 # From the root of the clone:
 #   docker build -f deploy/Dockerfile --target cpu -t slotwise:0.1.0-cpu .
 #   docker build -f deploy/Dockerfile --target cuda -t slotwise:0.1.0-cuda .
-FROM python:3.11-slim-bookworm AS base
+# The base is any Debian with Python 3.11 or later as `python3`, with its headers and `venv`.
+ARG BASE=python:3.11-slim-bookworm
+FROM ${BASE} AS base
 RUN useradd --uid 1000 --home-dir /cache --create-home --skel /dev/null slotwise
 # Models, packed weights and compiled kernels are all cached under the home folder.
 ENV HOME=/cache PATH=/opt/slotwise/bin:$PATH PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1
@@ -19,7 +21,7 @@ COPY serve_app serve_app
 
 FROM source AS install-cuda
 # PyTorch's default build brings Triton and the CUDA libraries; the node's driver brings the rest.
-RUN python -m venv /opt/slotwise && /opt/slotwise/bin/pip install torch==2.13.0 .
+RUN python3 -m venv /opt/slotwise && /opt/slotwise/bin/pip install torch==2.13.0 .
 
 FROM source AS install-cpu
 RUN scripts/install /opt/slotwise .

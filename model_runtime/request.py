@@ -124,6 +124,8 @@ class Finish:
     output_tokens: int = 0  # resumed ones included
     shifts: int = 0
     dropped_tokens: int = 0
+    preemptions: int = 0  # on this replica
+    failovers: int = 0  # of its request
     queue_s: float = 0.0
     prompt_s: float = 0.0
     output_s: float = 0.0

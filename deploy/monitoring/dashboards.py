@@ -77,10 +77,10 @@ def service() -> Dashboard:
             red_from=0.05,
         ),
         figure(
-            "Broken tenants file",
-            "1 while an invalid tenants file is being ignored, and its last valid version used.",
+            "Ignored edits",
+            "Of the tenants file and the config file, how many are not in force. The status page says why.",
             "none",
-            "1 - min(slotwise_tenants_file_ok)",
+            "2 - min(slotwise_tenants_file_ok) - min(slotwise_config_file_ok)",
             red_from=1,
         ),
     ]

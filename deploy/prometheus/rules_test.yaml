@@ -122,6 +122,33 @@ tests:
         exp_samples: [{labels: '{alertname="SlotwiseTenantsFileBroken"}', value: 1}]
       - {expr: *firing, eval_time: 5m}
 
+  - name: an edit of the config that is not in force, until it is mended
+    interval: 1m
+    input_series:
+      - *up
+      - {series: slotwise_config_file_ok, values: 1 0x7 1}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m}
+      - expr: *firing
+        eval_time: 7m
+        exp_samples: [{labels: '{alertname="SlotwiseConfigNotInForce"}', value: 1}]
+      - {expr: *firing, eval_time: 9m}
+
+  - name: cold reads fire where they are most of the work, and not where they are few
+    interval: 1m
+    input_series:
+      - {series: 'slotwise_replicas{model="m"}', values: 1x40}
+      - {series: 'slotwise_cold_reads_total{model="m"}', values: 0+2x40}
+      - {series: 'slotwise_cold_read_tokens_total{model="m"}', values: 0+9000x40}
+      - {series: 'slotwise_tokens_total{model="m", kind="prompt"}', values: 0+10000x40}
+      - {series: 'slotwise_cold_reads_total{model="n"}', values: 0+2x40}
+      - {series: 'slotwise_cold_read_tokens_total{model="n"}', values: 0+9000x40}
+      - {series: 'slotwise_tokens_total{model="n", kind="prompt"}', values: 0+90000x40}
+    promql_expr_test:
+      - expr: count by (model) (ALERTS{alertname="SlotwiseColdReads", alertstate="firing"})
+        eval_time: 35m
+        exp_samples: [{labels: '{model="m"}', value: 1}]
+
   - name: a full disk fires, and a database that restarts does not
     interval: 1m
     input_series:

@@ -6,5 +6,3 @@ resources:
   - ray-service.yaml
   - network-policy.yaml
   - disruption-budget.yaml
-configurations:
-  - name-references.yaml

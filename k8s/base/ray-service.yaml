@@ -1,5 +1,5 @@
 # Four times here must exceed request_timeout (600 s), or a rollout cuts requests short:
-# rayClusterDeletionDelaySeconds, HAProxy's hard stop, Ray's drain and terminationGracePeriodSeconds.
+# rayClusterDeletionDelaySeconds, HAProxy's hard stop, and a worker's drain and terminationGracePeriodSeconds.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -59,7 +59,7 @@ spec:
             cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
         spec:
           enableServiceLinks: false # the Service would set SLOTWISE_PORT=tcp://...
-          terminationGracePeriodSeconds: 750
+          terminationGracePeriodSeconds: 60
           securityContext: &pod-security
             runAsNonRoot: true
             runAsUser: 1000
@@ -71,19 +71,20 @@ spec:
           containers:
             - name: ray-head
               image: slotwise
-              env: &environment
-                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
-                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+              env:
+                - &haproxy {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - &throughput {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 # That mode would otherwise feed a replica's output to Serve's logger, which drops most of it.
-                - {name: RAY_SERVE_LOG_TO_STDERR, value: "1"}
+                - &stderr {name: RAY_SERVE_LOG_TO_STDERR, value: "1"}
                 # HAProxy reloads as replicas come and go, and cuts older connections after this long.
-                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "660"}
-                # After SIGTERM: time to start replicas elsewhere, then to finish the requests here.
-                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "720"}
+                - &hard-stop {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "660"}
+                # A head is never idle, so it waits all of this after SIGTERM, and its successor waits for it.
+                - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "30"}
                 # A frozen replica would otherwise hold its GPU for as long as a drain may take.
-                - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
-                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-                - name: HF_TOKEN
+                - &force-stop {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
+                - &no-statistics {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - &hub-token
+                  name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: slotwise-hub, key: token, optional: true}
               ports:
@@ -144,6 +145,8 @@ spec:
           metadata:
             labels:
               app.kubernetes.io/instance: slotwise
+            annotations:
+              slotwise/restart: "0" # change this to start a new cluster
           spec:
             enableServiceLinks: false
             automountServiceAccountToken: false
@@ -158,7 +161,16 @@ spec:
             containers:
               - name: ray-worker
                 image: slotwise
-                env: *environment
+                env:
+                  - *haproxy
+                  - *throughput
+                  - *stderr
+                  - *hard-stop
+                  - *force-stop
+                  - *no-statistics
+                  - *hub-token
+                  # After SIGTERM: time to start replicas elsewhere, then to finish the requests here.
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "720"}
                 ports:
                   - {name: serve, containerPort: 8000}
                 startupProbe: *node-starts

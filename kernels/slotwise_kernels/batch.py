@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise_kernels.layers.spec import BothWays
-
 BLOCK_TOKENS = 16
 MAX_REGIONS = 4
 NO_STATE = -1  # in place of an entry of the pool of recurrent states
@@ -32,7 +30,7 @@ class ChunkPictures(NamedTuple):
 
     table: NDArray[np.int32]  # [tokens, PICTURE_FIELDS]
     embeddings: NDArray[np.float32] | None  # [rows, levels, hidden]
-    both_ways: BothWays
+    both_ways: str  # as in `PictureSpec`
 
 
 @dataclass(slots=True)
@@ -147,7 +145,7 @@ def lay_out_as_lists(chunk: Chunk, window: int) -> tuple[list[int], list[list[in
     return [position // geometry[2] for position in positions], rows
 
 
-def sees_ahead(both_ways: BothWays, window: int) -> bool:
+def sees_ahead(both_ways: str, window: int) -> bool:
     return both_ways == "all" or (both_ways == "sliding" and window > 0)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -48,9 +48,11 @@ class AdapterStore:
     """
 
     def __init__(
-        self, decoder: Decoder, names: Collection[str], read: Callable[[str], Adapter], max_bytes: int
+        self, decoder: Decoder, sources: Mapping[str, str], read: Callable[[str], Adapter], max_bytes: int
     ) -> None:
-        self.names = names
+        """`read` is given a source. Any thread may replace `sources`."""
+        self.sources = sources
+        self._stale: set[str] = set()  # read from a source that they no longer have
         self.needs_update = False  # whether `advance` could do anything
         self.wake: Callable[[], None] = lambda: None  # called from the reading thread
         self._decoder, self._read, self._max_bytes = decoder, read, max_bytes
@@ -75,7 +77,7 @@ class AdapterStore:
         if name is None:
             return True
         resident = self._resident.get(name)
-        if resident is None or resident.draining:
+        if resident is None or resident.draining or name in self._stale:
             self._waiting.setdefault(name, {})[job] = None
             self.needs_update = True
             return False
@@ -93,8 +95,13 @@ class AdapterStore:
             self._waiting[name].pop(job, None)
             if not self._waiting[name]:
                 del self._waiting[name]
-        if self._result is not None:
+        if self._result is not None or name in self._stale:
             self.needs_update = True
+
+    def forget(self, names: Collection[str]) -> None:
+        """Each is evicted once its requests have ended, and later ones have it read again."""
+        self._stale.update(names)
+        self.needs_update = True
 
     def advance(self) -> list[Outcome]:
         """Install what has been read, if there is room, and read the next. No step may be in flight."""
@@ -114,10 +121,17 @@ class AdapterStore:
             self._reading = self._result = None
             for other, resident in self._resident.items():
                 resident.draining = False
+                if other in self._stale:
+                    continue
                 jobs = self._waiting.pop(other, {})
                 resident.users.update(jobs)
                 outcomes += [Outcome(job, None) for job in jobs]
-        if self._reading is None and self._waiting:
+        for stale in self._stale - {self._reading}:
+            if stale not in self._resident or not self._resident[stale].users:
+                self._stale.remove(stale)
+                if stale in self._resident:
+                    self._evict(stale)
+        if self._reading is None and self._waiting.keys() - self._stale:
             self._reading = name = self._next_to_read()
             threading.Thread(
                 target=self._read_in_thread, args=(name,), name="adapter-reader", daemon=True
@@ -128,7 +142,8 @@ class AdapterStore:
         def place_in_line(job: Job) -> tuple[bool, int]:
             return job.request.flex, self._last_read_for.get(job.request.share.tenant, 0)
 
-        request = min((job for jobs in self._waiting.values() for job in jobs), key=place_in_line).request
+        jobs = (job for name, jobs in self._waiting.items() if name not in self._stale for job in jobs)
+        request = min(jobs, key=place_in_line).request
         self._num_reads += 1
         self._last_read_for[request.share.tenant] = self._num_reads
         assert request.adapter is not None
@@ -163,7 +178,9 @@ class AdapterStore:
         lower_thread_priority(_READER_NICENESS)
         result: _Read | AdapterError
         try:
-            result = _measure(self._read(name))
+            if (source := self.sources.get(name)) is None:
+                raise AdapterError("it is no longer in the config")
+            result = _measure(self._read(source))
             if result.num_bytes > self._max_bytes:
                 size_mb = result.num_bytes / 2**20
                 result = AdapterError(f"it takes {size_mb:.1f} MB, more than adapter_memory_mb allows")

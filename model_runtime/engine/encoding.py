@@ -3,9 +3,9 @@
 import logging
 import queue
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,7 +23,9 @@ _QUICK_S = 1.0  # of processor time for one piece; a tenant with longer ones get
 
 
 class PictureTower(Protocol):
-    def encode(self, picture: Picture, is_wanted: Callable[[], bool]) -> Iterator[Embeddings]: ...
+    def encode(
+        self, data: bytes, options: Mapping[str, Any], is_wanted: Callable[[], bool]
+    ) -> Iterator[Embeddings]: ...
 
 
 class Piece(NamedTuple):
@@ -58,7 +60,11 @@ class Encoder:
                 own.held = picture, self._cache[key]
             elif _count_busy(sequence.tenant.running) < PICTURES_PER_TENANT:
                 own.awaited = picture
-                self._submit(sequence, self._tower.encode(picture, lambda: not sequence.ended), [])
+                self._submit(
+                    sequence,
+                    self._tower.encode(picture.data, picture.options, lambda: not sequence.ended),
+                    [],
+                )
         return own.readable(sequence.launched) != sequence.launched
 
     def collect(self) -> Iterator[Piece]:

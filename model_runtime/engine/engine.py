@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 
@@ -53,7 +53,7 @@ class Engine:
 
     def check(self, request: GenerationRequest) -> None:
         """Raise InvalidRequest if `submit` would. It queues nothing, but blocks as `submit` does."""
-        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
+        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.sources)
         self._samplers.prepare(request)
 
     def submit(self, request: GenerationRequest, sink: Sink) -> None:
@@ -62,7 +62,7 @@ class Engine:
         May block briefly, to compile a grammar. `sink` is called on the engine's thread, and must not block.
         Each choice ends with a delta that has a `finish`, whatever happens.
         """
-        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.names)
+        validate(request, self._core.config, self._core.vocabulary.size, self._core.adapters.sources)
         self._waiting_counter.enter(request)
         try:
             job = Job(request, self._samplers.prepare(request), sink, self._waiting_counter)
@@ -96,6 +96,13 @@ class Engine:
         done.set_running_or_notify_cancel()  # so that a caller who gives up cannot cancel it
         self._inbox.put(partial(self._core.drop_cache, tenant, done))
         return done
+
+    def set_adapters(self, sources: Mapping[str, str]) -> None:
+        """Offer these adapters from now on. Requests that have begun keep their weights."""
+        adapters = self._core.adapters
+        before, adapters.sources = adapters.sources, dict(sources)
+        if stale := [name for name in before if before[name] != sources.get(name)]:
+            self._inbox.put(partial(adapters.forget, stale))
 
     def status(self) -> EngineStatus:
         """Takes no lock, so it works while a step is stalled. Its figures may come from different steps."""

@@ -189,6 +189,7 @@ class Sequence:
 
         self.load: Load | None = None  # it holds a slot and no blocks, and waits for these from a lower tier
         self.loads_left, self.loaded_blocks = LOADS_PER_START, 0
+        self.preemptions = 0
         self.recomputing = False  # from preemption until its next new token
         self.turn_cost = 0.0  # the cost of its tokens since it last got a slot
         self.device_seconds = 0.0
@@ -245,6 +246,7 @@ class Sequence:
             output_tokens=output.num_tokens,
             shifts=output.shifts,
             dropped_tokens=output.shifts * self.policy.n_discard,
+            preemptions=self.preemptions,
             queue_s=admitted_at - self.job.arrived_at,
             prompt_s=first_token_at - admitted_at,
             output_s=now - first_token_at,

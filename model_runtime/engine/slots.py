@@ -86,6 +86,7 @@ class Slots:
         sequence.launched = 0
         sequence.recomputing = True
         self.preemptions += 1
+        sequence.preemptions += 1
 
     def release(self, sequence: Sequence) -> None:
         """Take back all that a sequence holds, in whatever state it is."""

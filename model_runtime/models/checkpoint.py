@@ -51,6 +51,18 @@ def resolve_description(model: str, revision: str | None = None) -> Path:
     return path
 
 
+def resolve_text(model: str, revision: str | None = None) -> Path:
+    """As `resolve`, but a Hub model's weights are not downloaded. A GGUF file has the tokenizer too."""
+    if Path(model).expanduser().exists() or names_gguf(model) or not hub.is_repository_id(model):
+        return resolve(model, revision)
+    folder = hub.cached_snapshot(model, revision, "config.json")
+    if folder and not _missing_files(folder):
+        return resolve(model, revision)
+    folder = hub.download(model, revision, _SMALL_FILES)
+    _check_config(folder, model)
+    return folder
+
+
 def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf" and not path.is_dir()
 

@@ -110,8 +110,8 @@ def assemble_core(
         tiers = open_tiers(options, checkpoint, kernels, decoder_options)
         on_failure.pop_all()
 
-    def read(name: str) -> Adapter:
-        return read_adapter(options.adapters[name], spec, base=options.model)
+    def read(source: str) -> Adapter:
+        return read_adapter(source, spec, base=options.model)
 
     threads = "" if kernels == "gpu" else f" on {decoder_options.threads} threads"
     threads += f" in {ranks} ranks" * (ranks > 1)
@@ -136,5 +136,5 @@ def assemble_core(
             * decoder_options.small_cache
         ),
     )
-    adapters = AdapterStore(decoder, options.adapters.keys(), read, adapter_bytes)
+    adapters = AdapterStore(decoder, options.adapters, read, adapter_bytes)
     return EngineCore(config, decoder, guard, vocabulary, adapters, tiers=tiers, tower=tower)

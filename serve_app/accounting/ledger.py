@@ -21,7 +21,7 @@ from serve_app.accounting.reports import (
     SlotDemand,
 )
 from serve_app.observability.exposition import Exposition
-from serve_app.observability.metrics import LEDGER_METRICS, Counts
+from serve_app.observability.metrics import CONFIG_OK, LEDGER_METRICS, Counts
 
 SILENCE_S = 6.0  # after which a source counts as gone
 _WARM_UP_S = 3.0  # by when every live source has reported to a new ledger
@@ -65,6 +65,7 @@ class Ledger:
         self._sources: dict[str, _Source] = {}
         self._tenants_by_model: dict[str, tuple[str, ...]] = {}
         self._counts = Counts()
+        self._config_problems: tuple[str, ...] = ()
         self._exposition = Exposition(LEDGER_METRICS)
         self.changed_accounts: set[str] = set()  # whose buckets have been filled since they were saved
 
@@ -103,11 +104,17 @@ class Ledger:
         return ReportReply(self._id, source.slots)
 
     async def overview(self) -> ReplicaOverview:
-        return ReplicaOverview(self._replicas(), self._clock() - self._started >= _WARM_UP_S)
+        return ReplicaOverview(
+            self._replicas(), self._clock() - self._started >= _WARM_UP_S, self._config_problems
+        )
+
+    async def set_config_problems(self, problems: Iterable[str]) -> None:
+        self._config_problems = tuple(problems)
 
     async def metrics(self) -> bytes:
         ingresses = [source.state for source in self._live() if isinstance(source.state, IngressState)]
         gauges = series.gauges(self._replicas(), ingresses, self._tenants_by_model)
+        gauges.touch(CONFIG_OK, ())[0] = not self._config_problems
         return await self._exposition.render(self._counts.series | gauges.series)
 
     def levels(self, accounts: Iterable[str]) -> dict[str, Level]:

@@ -33,7 +33,7 @@ class UsageRecorder:
         database: Database | None,
         prices: Mapping[str, Price | None],
     ) -> None:
-        self._reporter, self._database, self._prices = reporter, database, prices
+        self._reporter, self._database, self.prices = reporter, database, dict(prices)
         self._log = UsageLog(usage_log)
         self._writer = UsageWriter(database, self._count_failure) if database else None
         self._tasks: list[asyncio.Task[None]] = []
@@ -77,7 +77,7 @@ class UsageRecorder:
         self._reporter.report_soon()
 
     def _priced(self, usage: Usage, *, complete: bool) -> Usage:
-        price = self._prices.get(usage.model)
+        price = self.prices.get(usage.model)
         cost = price.cost(usage.prompt_tokens, usage.cached_tokens, usage.output_tokens) if price else None
         return replace(usage, cost=cost, complete=complete)
 

@@ -70,3 +70,4 @@ class ReportReply:
 class ReplicaOverview:
     replicas: tuple[ReplicaState, ...]
     complete: bool  # false so soon after a restart that some replicas may not have reported yet
+    config_problems: tuple[str, ...] = ()  # why the config file is not in force

@@ -39,7 +39,12 @@ def _serve(arguments: argparse.Namespace) -> int:
     loaded = load_config(arguments.flags.values(), arguments.config)
     from serve_app.cli.serve import serve
 
-    return serve(loaded.config, loaded.notices, loaded.file)
+    return serve(
+        loaded.config,
+        loaded.notices,
+        loaded.file,
+        lambda: load_config(arguments.flags.values(), arguments.config).config,
+    )
 
 
 def _chat(arguments: argparse.Namespace) -> int:

@@ -1,12 +1,13 @@
 """`slotwise serve`: deploy to a running cluster, or else download the models and serve them here."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
+from model_runtime.models.files import as_start_error
 from serve_app.cli.adapters import check_adapters, check_kind
 from serve_app.cli.database import with_database
 from serve_app.cli.embedded import serve_embedded
@@ -23,9 +24,14 @@ from serve_app.tenants.checks import check_for_server
 logger = logging.getLogger(__name__)
 
 
-def serve(config: ServerConfig, notices: Iterable[str], config_file: Path | None) -> int:
-    terminal = Terminal()
-    configure_logging(logging.DEBUG if config.verbose else logging.INFO, logging.StreamHandler(terminal))
+def serve(
+    config: ServerConfig, notices: Iterable[str], config_file: Path | None, reload: Callable[[], ServerConfig]
+) -> int:
+    """`reload` reads the config again, after its file has changed."""
+    as_json, level = config.log_format == "json", logging.DEBUG if config.verbose else logging.INFO
+    terminal, file = Terminal(as_json=as_json), None if config.ray_address else config.log_file
+    with as_start_error(f"cannot write to {file}"):
+        configure_logging(level, logging.StreamHandler(terminal), as_json=as_json, file=file)
     for notice in notices:
         terminal.line(f"slotwise: {notice}")
     try:
@@ -44,7 +50,7 @@ def serve(config: ServerConfig, notices: Iterable[str], config_file: Path | None
         terminal.end_progress()
     if config.database:
         logger.info("The database is %s", without_password(config.database))
-    serve_embedded(config, terminal)
+    serve_embedded(config, terminal, config_file, reload)
 
 
 def _check_machine(config: ServerConfig) -> None:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
 
 from serve_app.cluster.console import READY
+from serve_app.observability.logs import json_line
 
 _LINE_INTERVAL_S = 5.0
 
@@ -16,9 +17,9 @@ _LINE_INTERVAL_S = 5.0
 class Terminal:
     """Shows the replicas' logs and progress, and is the stream of this process's own log. Thread-safe."""
 
-    def __init__(self) -> None:
-        self._file = sys.stderr
-        self._console = Console(file=self._file)
+    def __init__(self, *, as_json: bool = False) -> None:
+        self._file, self._as_json = sys.stderr, as_json
+        self._console = Console(file=self._file, force_terminal=False if as_json else None)
         self._lock = threading.Lock()
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
@@ -29,6 +30,8 @@ class Terminal:
         return len(text)
 
     def line(self, text: str) -> None:
+        if self._as_json and not text.startswith('{"'):  # the logs' own lines are objects already
+            text = json_line(text)
         with self._lock:
             if self._bars:
                 self._console.out(text, highlight=False)

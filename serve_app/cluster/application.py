@@ -1,134 +1,28 @@
-"""The Ray Serve application: an ingress, a ledger, and a deployment for each model."""
+"""The Ray Serve builder that a Serve config or a RayService names."""
 
 import logging
-import re
-import zlib
-from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import ray
-from ray import serve
-from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
-
-from serve_app.cluster import scaling
-from serve_app.cluster.ingress import Ingress, LedgerReplica, ListeningIngress
-from serve_app.cluster.model_replica import ModelReplica
-from serve_app.cluster.router import PrefixRouter
-from serve_app.cluster.settings import INGRESS, LEDGER, PROXY_ENVIRONMENT, REPLICA_ENVIRONMENT, DeployTarget
-from serve_app.config.server import ModelConfig, Replicas, ServerConfig
+from serve_app.cluster.deployments import cluster_has_gpus, compose
+from serve_app.cluster.settings import DeployTarget
+from serve_app.cluster.watching import ConfigWatch
+from serve_app.config.server import ServerConfig
 from serve_app.config.sources import listening_on, load_mapping
-from serve_app.tenants.keys import as_hash
 
 logger = logging.getLogger(__name__)
 
-# Ray's own queues are first come, first served. With this limit nothing waits in them while a replica is up;
-# the engine's fair scheduler queues, and refuses.
-_NO_LIMIT = 100_000
-_MAX_UNROUTED = 1024  # requests that one ingress holds for a model with no replica
-_DRAIN_MARGIN_S = 10
-_HEALTH_PERIOD_S = 2  # also how soon Ray notices that a process has died
-
 
 def build(args: dict[str, Any]) -> Any:
-    """The builder that a Serve config or RayService names. `args` is a config, or `{"config": PATH}`."""
+    """`args` is a config, or `{"config": PATH}`. Such a file is then watched, in the ledger's process."""
+    watch = ConfigWatch(Path(args["config"]), partial(_load, args)) if "config" in args else None
+    return compose(_load(args), DeployTarget(has_gpus=cluster_has_gpus(), watch=watch))
+
+
+def _load(args: dict[str, Any]) -> ServerConfig:
     loaded = load_mapping(args)
     for notice in loaded.notices:
         logger.warning(notice)
     # The cluster decides where its proxy listens, so assume the widest.
-    return compose(
-        listening_on(loaded.config, "0.0.0.0", loaded.config.port), DeployTarget(has_gpus=cluster_has_gpus())
-    )
-
-
-def cluster_has_gpus() -> bool:
-    return bool(ray.is_initialized() and ray.cluster_resources().get("GPU"))
-
-
-def compose(config: ServerConfig, target: DeployTarget) -> Any:
-    # Ray keeps a deployment's arguments in its store, so keys go there as hashes.
-    config = replace(config, api_keys=tuple(map(as_hash, config.api_keys)))
-    ledger = serve.deployment(LedgerReplica, name=LEDGER, **_common(config, target)).bind(
-        target, config.verbose, config.database if config.has_keys else None
-    )
-    models = [_model(config, model, target).bind(config, model, target, ledger) for model in config.models]
-
-    longest = max(config.models, key=lambda model: model.request_timeout)
-    options = _common(config, target) | {
-        "graceful_shutdown_timeout_s": longest.request_timeout + _DRAIN_MARGIN_S
-    }
-    options |= _scaling(
-        config.ingress_replicas, longest, target_ongoing_requests=config.ingress_target_requests
-    )
-    ingress = ListeningIngress if target.embedded else serve.ingress()(Ingress)
-    return serve.deployment(ingress, name=INGRESS, **options).bind(config, target, ledger, models)
-
-
-def deployment_name(model: ModelConfig) -> str:
-    """A name that is safe in Ray's file and actor names. A checksum keeps altered names distinct."""
-    plain = re.sub(r"[^A-Za-z0-9_.-]", "-", model.name)[:80]
-    return f"model-{plain}" if plain == model.name else f"model-{plain}-{zlib.crc32(model.name.encode()):08x}"
-
-
-def uses_gpu(model: ModelConfig, target: DeployTarget) -> bool:
-    if target.embedded:  # no GPU can arrive later, so `gpu` without one is left for the runtime to explain
-        return target.has_gpus and model.kernels in ("auto", "gpu")
-    return model.kernels == "gpu" or (model.kernels == "auto" and target.has_gpus)
-
-
-def _common(config: ServerConfig, target: DeployTarget, **resources: float) -> dict[str, Any]:
-    actor: dict[str, Any] = {"num_cpus": 0, **resources}
-    if not target.embedded:  # embedded Ray has them already, and starts faster without a runtime environment
-        actor["runtime_env"] = {"env_vars": REPLICA_ENVIRONMENT | PROXY_ENVIRONMENT}
-    return {
-        "ray_actor_options": actor,
-        "max_ongoing_requests": _NO_LIMIT,
-        "health_check_period_s": _HEALTH_PERIOD_S,
-        "graceful_shutdown_wait_loop_s": 0.5,
-        # In embedded mode a user is watching the start, and a second try would fail in the same way.
-        "max_constructor_retry_count": 1 if target.embedded else 3,
-        "logging_config": {"enable_access_log": False, "log_level": "INFO" if config.verbose else "WARNING"},
-    }
-
-
-def _model(config: ServerConfig, model: ModelConfig, target: DeployTarget) -> Any:
-    resources: dict[str, float] = (
-        {} if target.embedded else {"num_cpus": model.threads or model.tensor_parallel_size}
-    )
-    if uses_gpu(model, target):
-        resources["num_gpus"] = model.gpus
-    options = _common(config, target, **resources)
-    if uses_gpu(model, target) and model.tensor_parallel_size > 1:
-        # One bundle, so that a group lies on one node, and Ray's autoscaler asks for all of it or nothing.
-        options["placement_group_bundles"] = [{"GPU": model.gpus, "CPU": resources.get("num_cpus", 0)}]
-    if not target.embedded and not uses_gpu(model, target) and model.threads is None:
-        options["max_replicas_per_node"] = 1  # it takes every core there
-    options |= _scaling(
-        model.replicas, model, policy=AutoscalingPolicy(policy_function=scaling.replicas_for_demand)
-    )
-    return serve.deployment(
-        ModelReplica,
-        name=deployment_name(model),
-        max_queued_requests=_MAX_UNROUTED,
-        graceful_shutdown_timeout_s=model.request_timeout + _DRAIN_MARGIN_S,
-        request_router_config=RequestRouterConfig(
-            request_router_class=PrefixRouter,
-            request_routing_stats_period_s=2 if model.replicas.max > 1 else 60,
-        ),
-        **options,
-    )
-
-
-def _scaling(replicas: Replicas, delays: ModelConfig, **policy: object) -> dict[str, Any]:
-    if replicas.min == replicas.max:
-        return {"num_replicas": replicas.min}
-    autoscaling = {
-        "min_replicas": replicas.min,
-        "max_replicas": replicas.max,
-        # Also with a minimum of zero: a model that cannot load then fails the start, not the first request.
-        "initial_replicas": max(1, replicas.min),
-        "upscale_delay_s": delays.upscale_delay,
-        "downscale_delay_s": delays.downscale_delay,
-        "metrics_interval_s": scaling.SAMPLE_INTERVAL_S,
-        "look_back_period_s": 3 * scaling.SAMPLE_INTERVAL_S,
-    }
-    return {"autoscaling_config": autoscaling | policy}
+    return listening_on(loaded.config, "0.0.0.0", loaded.config.port)

@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+from serve_app.config.server import ServerConfig
 from serve_app.observability.logs import configure_logging
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Display(Protocol):
 class Console:
     """The sender, in a deployment. It never blocks, so a stuck terminal cannot stop the model."""
 
-    def __init__(self, address: Path | None, *, verbose: bool) -> None:
+    def __init__(self, address: Path | None, config: ServerConfig) -> None:
         """Send this process's log to the socket at `address`, or else to the real stderr."""
         self._socket = socket.socket(socket.AF_UNIX) if address else None
         self._backlog = bytearray()
@@ -47,7 +48,8 @@ class Console:
             self._send("process", os.getpid())
         # Ray Serve may have turned `sys.stderr` into a buffered log of its own.
         stream = self if address else sys.__stderr__
-        configure_logging(logging.DEBUG if verbose else logging.INFO, logging.StreamHandler(stream))
+        level, handler = logging.DEBUG if config.verbose else logging.INFO, logging.StreamHandler(stream)
+        configure_logging(level, handler, as_json=config.log_format == "json", file=config.log_file)
 
     def write(self, text: str) -> int:
         self._send("line", text.rstrip("\n"))

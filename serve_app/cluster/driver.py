@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import math
+import secrets
 import socket
 import threading
 import time
@@ -16,10 +17,18 @@ from ray import serve
 
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve_description
-from serve_app.cluster.application import cluster_has_gpus, compose, deployment_name, uses_gpu
+from serve_app.cluster.deployments import cluster_has_gpus, compose, uses_gpu
 from serve_app.cluster.embedded import ray_internals
-from serve_app.cluster.settings import APPLICATION, INGRESS, LEDGER, PROXY_ENVIRONMENT, DeployTarget
+from serve_app.cluster.settings import (
+    APPLICATION,
+    INGRESS,
+    LEDGER,
+    PROXY_ENVIRONMENT,
+    DeployTarget,
+    deployment_name,
+)
 from serve_app.cluster.start_errors import start_failure
+from serve_app.cluster.versions import from_user_config
 from serve_app.config.server import ModelConfig, ServerConfig
 from serve_app.config.sources import listening_on
 from slotwise_kernels.layers.spec import DecoderSpec
@@ -107,11 +116,50 @@ def _describe(model: ModelConfig) -> DecoderSpec:
     return describe_checkpoint(resolve_description(model.model, model.revision))
 
 
-def _deploy(config: ServerConfig, target: DeployTarget, check: Callable[[], None]) -> list[str]:
+def has_started() -> bool:
+    """Whether the application is no longer on its way up, so that another change may begin."""
+    return bool(serve.status().applications[APPLICATION].status != "DEPLOYING")
+
+
+def running_config() -> ServerConfig:
+    config: ServerConfig = from_user_config(
+        ray_internals.running_deployment(INGRESS, APPLICATION).user_config
+    )
+    return config
+
+
+def update(config: ServerConfig, before: ServerConfig, target: DeployTarget) -> None:
+    """If what has changed does not start, go back to `before`, and raise StartError."""
+    if target.embedded:
+        _check_gpus(config, target)
+    changed = {deployment_name(model) for model in config.models if model not in before.models}
+    try:
+        _submit(config, target)
+        failures = _wait_for_start(
+            {deployment_name(each): each.name for each in config.models}, target, lambda: None
+        )
+        if causes := [cause for name, cause in failures.items() if name in changed]:
+            raise StartError("; ".join(causes))
+    except StartError:
+        _submit(before, target)
+        raise
+
+
+def _submit(config: ServerConfig, target: DeployTarget) -> None:
+    application = serve.status().applications.get(APPLICATION)
+    running = {}
+    for name, state in (application.deployments if application else {}).items():
+        running[name] = ray_internals.running_deployment(name, APPLICATION)
+        if state.status == "DEPLOY_FAILED" and not state.replica_states.get("RUNNING"):  # try it again
+            running[name] = running[name]._replace(version=secrets.token_hex(8))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # `metrics_interval_s` has no successor yet
-        run_target = serve.RunTarget(compose(config, target), name=APPLICATION, route_prefix="/")
+        run_target = serve.RunTarget(compose(config, target, running), name=APPLICATION, route_prefix="/")
         serve.run_many([run_target], wait_for_applications_running=False)
+
+
+def _deploy(config: ServerConfig, target: DeployTarget, check: Callable[[], None]) -> list[str]:
+    _submit(config, target)
     names = {deployment_name(model): model.name for model in config.models}
     failures = _wait_for_start(names, target, check)
     if len(failures) == len(names):

@@ -21,9 +21,10 @@ _WAIT_S = 1.0  # after which the last answer is used, since the controller may b
 class FailedStarts:
     """Callers share one question to Serve's controller, and its answer for a few seconds."""
 
-    def __init__(self, models: Mapping[str, str]) -> None:
-        """`models` gives each deployment's model. Call this in a replica."""
-        self._models, self._application = models, serve.get_replica_context().app_name
+    def __init__(self) -> None:
+        """Call this in a replica."""
+        self.models: Mapping[str, str] = {}  # each deployment's
+        self._application = serve.get_replica_context().app_name
         self._reasons: dict[str, str] = {}
         self._asking: asyncio.Task[None] | None = None
         self._asked_at = -math.inf
@@ -42,9 +43,9 @@ class FailedStarts:
             logger.debug("Serve's controller did not answer: %r", error)
             return
         self._reasons = {
-            self._models[name]: start_failure(state.message)
+            self.models[name]: start_failure(state.message)
             for name, state in deployments.items()
-            if name in self._models
+            if name in self.models
             and (state.status == "DEPLOY_FAILED" or REPLICA_FAILED in state.message)
             and not state.replica_states.get("RUNNING")
         }

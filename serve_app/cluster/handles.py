@@ -32,6 +32,7 @@ from serve_app.cluster.failover import (
 from serve_app.cluster.placement import Affinity, prefix_keys, rebalance
 from serve_app.cluster.silence import SilenceWatch
 from serve_app.cluster.suspects import Suspects, Suspicion
+from serve_app.cluster.versions import edition
 from serve_app.cluster.wire import ReplicaUnhealthy
 from serve_app.config.server import ModelConfig
 from serve_app.replica.service import EmbeddingRequest, Embeddings, ModelFailed, Unavailable
@@ -82,7 +83,8 @@ class RemoteModel:
         }
         self._hand_back, self._works = grpc_method(handle, "hand_back"), grpc_method(handle, "works")
         self._drop_cache = grpc_method(handle, "drop_cache")
-        self._model, self._recorder = model, recorder
+        self.model, self._recorder, self.edition = model, recorder, edition(model)
+        self.is_retired = False  # an edit of the config has replaced or removed it
         self._window: asyncio.Task[int] | None = None
         self._silence = SilenceWatch(self._move_queued)
         self._suspects = Suspects()
@@ -95,7 +97,7 @@ class RemoteModel:
         return await asyncio.shield(self._window)
 
     def generate(self, request: GenerationRequest, *, stream: bool) -> AsyncGenerator[list[Delta], None]:
-        keys = prefix_keys(request) if self._model.replicas.max > 1 else ()
+        keys = prefix_keys(request) if self.model.replicas.max > 1 else ()
 
         def attempt(remainder: GenerationRequest, earlier: UsageCounter | None) -> AsyncGenerator[Any, None]:
             # After a loss a whole response comes in batches too, since its progress shows it to be harmless.
@@ -104,7 +106,7 @@ class RemoteModel:
             preferred = () if earlier and not earlier.failovers else keys
             return self._call("generate", request.deadline, arguments, preferred, begin_early=stream)
 
-        return with_failover(request, attempt, self._model.name, self._recorder, self._suspects)
+        return with_failover(request, attempt, self.model.name, self._recorder, self._suspects)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         return cast(Embeddings, await self._result("embed", request, deadline=request.deadline))
@@ -118,7 +120,7 @@ class RemoteModel:
 
     async def _result(self, method: str, *arguments: object, deadline: float = 0.0) -> Any:
         """Call a method that has a single result, starting again if its replica is lost."""
-        deadline = deadline or time.time() + self._model.request_timeout
+        deadline = deadline or time.time() + self.model.request_timeout
         suspicion = Suspicion(self._suspects)
         while time.time() < deadline and await suspicion.begin(deadline):
             try:
@@ -131,7 +133,7 @@ class RemoteModel:
             except ReplicaLost as loss:
                 if suspicion.is_to_blame(loss.replica):
                     raise Unavailable(GAVE_UP) from None
-                self._recorder.record_failover(self._model.name)
+                self._recorder.record_failover(self.model.name)
             finally:
                 suspicion.end()
             await asyncio.sleep(RETRY_DELAY_S)
@@ -149,7 +151,9 @@ class RemoteModel:
         """Yield the messages of a call to one replica. Closing the generator cancels the call."""
         while True:
             dispatch = Dispatch()  # its context is a fresh one, for the same reason as in `_send`
-            response = dispatch.context().run(self._methods[method].remote, *arguments, prefix_keys=keys)
+            response = dispatch.context().run(
+                self._methods[method].remote, *arguments, prefix_keys=keys, edition=self.edition
+            )
             first = asyncio.ensure_future(_receive(response))
             try:
                 while not first.done():
@@ -174,9 +178,11 @@ class RemoteModel:
                 loss.replica = dispatch.replica if dispatch.accepted else None
                 raise
             except ReplicaUnhealthy:
+                if self.is_retired:
+                    raise Unavailable(f"{self.model.name} has just been replaced.") from None
                 await asyncio.sleep(RETRY_DELAY_S)
             except DeploymentUnavailableError:
-                raise ModelFailed(self._model.name) from None
+                raise ModelFailed(self.model.name) from None
             finally:
                 response.cancel()
                 # Ray can cancel a call that it has just sent only through its reader, so let that run once.
@@ -184,7 +190,7 @@ class RemoteModel:
                 first.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     def _not_ready(self) -> Unavailable:
-        return Unavailable(f"No replica of {self._model.name} became ready in time.")
+        return Unavailable(f"No replica of {self.model.name} became ready in time.")
 
     def _move_queued(self, router: Router) -> None:
         """Ask replicas with a queue to hand requests back, if another has room. Their callers resend them."""

@@ -5,8 +5,10 @@ import contextlib
 import logging
 import socket
 import sys
+import threading
 from typing import Any
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
@@ -18,8 +20,9 @@ from serve_app.accounting.store.database import DatabaseUnavailable, open_databa
 from serve_app.cluster.console import Console
 from serve_app.cluster.failed_starts import FailedStarts
 from serve_app.cluster.handles import RemoteLedger, RemoteModel
-from serve_app.cluster.settings import DeployTarget, bind
+from serve_app.cluster.settings import DeployTarget, bind, deployment_name
 from serve_app.cluster.start_errors import start_errors_as_one_line
+from serve_app.cluster.versions import edition, from_user_config
 from serve_app.config.server import ServerConfig
 from serve_app.http.connections import allow_open_files
 from serve_app.http.monitor import IngressMonitor
@@ -32,15 +35,20 @@ _GIL_TURN_S = 0.0005  # how long the event loop waits for a busy thread, after e
 
 
 class LedgerReplica:
-    async def __init__(  # type: ignore[misc]
-        self, target: DeployTarget, verbose: bool, database_url: str | None
-    ) -> None:
-        Console(target.console, verbose=verbose)
+    async def __init__(self, config: ServerConfig, target: DeployTarget) -> None:  # type: ignore[misc]
+        Console(target.console, config)
         self._ledger = Ledger()
-        if database := open_database(database_url):
+        if target.watch:
+            threading.Thread(
+                target=target.watch, args=(target, self._ledger), name="config", daemon=True
+            ).start()
+        if database := open_database(config.database if config.has_keys else None):
             saved = SavedBuckets(self._ledger, database)
             await saved.sync()
             in_background(saved.run())
+
+    async def reconfigure(self, user_config: dict[str, str]) -> None:
+        """Ray demands this of a deployment with a `user_config`. The ledger's holds only its key."""
 
     async def call(self, method: str, *arguments: object) -> Any:
         return await getattr(self._ledger, method)(*arguments)
@@ -56,8 +64,7 @@ class Ingress:
         ledger: DeploymentHandle,
         models: list[DeploymentHandle],
     ) -> None:
-        Console(target.console, verbose=config.verbose)
-        self._drain_s = max(model.request_timeout for model in config.models)
+        Console(target.console, config)
         sys.setswitchinterval(_GIL_TURN_S)
         from serve_app.dialects.app import create_app  # imported late: the driver does not need it
 
@@ -83,15 +90,17 @@ class Ingress:
                 database=database,
                 prices={model.name: model.price for model in config.models},
             )
-            services = {
+            self._services = {
                 model.name: RemoteModel(handle, model, self._monitor)
                 for model, handle in zip(config.models, models, strict=True)
             }
-            self._monitor.probe = ReplicaProbe([service.works for service in services.values()])
-            names = {handle.deployment_name: name for name, handle in zip(services, models, strict=True)}
+            self._failed_starts = FailedStarts()
             self._app = create_app(
-                config, services, access_control, self._monitor, database, FailedStarts(names)
+                config, self._services, access_control, self._monitor, database, self._failed_starts
             )
+            self._follow(config)
+            if not target.embedded:  # Ray sends it traffic as soon as this returns
+                await self._app.state.shared.catalog.wait_until_loaded()
             if config.grpc_port:
                 from serve_app.dialects.triton.grpc_server import GrpcServer
 
@@ -104,16 +113,48 @@ class Ingress:
             )
             self._app.state.batch_runner.start()
 
+    async def reconfigure(self, user_config: dict[str, str]) -> None:
+        """Take up an edited config's models. Open requests go on with those that they began with."""
+        config: ServerConfig = from_user_config(user_config)
+        state = self._app.state.shared
+        if config.models == state.config.models:
+            return
+        services = {}
+        for model in config.models:
+            service = self._services.get(model.name)
+            if service is None or service.edition != edition(model):
+                handle = await asyncio.to_thread(serve.get_deployment_handle, deployment_name(model))
+                service = RemoteModel(handle, model, self._monitor)
+            services[model.name] = service
+        await state.catalog.update(config.models, services)
+        for name, service in self._services.items():
+            service.is_retired = services.get(name) is not service
+        for model in config.models:
+            services[model.name].model = model
+        self._services, state.config = services, config
+        state.access_control.registry.set_model_names(config.model_names)
+        self._monitor.set_models(config.models)
+        self._follow(config)
+
+    def _follow(self, config: ServerConfig) -> None:
+        self._drain_s = max(model.request_timeout for model in config.models)
+        self._monitor.probe = ReplicaProbe([service.works for service in self._services.values()])
+        self._failed_starts.models = {deployment_name(model): model.name for model in config.models}
+
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
 
     async def __del__(self) -> None:
         if hasattr(self, "_app"):
             await self._hand_over_batches()
-            await self._stop_grpc(
-                self._drain_s
-            )  # Ray does not know of these calls, so it has not waited for them
+            # Ray does not know of these calls, so it has not waited for them.
+            await self._stop_grpc(self._drain_s)
             await self._monitor.close()
+            await self._send_last_traces()
+
+    async def _send_last_traces(self) -> None:
+        if tracing := self._app.state.shared.tracing:
+            await asyncio.to_thread(tracing.close)
 
     async def _stop_grpc(self, grace_s: float) -> None:
         if hasattr(self, "_grpc"):
@@ -161,3 +202,4 @@ class ListeningIngress(Ingress):
         for connection in list(self._server.server_state.connections):
             connection.transport.abort()
         await asyncio.wait([self._serving], timeout=1)
+        await self._send_last_traces()

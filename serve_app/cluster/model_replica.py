@@ -23,7 +23,7 @@ from model_runtime.startup.host import allowed_cores
 from serve_app.accounting.background import in_background
 from serve_app.accounting.store.database import open_database
 from serve_app.accounting.usage import UsageCounter
-from serve_app.cluster import scaling
+from serve_app.cluster import scaling, versions
 from serve_app.cluster.console import READY, Console
 from serve_app.cluster.handles import RemoteLedger
 from serve_app.cluster.placement import Conversation, Conversations
@@ -47,11 +47,11 @@ class ModelReplica:
     async def __init__(  # type: ignore[misc]
         self, config: ServerConfig, model: ModelConfig, target: DeployTarget, ledger: DeploymentHandle
     ) -> None:
-        self._model = model
+        self._model, self._edition = model, versions.edition(model)
         self._id: str = serve.get_replica_context().replica_id.unique_id
         self._calls, self._conversations = 0, Conversations()
         self._last_used = time.monotonic()
-        console = Console(target.console, verbose=config.verbose)
+        console = Console(target.console, config)
         with start_errors_as_one_line():
             # Load on a thread, so that the event loop can answer Ray's controller meanwhile.
             self._replica = await asyncio.to_thread(self._load, config, target, RemoteLedger(ledger), console)
@@ -112,25 +112,42 @@ class ModelReplica:
             price=model.price,
         )
 
+    async def reconfigure(self, user_config: dict[str, str]) -> None:
+        """Take up the edits that need no new replica."""
+        self._model = versions.from_user_config(user_config)
+        self._replica.set_price(self._model.price)
+        if isinstance(self._replica, GeneratingReplica):
+            self._replica.set_adapters(self._model.runtime_options().adapters)
+
     async def generate(
-        self, request: GenerationRequest, stream: bool, earlier: UsageCounter | None, prefix_keys: object
+        self,
+        request: GenerationRequest,
+        stream: bool,
+        earlier: UsageCounter | None,
+        prefix_keys: object,
+        edition: str,
     ) -> AsyncGenerator[object, None]:
         if isinstance(prefix_keys, Conversation):
             self._conversations.note(prefix_keys)
         batches = cast(GeneratingReplica, self._replica).generate(request, stream=stream, earlier=earlier)
         # A new stream needs no acknowledgement, since its first batch comes promptly.
-        async with aclosing(self._answer(batches, acknowledge=not stream or earlier is not None)) as messages:
+        async with aclosing(
+            self._answer(batches, edition, acknowledge=not stream or earlier is not None)
+        ) as messages:
             async for message in messages:
                 yield message
 
-    async def window(self, prefix_keys: object) -> AsyncGenerator[object, None]:
-        yield await cast(GeneratingReplica, self._replica).window()
+    async def window(self, prefix_keys: object, edition: str) -> AsyncGenerator[object, None]:
+        replica = cast(GeneratingReplica, self._replica)
+        yield await replica.window() if edition == self._edition else ReplicaUnhealthy()
 
-    async def embed(self, request: EmbeddingRequest, prefix_keys: object) -> AsyncGenerator[object, None]:
+    async def embed(
+        self, request: EmbeddingRequest, prefix_keys: object, edition: str
+    ) -> AsyncGenerator[object, None]:
         async def result() -> AsyncGenerator[object, None]:
             yield await cast(EmbeddingReplica, self._replica).embed(request)
 
-        async with aclosing(self._answer(result(), acknowledge=True)) as messages:
+        async with aclosing(self._answer(result(), edition, acknowledge=True)) as messages:
             async for message in messages:
                 yield message
 
@@ -147,9 +164,9 @@ class ModelReplica:
         cast(GeneratingReplica, self._replica).hand_back(self._calls - self._replica.flex_requests - keep)
 
     async def _answer(
-        self, results: AsyncGenerator[object, None], *, acknowledge: bool
+        self, results: AsyncGenerator[object, None], edition: str, *, acknowledge: bool
     ) -> AsyncGenerator[object, None]:
-        if self._fault():
+        if self._fault() or edition != self._edition:
             yield ReplicaUnhealthy()
             return
         self._calls += 1
@@ -191,6 +208,7 @@ class ModelReplica:
             "slots": slots,
             "queued": queued,
             "flex": flex,
+            "edition": self._edition,
             "conversations": dict(self._conversations),
         }
 

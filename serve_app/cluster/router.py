@@ -13,7 +13,7 @@ from serve_app.cluster.placement import Candidate, Placement
 
 
 class PrefixRouter(RoutingHooks, FIFOMixin, RequestRouter):  # type: ignore[misc]
-    """Routes by a call's `prefix_keys` or `to_replica` argument and each replica's `record_routing_stats`."""
+    """Routes by a call's `prefix_keys`, `edition` or `to_replica`, and each replica's routing stats."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -31,7 +31,12 @@ class PrefixRouter(RoutingHooks, FIFOMixin, RequestRouter):  # type: ignore[misc
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         if hints.get("to_replica") in by_name:
             return [[by_name[hints["to_replica"]]]]
-        ranked = self._placement.rank(hints.get("prefix_keys", ()), self.answering(), flex=flex)
+        answering, wanted = self.answering(), hints.get("edition")
+        others = {
+            name for name, each in by_name.items() if each.routing_stats.get("edition", wanted) != wanted
+        }
+        fitting = [candidate for candidate in answering if candidate.replica not in others] or answering
+        ranked = self._placement.rank(hints.get("prefix_keys", ()), fitting, flex=flex)
         # The others come last, so that Ray's own probes still find out which of them have died.
         return [[by_name[name]] for name in (*ranked, *self._distrusted) if name in by_name]
 

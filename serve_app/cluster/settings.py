@@ -1,11 +1,15 @@
 """Names and settings that the CLI, the driver and the deployments share. It does not import Ray."""
 
 import errno
+import re
 import socket
+import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from model_runtime.errors import StartError
+from serve_app.config.server import ModelConfig
 
 APPLICATION = "slotwise"
 INGRESS = "ingress"
@@ -32,10 +36,17 @@ class DeployTarget:
 
     has_gpus: bool
     console: Path | None = None  # the socket of the CLI that embeds Ray
+    watch: Callable[..., None] | None = None  # a `ConfigWatch`, for the ledger's process to run
 
     @property
     def embedded(self) -> bool:
         return self.console is not None
+
+
+def deployment_name(model: ModelConfig) -> str:
+    """A name that is safe in Ray's file and actor names. A checksum keeps altered names distinct."""
+    plain = re.sub(r"[^A-Za-z0-9_.-]", "-", model.name)[:80]
+    return f"model-{plain}" if plain == model.name else f"model-{plain}-{zlib.crc32(model.name.encode()):08x}"
 
 
 def bind(host: str, port: int) -> socket.socket:

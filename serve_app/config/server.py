@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import field, fields
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
@@ -222,6 +222,10 @@ class ServerConfig:
         "while another tenant is active.",
         gt=0,
     )
+    log_format: Literal["text", "json"] = option(
+        "text", "With `json`, each [log line](operations.md#logs) is an object."
+    )
+    log_file: Path | None = option(None, "Append warnings and errors to this file, as well as the log.")
     usage_log: Path | None = option(None, "Append usage records to this file, as well as the log.")
     database: DatabaseUrl | None = option(
         None,

@@ -4,6 +4,7 @@ A whole response is a pydantic model. A stream's events are TypedDicts, which py
 serializes but does not validate: building a model for every token would make streaming slower.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
@@ -31,6 +32,7 @@ from serve_app.http.body import ModelField, RequestBody
 from serve_app.http.context import RequestContext
 from serve_app.http.encoding import encode_event, encode_json
 from serve_app.http.errors import ApiError
+from serve_app.observability.traces import Trace
 
 _INLINE_LOGPROBS = 64  # writing more than this many on the event loop would hold up other streams
 
@@ -160,6 +162,8 @@ async def answer(
     generation = await context.app.generation.prepare(request)
     body.check(generation.plan)
     writer = make_writer(body, generation)
+    if context.trace:
+        context.trace.admitted = time.time_ns()
     try:
         if stream:
             await _send_stream(context, writer)
@@ -168,6 +172,30 @@ async def answer(
     except GenerationFailed as error:
         status, report = 400 if isinstance(error, NoTokenLeft) else 500, reported(error.end, writer.ignored)
         raise ApiError(status, str(error), code="generation_failed", rejection=None, extra=report) from None
+    finally:
+        if context.trace:
+            _describe(context.trace, generation)
+
+
+def _describe(trace: Trace, generation: Generation) -> None:
+    """By OpenTelemetry's conventions for generative AI."""
+    first = generation.plan.requests[0]
+    trace.finishes = [end.finish for end in generation.ends.values()]
+    trace.attributes |= {
+        "gen_ai.operation.name": "chat" if generation.plan.conversation else "text_completion",
+        "gen_ai.response.model": generation.request.target.name,
+        "gen_ai.request.max_tokens": first.max_tokens,
+        "gen_ai.request.temperature": first.settings.temperature,
+        "gen_ai.request.top_p": first.settings.top_p,
+        "gen_ai.request.choice.count": generation.plan.num_choices,
+    }
+    if generation.finished:
+        usage = generation.usage()
+        trace.attributes |= {
+            "gen_ai.usage.input_tokens": usage.prompt_tokens,
+            "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens,
+            "gen_ai.usage.output_tokens": usage.output_tokens,
+        }
 
 
 async def count_prompt(context: RequestContext, chat: Chat) -> int:

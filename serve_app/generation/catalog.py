@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from model_runtime.errors import InvalidRequest
-from model_runtime.models.checkpoint import resolve
+from model_runtime.models.checkpoint import resolve_text
 from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.models.vision.layouts import read_vision
 from model_runtime.text.vocabulary import Vocabulary
@@ -49,7 +49,7 @@ class ModelText:
 
 def load_text(config: ModelConfig) -> ModelText | ModelKind:
     """Only the kind of a model that does not generate, since its replicas tokenize for themselves."""
-    path = resolve(config.model, config.revision)
+    path = resolve_text(config.model, config.revision)
     if (kind := checkpoint_kind(path)) is not ModelKind.GENERATING:
         return kind
     with _IMPORTING:
@@ -65,16 +65,25 @@ def load_text(config: ModelConfig) -> ModelText | ModelKind:
     return ModelText(codec, ChatTemplate(codec, source), tokenizer.generation_defaults, eyes)
 
 
+def _reads_alike(one: ModelConfig, other: ModelConfig) -> bool:
+    return (one.chat_template, one.max_image_tokens) == (other.chat_template, other.max_image_tokens)
+
+
 class ServedModel:
     """A model as the ingress knows it. Its tokenizer loads in the background, and again after a failure."""
 
-    def __init__(self, config: ModelConfig, service: Any) -> None:
+    def __init__(self, config: ModelConfig, service: Any, before: "ServedModel | None" = None) -> None:
+        """`before` is the same model under an earlier config, whose tokenizer may still do."""
         self.config, self.service = config, service
         self.failure: str | None = None  # why its files could not be loaded, until they can
         self.last_window: int | None = config.ctx_size or None  # as its replicas last reported it
         self._retry_at = 0.0
         self._failed_kind: ModelKind | None = None  # of a model that failed to load, if its files tell
-        self._loading = self._start_loading()
+        if before and before.service is service and before.loaded and _reads_alike(before.config, config):
+            self._loading: Future[ModelText | ModelKind] = before._loading
+            self.last_window = before.last_window
+        else:
+            self._loading = self._start_loading()
 
     @property
     def loaded(self) -> bool:
@@ -165,8 +174,22 @@ class Catalog:
         start_failures: StartFailures | None = None,
     ) -> None:
         self._start_failures = start_failures
-        self.models = [ServedModel(config, services[config.name]) for config in configs]
         self.created = int(time.time())
+        self._list([ServedModel(config, services[config.name]) for config in configs])
+
+    async def wait_until_loaded(self) -> None:
+        """Until each model's tokenizer has loaded, or has failed to."""
+        await _settled(self.models)
+
+    async def update(self, configs: list[ModelConfig], services: Mapping[str, Any]) -> None:
+        """The new names appear together, once their tokenizers have loaded."""
+        before = {model.config.name: model for model in self.models}
+        models = [ServedModel(each, services[each.name], before.get(each.name)) for each in configs]
+        await _settled(models)
+        self._list(models)
+
+    def _list(self, models: list[ServedModel]) -> None:
+        self.models = models
         self._targets: dict[str, Target] = {}
         for model in self.models:
             self._targets |= dict.fromkeys(model.config.names, Target(model))
@@ -209,6 +232,10 @@ class Catalog:
         if (actual := await target.model.kind()) is not kind:
             raise InvalidRequest(f"The model {target.name} only {_DOES[actual]}.", "model")
         return target
+
+
+async def _settled(models: list[ServedModel]) -> None:
+    await asyncio.gather(*(model.kind() for model in models), return_exceptions=True)
 
 
 def no_such_model(name: str) -> ModelNotFound:

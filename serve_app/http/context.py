@@ -23,12 +23,13 @@ from serve_app.http.errors import ApiError
 from serve_app.http.memory import BodyMemory
 from serve_app.http.monitor import IngressMonitor
 from serve_app.http.response import ResponseSender
+from serve_app.observability.traces import Trace, Tracing, start_tracing
 from serve_app.tenants.access import AccessControl, Caller
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class AppState:
     """What all requests share."""
 
@@ -40,6 +41,7 @@ class AppState:
     memory: BodyMemory
     generation: GenerationService
     database: Database | None
+    tracing: Tracing | None = field(default_factory=start_tracing, kw_only=True)
     usage_reports: UsageReports = field(default_factory=UsageReports, kw_only=True)
     # Set when a batch may be able to start, so that it need not wait for the runner's next look.
     batches_changed: asyncio.Event = field(default_factory=asyncio.Event, kw_only=True)
@@ -53,6 +55,7 @@ class RequestContext:
     response: ResponseSender
     caller: Caller = field(init=False)  # unless the route is open to all
     target: Target = field(init=False)  # if the route asks for a `model`
+    trace: Trace | None = None
     body_bytes: int = 0
     holdings: ExitStack = field(default_factory=ExitStack)  # given back when a POST has been answered
     free_s: float = 0.0  # of each job in a thread, which is not counted against the tenant

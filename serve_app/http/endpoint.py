@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
+from model_runtime.models.kind import ModelKind
 from serve_app.config.validation import validate
 from serve_app.generation.host_time import REQUEST_S
 from serve_app.generation.shared_pool import Holding
@@ -29,6 +30,7 @@ from serve_app.http.memory import parsed_bytes
 from serve_app.http.reading import SMALL_BODY_BYTES, declared_bytes, read_pieces
 from serve_app.http.response import ResponseSender
 from serve_app.http.routing import Route
+from serve_app.observability.traces import Trace, Tracing
 from serve_app.replica.service import ModelFailed
 from serve_app.tenants.access import RequestDenied
 
@@ -53,6 +55,8 @@ class Endpoint:
         request_id = scope[REQUEST_ID] = new_request_id(self.route.id_prefix)
         response = ResponseSender(scope, receive, send)
         context = RequestContext(self.app, request_id, Request(scope, receive), response)
+        if self.app.tracing and self.route.metered:
+            context.trace = Trace()
         try:
             if self.route.access != "open":
                 self._authorize(context)
@@ -70,6 +74,26 @@ class Endpoint:
             context.charge(REQUEST_S)
         except Exception as error:
             await self._fail(context, error)
+        finally:
+            if self.app.tracing and context.trace:
+                self._write_trace(self.app.tracing, context.trace, context)
+
+    def _write_trace(self, tracing: Tracing, trace: Trace, context: RequestContext) -> None:
+        model = context.target.name if hasattr(context, "target") else None
+        trace.attributes |= {
+            "http.request.method": self.route.method,
+            "http.route": self.route.template,
+            "gen_ai.provider.name": "slotwise",
+            "gen_ai.request.model": model,
+            "gen_ai.response.id": context.id,
+            "slotwise.tenant": context.caller.tenant if hasattr(context, "caller") else None,
+        }
+        if self.route.model is ModelKind.EMBEDDING:
+            trace.attributes["gen_ai.operation.name"] = "embeddings"
+        trace.attributes.setdefault("http.response.status_code", 200)
+        operation = trace.attributes.get("gen_ai.operation.name")
+        name = f"{operation} {model}" if operation and model else f"{self.route.method} {self.route.template}"
+        tracing.write(trace, name, context.request.headers)
 
     def _authorize(self, context: RequestContext) -> None:
         request = context.request
@@ -183,6 +207,11 @@ class Endpoint:
         else:
             logger.debug("Request %s ended with status %d (%s)", context.id, error.status, error.code)
 
+        if context.trace:
+            context.trace.attributes |= {
+                "http.response.status_code": error.status,
+                "error.type": error.code or str(error.status),
+            }
         if response.state == "downloading":
             raise cause  # the server drops the connection, so that the client knows the file to be incomplete
         if response.state == "ended":

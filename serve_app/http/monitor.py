@@ -17,6 +17,7 @@ from serve_app.accounting.reports import IngressState, ReplicaState, ReportReply
 from serve_app.accounting.store.database import Database
 from serve_app.accounting.usage import UsageCounter
 from serve_app.config.price import Price
+from serve_app.config.server import ModelConfig
 from serve_app.http.replica_probe import ReplicaProbe
 from serve_app.observability import metrics
 from serve_app.observability.exposition import Exposition
@@ -60,9 +61,15 @@ class IngressMonitor:
         self.probe = ReplicaProbe()  # on Ray, replaced by one that knows the models
         self._budget_reports = BudgetReports(database)
         self._exposition = Exposition(metrics.BUDGET_METRICS)
-        self._ledger_id = ""
+        self._ledger_id, self._config_problems = "", list[str]()
         self._reported: TenantSnapshot | None = None
         self._acknowledged: TenantSnapshot | None = None
+
+    def set_models(self, models: Sequence[ModelConfig]) -> None:
+        self._models = {model.name: model.names for model in models}
+        self._scales_to_zero = any(model.replicas.min == 0 for model in models)
+        self._usage.prices |= {model.name: model.price for model in models}
+        self._acknowledged = self._reported = None
 
     def start(self) -> None:
         """Begin reporting, on the running event loop."""
@@ -117,12 +124,15 @@ class IngressMonitor:
         return [(budget, use.get((budget.account, budget.name))) for budget in shown]
 
     def problems(self, caller: Caller) -> list[str]:
-        """What keeps changes to tenants and keys from taking effect. Only an operator is told the details."""
+        """What keeps changes to tenants, keys and the config from taking effect. An operator gets details."""
         registry = self._registry
         ignored = "The tenants file has a mistake, so its last good version is in force, less removed keys."
         problems = [] if registry.file_ok else [ignored]
         if caller.is_operator:
             problems += registry.file_errors + registry.file_warnings[:_MAX_WARNINGS]
+            problems += [
+                f"The config file is not in force: {each}" for each in self._config_problems[:_MAX_WARNINGS]
+            ]
             if not registry.database_ok:
                 problems.append("The database does not answer, so the last known keys are in force.")
         return problems
@@ -162,6 +172,7 @@ class IngressMonitor:
     async def _refresh(self) -> None:
         self.start()
         overview = await self._breaker.call_if_up(lambda ledger: ledger.overview())
+        self._config_problems = list(overview.config_problems)
         if overview.complete or overview.replicas:
             self._replicas = overview.replicas
 

@@ -36,6 +36,7 @@ BUDGET_USED = Metric(
     "budget_used", "gauge", _BUDGET, "Tokens or money used of a budget, in this day or month."
 )
 BUDGET_LIMIT = Metric("budget_limit", "gauge", _BUDGET, "A budget's size. `key` is empty for a tenant's own.")
+CONFIG_OK = Metric("config_file_ok", "gauge", (), "0 while an edit of the config file is not in force.")
 REQUESTS = Metric("requests_total", "counter", (*_TENANT, "stop_reason"), "Requests that have ended.")
 REJECTED = Metric("rejected_requests_total", "counter", (*_TENANT, "reason"), "Requests that were refused.")
 TOKENS = Metric(
@@ -94,7 +95,7 @@ METRICS = (
     SLOTS, KV_BLOCKS, STEP_AGE, REPLICAS, WAITING, TENANT_SLOTS, FILE_OK, REQUESTS, REJECTED, TOKENS, SHIFTS,
     SHIFT_LOOPS, PREEMPTIONS, FAILOVERS, SAMPLER_FAULTS, FIRST_TOKEN, PER_TOKEN, QUEUE, SHIFTS_PER_REQUEST,
     COST, DEVICE_SECONDS, BUSY, USAGE_WRITE_FAILURES, BUDGET_USED, BUDGET_LIMIT, CACHE_HITS, COLD_READS,
-    COLD_TOKENS, RANKS,
+    COLD_TOKENS, RANKS, CONFIG_OK,
 )  # fmt: skip
 # The ingress that is scraped reads these from the database. The ledger has all the others.
 BUDGET_METRICS = (BUDGET_USED, BUDGET_LIMIT)

@@ -50,6 +50,10 @@ class Replica(ReportSource, ABC):
     def fault(self, stall_timeout_s: float) -> str | None:
         """Why this replica must be replaced, if it must. A long queue is not a fault."""
 
+    def set_price(self, price: Price | None) -> None:
+        """It holds for the requests that end from now on."""
+        self._price = self._usage.prices[self._model] = price
+
     def start(self) -> None:
         """Begin reporting, on the running event loop."""
         self._reporter.start()

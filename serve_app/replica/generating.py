@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
@@ -51,6 +51,8 @@ class RunningEngine(Protocol):
     def allow(self, request_id: str, more_tokens: int, *, close: bool = False) -> None: ...
 
     def drop_cache(self, tenant: str) -> Future[None]: ...
+
+    def set_adapters(self, sources: Mapping[str, str]) -> None: ...
 
     def status(self) -> EngineStatus: ...
 
@@ -117,6 +119,9 @@ class GeneratingReplica(Replica):
     async def drop_cache(self, tenant: str, replica: str) -> bool:
         await asyncio.wrap_future(self._engine.drop_cache(tenant))
         return replica == self._replica
+
+    def set_adapters(self, sources: Mapping[str, str]) -> None:
+        self._engine.set_adapters(sources)
 
     def queued(self) -> list[Job]:
         """The requests that could move to another replica."""

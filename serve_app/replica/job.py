@@ -35,7 +35,12 @@ class Job:
         batch = coalesce(deltas)
         for index, delta in enumerate(batch):
             if finish := delta.finish:
-                finish = replace(finish, replica=self.replica, queue_s=finish.queue_s + self.lease_wait_s)
+                finish = replace(
+                    finish,
+                    replica=self.replica,
+                    failovers=self.counter.failovers,
+                    queue_s=finish.queue_s + self.lease_wait_s,
+                )
                 if self.request.resume and self.counter.cached_tokens is not None:  # match the usage record
                     finish = replace(finish, cached_tokens=self.counter.cached_tokens)
                 batch[index] = replace(delta, finish=finish)

@@ -154,6 +154,10 @@ class TenantRegistry:
             tenants = tenants | {DEFAULT_TENANT: default}
         self._replace(configured=tenants)
 
+    def set_model_names(self, names: Collection[str]) -> None:
+        """The file's lists of models are checked again at the next poll."""
+        self._model_names, self._content = names, b"\0"
+
     def _poll_file(self) -> None:
         assert self._path is not None
         content = _content_or_problem(self._path)

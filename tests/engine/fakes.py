@@ -299,7 +299,9 @@ def fake_core(
         **pools,
     )
     decoder = decoder_class(config, model, overlaps, step_cost, reads)
-    store = AdapterStore(decoder, adapters or (), lambda name: adapters[name](), adapter_bytes)
+    store = AdapterStore(
+        decoder, {name: name for name in adapters or ()}, lambda name: adapters[name](), adapter_bytes
+    )
     return EngineCore(config, decoder, TrustingGuard(), vocabulary, store, lambda: decoder.now, tiers)
 
 

@@ -86,7 +86,7 @@ class Rig:
 
     def submit_request(self, request):
         core, answer = self.core, Answer(request)
-        validate(request, core.config, core.vocabulary.size, core.adapters.names)
+        validate(request, core.config, core.vocabulary.size, core.adapters.sources)
         self.waiting_counter.enter(request)
         core.jobs.add(Job(request, self._samplers.prepare(request), answer, self.waiting_counter))
         return answer

@@ -196,7 +196,7 @@ def stub_engine(slots, speculation=True):
         device.watch(decoder)
         device.reset_counts()
         # A real recheck is followed by seconds of rest. This one takes no time, so its share must be tiny.
-        guard, adapters = _LenientGuard(recheck_share=1e-9), AdapterStore(decoder, (), {}.__getitem__, 0)
+        guard, adapters = _LenientGuard(recheck_share=1e-9), AdapterStore(decoder, {}, {}.__getitem__, 0)
         try:
             yield EngineCore(config, decoder, guard, vocabulary(), adapters, lambda: device.now), device
         finally:

@@ -39,7 +39,7 @@ class Manifests:
         self.head = self.cluster["headGroupSpec"]
         (self.workers,) = self.cluster["workerGroupSpecs"]
         self.pods = [self.head["template"], self.workers["template"]]
-        self.config_map = self.one("ConfigMap", "slotwise-config-")
+        self.config_map = self.one("ConfigMap", "slotwise-config")
 
     def one(self, kind: str, prefix: str = "") -> dict:
         (found,) = (o for o in self.objects if o["kind"] == kind and o["metadata"]["name"].startswith(prefix))

@@ -19,7 +19,7 @@ from tests.ops.manifests import Manifests, container, environment
 
 APPLICATIONS = "/api/serve/applications/"
 # A pod has its cores to itself. This node may not, and Ray would take its slowness for failure.
-_PATIENCE = {
+PATIENCE = {
     "RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S": "300",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "300",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "300",
@@ -92,7 +92,7 @@ def ray_node(manifests: Manifests):
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": manifests.cluster["authOptions"]["mode"],
             "RAY_AUTH_TOKEN": token,
-            **_PATIENCE,
+            **PATIENCE,
             "http_proxy": f"http://127.0.0.1:{closed_port.getsockname()[1]}",
             "no_proxy": "127.0.0.1,localhost",
         }

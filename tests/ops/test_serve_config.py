@@ -30,7 +30,8 @@ def deploy(manifests, node, secrets, tiny_model, tmp_path_factory):
         config = yaml.safe_load(manifests.config_map["data"]["config.yaml"])
         config |= {"tenants": str(secrets.tenants), "ingress_replicas": "1:2"}
         config["dump_dir"] = str(tmp_path_factory.mktemp("faults"))
-        config["usage_log"] = config["usage_log"].replace("/proc/1/", f"/proc/{node.process.pid}/")
+        for key in ("usage_log", "log_file"):
+            config[key] = config[key].replace("/proc/1/", f"/proc/{node.process.pid}/")
         config["models"][0] |= {"model": str(tiny_model), "replicas": 1, "threads": 1, "kv_tokens": 4096}
         config["models"][0] |= changes
         mount = tmp_path_factory.mktemp("config")
@@ -115,4 +116,4 @@ def test_after_sigterm_replicas_wait_for_successors_and_a_stream_goes_on(serving
         serving.wait_for(lambda: "PENDING_MIGRATION" in replica_states())
         so_far = serving.wait_for(output_tokens)
         serving.wait_for(lambda: output_tokens() > so_far)
-    assert "Draining for up to 720" in serving.log.read_text()
+    assert "Draining for up to 30" in serving.log.read_text()

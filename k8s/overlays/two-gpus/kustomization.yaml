@@ -15,6 +15,7 @@ images:
 configMapGenerator:
   - name: slotwise-config
     files: [config.yaml]
+    options: {disableNameSuffixHash: true} # so that an edit reaches the running pods
 patches:
   - path: workers.yaml
     target: {kind: RayService}

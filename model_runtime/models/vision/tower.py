@@ -15,8 +15,7 @@ from torch import Tensor
 from model_runtime.models.files import safetensors_paths
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.vision.decoding import decode
-from model_runtime.models.vision.layouts import Gemma3, Gemma4, Idefics3, Qwen, Vision
-from model_runtime.request import Picture
+from model_runtime.models.vision.layouts import Gemma3, Gemma4, Idefics3, Qwen, Settings, Vision
 from slotwise_kernels.layers.spec import DecoderSpec, PictureSpec
 
 _UNUSED = ("language_model", "text_model", "audio_tower", "embed_audio")
@@ -62,13 +61,15 @@ class Tower:
             return PictureSpec(both_ways="sliding", most_rows=self._processor.max_soft_tokens)
         return PictureSpec()
 
-    def encode(self, picture: Picture, is_wanted: Callable[[], bool]) -> Iterator[NDArray[np.float32]]:
+    def encode(
+        self, data: bytes, options: Settings, is_wanted: Callable[[], bool]
+    ) -> Iterator[NDArray[np.float32]]:
         """The embeddings [rows, levels, hidden] in pieces, each of which any thread may ask for.
 
         Raises BadPicture or Abandoned.
         """
         with self._working(is_wanted):
-            processed = self._processor([decode(picture.data)], return_tensors="pt", **picture.options)
+            processed = self._processor([decode(data)], return_tensors="pt", **options)
         inputs = {name: torch.as_tensor(processed[name]) for name in _INPUTS if name in processed}
         pieces = [inputs]
         if isinstance(self._vision, Idefics3):  # a tile at a time

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 80 * 1024**2  # about Ray's minimum; requests travel by gRPC, not through the store
@@ -132,6 +132,27 @@ def serve_http_address() -> tuple[str, int] | None:
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return (client.http_config.host, client.http_config.port) if client else None
+
+
+class Running(NamedTuple):
+    """A deployment as Serve's controller has it."""
+
+    version: str
+    user_config: dict[str, str]
+    max_replicas_per_node: int | None
+
+
+def running_deployment(name: str, application: str) -> Running:
+    from ray.serve.context import _get_global_client
+
+    info, _ = _get_global_client().get_deployment_info(name, application)
+    settings = info.deployment_config.user_config or {}
+    return Running(info.version, settings, info.replica_config.max_replicas_per_node or None)
+
+
+def with_version(deployment: Any, version: str) -> Any:
+    """Serve replaces the replicas of a deployment whose version changes. By default each is new."""
+    return deployment.options(version=version, _internal=True)
 
 
 def grpc_method(handle: Any, name: str, *, stream: bool = False) -> Any:
