@@ -39,19 +39,20 @@ class Running:
 
 def slotwise_command(model: str, flags: str = "") -> str:
     serve = shlex.join([sys.executable, "-m", "serve_app.cli", "serve", model])
-    return f"{serve} --port {{port}} --ctx-size {WINDOW} {flags}"
+    return f"{serve} --port {{port}} --ctx-size {{window}} {flags}"
 
 
 @contextlib.contextmanager
-def serving(target: str, slots: int = 1) -> Iterator[Running]:
-    """`target` is a URL, or a command in which {port}, {slots} and {context} are filled in."""
+def serving(target: str, slots: int = 1, window: int = WINDOW) -> Iterator[Running]:
+    """`target` is a URL, or a command in which {port}, {slots}, {window} and {context} are filled in."""
     if target.startswith("http://"):
         yield Running(target)
         return
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    url, command = f"http://127.0.0.1:{port}", target.format(port=port, slots=slots, context=slots * WINDOW)
+    url = f"http://127.0.0.1:{port}"
+    command = target.format(port=port, slots=slots, window=window, context=slots * window)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         began = time.perf_counter()
         process = subprocess.Popen(shlex.split(command), stdin=subprocess.DEVNULL, stdout=log, stderr=log)

@@ -1,14 +1,16 @@
 """What features cost or gain over HTTP, each against the same server without it.
 
-python -m benchmarks.features [sixteen] [arrival] [edit]
+python -m benchmarks.features [sixteen] [arrival] [edit] [traces]
 """
 
 import argparse
 import difflib
 import statistics
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -124,8 +126,46 @@ def edit(model: str, rounds: int) -> None:
     )
 
 
+def traces(model: str, rounds: int) -> None:
+    """Only the ingress does more with traces, and its CPU time varies far less than the whole run's."""
+    exports: list[bytes] = []
+
+    class Collector(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            exports.append(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response_only(200)
+            self.end_headers()
+
+    collector, workload = HTTPServer(("127.0.0.1", 0), Collector), WORKLOADS["sixteen"]
+    threading.Thread(target=collector.serve_forever, daemon=True).start()
+    endpoint = f"env OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:{collector.server_port} "
+    ingress_s, all_s = [], []
+    for prefix in "", endpoint:
+        with serving(prefix + slotwise_command(model, "--no-speculation")) as server:
+            assert server.process
+            processes = server.process.children(recursive=True)
+            (ingress,) = (each for each in processes if "slotwise:ingress" in " ".join(each.cmdline()))
+            before = {each: sum(each.cpu_times()[:2]) for each in processes}
+            for turn in range(rounds):
+                workload.run(server.url, workload.bodies(turn))
+            used = {each: sum(each.cpu_times()[:2]) - seconds for each, seconds in before.items()}
+        ingress_s.append(used[ingress])
+        all_s.append(sum(used.values()))
+    if not exports:
+        raise RuntimeError("no span arrived")
+    print(
+        f"traces in sixteen: the ingress takes {ingress_s[0]:.2f} s without and {ingress_s[1]:.2f} s with, "
+        f"a change of {(ingress_s[1] - ingress_s[0]) / all_s[0]:.2%} of the server's CPU time"
+    )
+
+
 def main() -> None:
-    parts = {"sixteen": (sixteen, "135M"), "arrival": (arrival, "135M"), "edit": (edit, "360M")}
+    parts = {
+        "sixteen": (sixteen, "135M"),
+        "arrival": (arrival, "135M"),
+        "edit": (edit, "360M"),
+        "traces": (traces, "135M"),
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--model", help="by default SmolLM2-135M-Instruct, and 360M for edit")

@@ -1,8 +1,8 @@
 """Each weight format's distance from transformers in float32, as a mean KL divergence on real text.
 
-python -m benchmarks.quality [--model MODEL] [--gguf FILE ...]
+python -m benchmarks.quality [--model MODEL] [--gguf FILE ...] [--openvino FOLDER ...]
 
-GGUF files are run by llama.cpp, through the llama-cpp-python package, which the project does not install.
+The peers run through the packages llama-cpp-python and openvino, which the project does not install.
 """
 
 import argparse
@@ -28,11 +28,21 @@ def llama_cpp_logits(file: str, tokens: list[int]) -> Any:
     return np.array(model.scores[: len(tokens)])
 
 
+def openvino_logits(folder: str, tokens: list[int]) -> Any:
+    import openvino
+
+    request = openvino.compile_model(f"{folder}/openvino_model.xml", "CPU").create_infer_request()
+    ids = np.array([tokens])
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "beam_idx": np.zeros(1, np.int32)}
+    return request.infer(inputs | {"position_ids": np.arange(len(tokens))[None]})["logits"][0]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--weights", nargs="+", default=["fp32", "bf16", "int8", "int4"])
     parser.add_argument("--gguf", nargs="+", default=[])
+    parser.add_argument("--openvino", nargs="+", default=[])
     arguments = parser.parse_args()
 
     path = resolve(arguments.model)
@@ -43,6 +53,8 @@ def main() -> None:
             print(f"{weights}: {mean_kl(expected, run_sequence(decoder, tokens, chunk_sizes=[64])):.2g}")
     for file in arguments.gguf:
         print(f"{file}: {mean_kl(expected, llama_cpp_logits(file, tokens)):.2g}")
+    for folder in arguments.openvino:
+        print(f"{folder}: {mean_kl(expected, openvino_logits(folder, tokens)):.2g}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ make bench ARGS="--peer 'llama.cpp=llama-server -m smol.gguf --port {port} -np {
 """
 
 import argparse
+import contextlib
 import itertools
 import statistics
 import sys
@@ -15,9 +16,12 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+from benchmarks import hardware
 from benchmarks.chart import bar_chart
 from benchmarks.contenders import generate_with_transformers, serving, slotwise_command
 from benchmarks.workloads import WORKLOADS, Stream
+from model_runtime.models.checkpoint import resolve
+from model_runtime.models.loading import describe_checkpoint
 
 BASELINE = "transformers generate"
 
@@ -33,14 +37,17 @@ class Results:
 
 
 def run_round(target: str, workloads: list[str], turn: int, repeats: int, results: Results) -> None:
-    def slots(name: str) -> int:
-        return WORKLOADS[name].streams if "{slots}" in target else 1
+    def size(name: str) -> tuple[int, int]:
+        return WORKLOADS[name].streams if "{slots}" in target else 1, WORKLOADS[name].window
 
-    for count, names in itertools.groupby(sorted(workloads, key=slots), slots):
-        with serving(target, count) as server:
+    for (slots, window), names in itertools.groupby(sorted(workloads, key=size), size):
+        with serving(target, slots, window) as server:
             for name, repeat in itertools.product(names, range(repeats)):
                 workload = WORKLOADS[name]
-                results.streams[name].append(workload.run(server.url, workload.bodies((name, turn, repeat))))
+                with contextlib.suppress(NotImplementedError):  # a peer without a context shift
+                    results.streams[name].append(
+                        workload.run(server.url, workload.bodies((name, turn, repeat)))
+                    )
             if server.start_s and (memory := server.memory_mb()):
                 results.starts_s.append(server.start_s)
                 results.memory_mb.append(memory)
@@ -52,12 +59,18 @@ def _percentiles_ms(seconds: list[float]) -> str:
     )
 
 
-def report(results: dict[str, Results], peers: list[str], workloads: list[str]) -> None:
-    speed = Table("Workload", "Server", "Tokens/s", "Range", "To faster peer", "First token, ms", "Gap, ms")
+def report(results: dict[str, Results], peers: list[str], limits: dict[str, float]) -> None:
+    """`limits` has the most tokens a second for each workload."""
+    speed = Table(
+        "Workload", "Server", "Tokens/s", "Range", "To best peer", "Of limit", "First token, ms", "Gap, ms"
+    )
     speed.caption = "Medians. Latencies are p50 / p95 / p99; a gap is between two events of a stream."
-    for workload in workloads:
-        best = max(statistics.median(results[peer].rates(workload)) for peer in peers)
-        for name, result in results.items():
+    for workload, limit in limits.items():
+        able = {name: result for name, result in results.items() if result.streams[workload]}
+        best = max(
+            (statistics.median(able[peer].rates(workload)) for peer in peers if peer in able), default=np.nan
+        )
+        for name, result in able.items():
             rates, streams = result.rates(workload), list(itertools.chain(*result.streams[workload]))
             speed.add_row(
                 workload,
@@ -65,6 +78,7 @@ def report(results: dict[str, Results], peers: list[str], workloads: list[str]) 
                 f"{statistics.median(rates):.1f}",
                 f"{min(rates):.1f}-{max(rates):.1f}",
                 f"{statistics.median(rates) / best:.2f}",
+                f"{statistics.median(rates) / limit:.0%}",
                 _percentiles_ms([stream.arrivals[0] - stream.sent_at for stream in streams]),
                 _percentiles_ms([gap for stream in streams for gap in stream.gaps_s]),
             )
@@ -74,7 +88,7 @@ def report(results: dict[str, Results], peers: list[str], workloads: list[str]) 
         if result.starts_s:
             largest, total = np.max(result.memory_mb, axis=0)
             size.add_row(name, f"{statistics.median(result.starts_s):.1f}", f"{largest:.0f}", f"{total:.0f}")
-    Console(width=140).print(speed, size)
+    Console(width=160).print(speed, size)
 
 
 def _named(text: str) -> tuple[str, str]:
@@ -110,10 +124,17 @@ def main() -> None:
             streams = generate_with_transformers(arguments.model, WORKLOADS[workload], (workload, turn, 0))
             result.streams[workload].append(streams)
 
-    report(results, peers, arguments.workloads)
+    limits, spec = hardware.measure(), describe_checkpoint(resolve(arguments.model))
+    most = {name: hardware.most_tokens_per_s(limits, spec, WORKLOADS[name]) for name in arguments.workloads}
+    report(results, peers, most)
+    print(f"The limits are for a dense model in int8, from {limits}.")
     if arguments.chart:
         medians = {
-            workload: {name: statistics.median(result.rates(workload)) for name, result in results.items()}
+            workload: {
+                name: statistics.median(rates)
+                for name, result in results.items()
+                if (rates := result.rates(workload))
+            }
             for workload in arguments.workloads
         }
         arguments.chart.write_text(bar_chart(f"{arguments.model}, tokens a second", medians))

@@ -53,6 +53,7 @@ class Workload:
     output_tokens: int
     tokens_per_s: Callable[[Sequence[Stream]], float]
     fields: dict[str, Any] = field(default_factory=dict)
+    window: int = WINDOW
 
     def prompts(self, seed: object) -> list[list[int]]:
         """Random ids, which no cache has seen; they avoid the control tokens at a vocabulary's ends."""
@@ -80,6 +81,7 @@ WORKLOADS = {
     "sixteen": Workload(16, 128, 128, _all_output),
     "prefill": Workload(1, 1024, 1, _prompt),
     "shift": Workload(1, 1900, 400, _after_the_first),
+    "long": Workload(1, 6000, 1, _prompt, window=8192),
 }
 WARM_UP = Workload(1, 32, 8, _all_output)
 
@@ -92,6 +94,8 @@ def stream_from(url: str, body: dict[str, Any]) -> Stream:
     sent_at = time.perf_counter()
     connection.request("POST", route, payload, {"Content-Type": "application/json"})
     response = connection.getresponse()
+    if response.status == 501:
+        raise NotImplementedError(response.reason)
     if response.status != 200:
         raise RuntimeError(f"{url} answered {response.status}: {response.read().decode()}")
     # Parsing waits until the end, so that it takes nothing from the server.

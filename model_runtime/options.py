@@ -85,6 +85,10 @@ class SharedOptions:
     cuda_graphs: bool = option(True, "Replay decode steps from CUDA graphs.")
     reference_sampler: bool = option(False, "Sample in plain PyTorch, to find a fault.")
     speculation: bool = option(True, "Draft tokens ahead and verify them in one step.")
+    draft_model: str | None = option(
+        None, "A smaller model of the same vocabulary, which [drafts](engine.md#a-draft-model) for this one.",
+        "--draft-model --model-draft -md", min_length=1,
+    )  # fmt: skip
     dump_dir: Path | None = option(None, "Where sampler faults are saved for `slotwise replay`.")
     chat_template: Path | None = option(
         None,

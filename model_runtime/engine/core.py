@@ -27,6 +27,7 @@ from model_runtime.engine.runner import build_chunks, build_draws
 from model_runtime.engine.scheduler import Scheduler, StepLimits
 from model_runtime.engine.sequence import Ending, Sequence
 from model_runtime.engine.slots import Slots
+from model_runtime.engine.speculation.draft_model import DraftModel
 from model_runtime.engine.speculation.speculator import Speculator
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.text.vocabulary import Vocabulary
@@ -70,6 +71,7 @@ class EngineCore:
         clock: Callable[[], float] = time.perf_counter,
         tiers: abc.Sequence[Tier] = (),
         tower: PictureTower | None = None,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.config, self.decoder, self.guard, self.vocabulary = config, decoder, guard, vocabulary
         self.adapters = adapters
@@ -88,7 +90,8 @@ class EngineCore:
         self.slots = Slots(config.num_slots, self.queues, self.offloading)
         self.jobs = Jobs(vocabulary, self.cache, self.queues, self.slots, adapters, config.pictures)
         self.encoder = Encoder(tower) if tower else None
-        self.speculator = Speculator() if config.speculation else None
+        self._draft_model = draft_model
+        self.speculator = Speculator(draft_model) if config.speculation else None
         self.draws = PooledDraws(self._pacer)
         prompts = PromptPlanner(self.slots, self._pacer, self.jobs.admitted, clock, self.encoder)
         self._scheduler = Scheduler(
@@ -125,6 +128,8 @@ class EngineCore:
             return self.adapters.needs_update
         if self._busy_since is None:
             self._busy_since = planned_at
+        if self._draft_model:  # its time is billed with the step's, but says nothing of the model's speed
+            planned_at += self._draft_model.take_seconds()
         if costly := plan.costly():
             planned_at += self._gather(plan, costly, overlaps=overlaps)
             if plan.is_empty:
@@ -155,6 +160,8 @@ class EngineCore:
         self.guard.wait()
         if self.offloading:
             self.offloading.copier.close()
+        if self._draft_model:
+            self._draft_model.decoder.close()
         self.decoder.close()
 
     def check_integrity(self) -> None:

@@ -12,7 +12,7 @@ from model_runtime.options import RuntimeOptions
 from model_runtime.parallel.decoder import GroupDecoder
 from model_runtime.parallel.rank import GroupPlan
 from slotwise_kernels.backend import Decoder, DecoderOptions, RankDecoder
-from slotwise_kernels.layers.spec import DecoderSpec, Weights
+from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
 from slotwise_kernels.layers.splitting import Indivisible, possible_splits, split
 from slotwise_kernels.progress import Progress
 
@@ -28,6 +28,10 @@ def choose_kernels(options: RuntimeOptions) -> str:
             "uses all cores; --kernels reference runs several, for tests"
         )
     return kernels
+
+
+def default_weights(checkpoint: Checkpoint, kernels: str) -> WeightFormat:
+    return "published" if checkpoint.is_quantized else "bf16" if kernels == "gpu" else "int8"
 
 
 def check_ranks(options: RuntimeOptions, spec: DecoderSpec, kernels: str) -> None:

@@ -20,7 +20,8 @@ from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing
-from model_runtime.startup.backends import check_ranks, choose_kernels, open_decoder
+from model_runtime.startup.backends import check_ranks, choose_kernels, default_weights, open_decoder
+from model_runtime.startup.draft import open_draft_model
 from model_runtime.startup.offload import open_tiers
 from model_runtime.startup.pools import CacheShape, choose_pools
 from model_runtime.startup.vision import GPU_TOWER_BYTES, load_tower
@@ -68,8 +69,7 @@ def assemble_core(
     slots, limits = sizing.choose_slots(options, on_gpu, spec.pictures.most_rows if spec.pictures else 0)
     vocabulary = Vocabulary(tokenizer)
     decoder_options = DecoderOptions(
-        options.weights
-        or ("published" if checkpoint.is_quantized else "bf16" if kernels == "gpu" else "int8"),
+        options.weights or default_weights(checkpoint, kernels),
         max_step_tokens=limits.tokens,
         max_step_outputs=limits.outputs,
         threads=cores,
@@ -85,6 +85,8 @@ def assemble_core(
 
     with contextlib.ExitStack() as on_failure:
         try:
+            if draft_model := open_draft_model(options, tokenizer, kernels, decoder_options, progress):
+                on_failure.callback(draft_model.decoder.close)
             decoder = open_decoder(options, checkpoint, kernels, decoder_options, progress)
             on_failure.callback(decoder.close)
             free = (
@@ -132,9 +134,11 @@ def assemble_core(
             f"{kernels} kernels{threads}, {decoder_options.weights} weights "
             f"({decoder.weight_bytes / 2**20:,.0f} MB), {pools.slots} slots, "
             f"a window of {pools.window:,} tokens, {pools.describe(shape)}"
-            + ", in 8 bits"
-            * decoder_options.small_cache
+            + ", in 8 bits" * decoder_options.small_cache
+            + f", and drafts by {options.draft_model}" * bool(draft_model)
         ),
     )
     adapters = AdapterStore(decoder, options.adapters, read, adapter_bytes)
-    return EngineCore(config, decoder, guard, vocabulary, adapters, tiers=tiers, tower=tower)
+    return EngineCore(
+        config, decoder, guard, vocabulary, adapters, tiers=tiers, tower=tower, draft_model=draft_model
+    )

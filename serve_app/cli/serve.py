@@ -1,6 +1,8 @@
 """`slotwise serve`: deploy to a running cluster, or else download the models and serve them here."""
 
+import contextlib
 import logging
+import shutil
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -8,6 +10,7 @@ from pathlib import Path
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.files import as_start_error
+from model_runtime.models.kind import ModelKind
 from serve_app.cli.adapters import check_adapters, check_kind
 from serve_app.cli.database import with_database
 from serve_app.cli.embedded import serve_embedded
@@ -20,6 +23,7 @@ from serve_app.config.sources import ConfigError
 from serve_app.config.yaml_files import read_bytes, read_document
 from serve_app.observability.logs import configure_logging
 from serve_app.tenants.checks import check_for_server
+from slotwise_kernels.cpu.precompile import precompiling
 
 logger = logging.getLogger(__name__)
 
@@ -34,23 +38,32 @@ def serve(
         configure_logging(level, logging.StreamHandler(terminal), as_json=as_json, file=file)
     for notice in notices:
         terminal.line(f"slotwise: {notice}")
-    try:
-        if config.ray_address:
-            from serve_app.cluster.driver import deploy_to_cluster
+    with contextlib.ExitStack() as compilers:
+        try:
+            if config.ray_address:
+                from serve_app.cluster.driver import deploy_to_cluster
 
-            config, started = deploy_to_cluster(config)
-            print(f"Deployed {', '.join(started)} to the cluster; each node serves {config.url}")
-            return 0 if len(started) == len(config.models) else 1
-        _check_machine(config)
-        config = with_database(config, config_file)
-        if config.tenants:
-            check_for_server(read_document(config.tenants), None, has_database=config.has_database)
-        _fetch_models(config.models, terminal)
-    finally:
-        terminal.end_progress()
-    if config.database:
-        logger.info("The database is %s", without_password(config.database))
-    serve_embedded(config, terminal, config_file, reload)
+                config, started = deploy_to_cluster(config)
+                print(f"Deployed {', '.join(started)} to the cluster; each node serves {config.url}")
+                return 0 if len(started) == len(config.models) else 1
+            _check_machine(config)
+            config = with_database(config, config_file)
+            if config.tenants:
+                check_for_server(read_document(config.tenants), None, has_database=config.has_database)
+            if any(map(_may_use_cpu_kernels, config.models)):
+                compilers.enter_context(precompiling())
+            _fetch_models(config.models, terminal)
+        finally:
+            terminal.end_progress()
+        if config.database:
+            logger.info("The database is %s", without_password(config.database))
+        serve_embedded(config, terminal, config_file, reload)
+
+
+def _may_use_cpu_kernels(model: ModelConfig) -> bool:
+    """A guess, made before PyTorch is imported and the model downloaded. A wrong one only wastes time."""
+    on_cpu = model.kernels == "cpu" or (model.kernels == "auto" and not shutil.which("nvidia-smi"))
+    return on_cpu and model.kind in (None, ModelKind.GENERATING)
 
 
 def _check_machine(config: ServerConfig) -> None:
@@ -70,7 +83,10 @@ def _fetch_models(models: list[ModelConfig], terminal: Terminal) -> None:
     failures = []
     for model in models:
         try:
-            check_kind(model, resolve(model.model, model.revision, partial(terminal.progress, model.name)))
+            progress = partial(terminal.progress, model.name)
+            check_kind(model, resolve(model.model, model.revision, progress))
+            if model.draft_model and model.speculation:
+                resolve(model.draft_model, None, progress)
         except StartError as error:
             failures.append(str(error))
         terminal.progress(model.name, console.READY, 1, 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -39,10 +40,14 @@ class ConfigWatch:
 
     def __call__(self, target: DeployTarget, ledger: Ledger | None = None) -> None:
         """Runs for ever, on a thread of its own. `ledger` is given if it is in this process."""
-        run = asyncio.Runner().run  # a handle stays with the event loop that first used it
+        loop = (
+            asyncio.new_event_loop()
+        )  # the loop that first uses a handle must keep running, for its updates
+        threading.Thread(target=loop.run_forever, name="config-reports", daemon=True).start()
 
         def report(problems: list[str]) -> None:
-            run(ledger.set_config_problems(problems) if ledger else _report(problems))
+            call = ledger.set_config_problems(problems) if ledger else _report(problems)
+            asyncio.run_coroutine_threadsafe(call, loop).result()
 
         applied: bytes | None = None
         seen, problems, polls = None, list[str](), 0

@@ -91,8 +91,8 @@ class ModelConfig(SharedOptions):
     request_timeout: float = option(600, "Seconds that a request may live.", gt=0)
     stream_interval_ms: float = option(
         50,
-        "After the first token, a stream sends at most one batch of events in this time; "
-        "with 8 streams or more on a replica, in twice that.",
+        "The time between a stream's batches of events, with 5 to 7 streams on a replica. With more it "
+        "doubles, and with fewer it shrinks, to a fifth for a lone stream.",
         ge=0,
     )
     replicas: Replicas = option(
@@ -157,6 +157,8 @@ class ModelConfig(SharedOptions):
                 f"{self.name} is {kind.noun}, which takes no adapters: "
                 f"remove {', '.join(self.adapters)}, or merge the weights into a model of their own"
             )
+        if kind is not ModelKind.GENERATING and self.draft_model:
+            raise StartError(f"{self.name} is {kind.noun}, which has no use for --draft-model")
         if kind is not ModelKind.GENERATING and self.tensor_parallel_size > 1:
             raise StartError(f"{self.name} is {kind.noun}, so only --tensor-parallel-size 1 works")
 

@@ -104,7 +104,7 @@ def _bias_pair(item: object) -> object:
 def _with_absolute_paths(option: Option, value: Any, folder: Path) -> Any:
     if option.is_path:
         return folder / value.expanduser()
-    if option.name == "model":
+    if option.name in ("model", "draft_model"):
         return _absolute_source(value, folder)
     if option.name == "database":
         return with_absolute_path(value, folder)

@@ -114,7 +114,7 @@ FLAGS = (
         "each request logs one usage record, and never its text",
     ),
     Flags("value", "--uvicorn-log-level", "use --verbose for more"),
-    Flags("value", "--speculative-config", "drafts come from the context; see --speculation"),
+    Flags("value", "--speculative-config", "drafts come from the context, and from a --draft-model"),
     Flags("value", "--limit-mm-per-prompt", "a request may have 64 pictures, or none with --no-images"),
     _refused("value", "--pipeline-parallel-size -pp", "use --tensor-parallel-size, within one node", "1"),
     _refused("value", "--data-parallel-size -dp", "use --replicas", "1"),

@@ -13,6 +13,8 @@ from model_runtime.request import Delta
 
 # With this many streams, batches go out half as often, since each costs about a millisecond of CPU.
 _MANY_STREAMS = 8
+# Fewer streams than this share the batches that so many would get, so a lone one sees tokens as they come.
+_FEW_STREAMS = 5
 
 
 class Outbox:
@@ -82,7 +84,8 @@ class Flusher:
             self._start_timer()
 
     def _start_timer(self) -> None:
-        stretch = 2 if len(self._streams) >= _MANY_STREAMS else 1
+        count = len(self._streams)
+        stretch = 2 if count >= _MANY_STREAMS else min(max(count, 1) / _FEW_STREAMS, 1)
         self._loop.call_later(stretch * self._interval_s, self._on_timer)
 
     def _on_timer(self) -> None:

@@ -98,7 +98,7 @@ def test_a_changed_model_is_replaced_while_its_stream_goes_on(server, folder, fi
         assert text_of(server, "first") != before
         assert is_alive(old) and all('"error"' not in next(lines) for _ in range(20))
     wait_until(lambda: not is_alive(old), "the old replica to end", 60)
-    assert all(json.loads(line) for line in server.log.splitlines())
+    assert [line for line in server.log.splitlines() if not line.startswith('{"')] == []
 
 
 @pytest.mark.slow

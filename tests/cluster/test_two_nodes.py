@@ -17,6 +17,7 @@ from tests.cluster.nodes import Cluster
 from tests.servers import PATIENCE_S, SLOTWISE, Service, free_port, wait_until
 
 REQUESTS_PER_MINUTE = 3
+UPDATED = ("--replicas", 2, "--ingress-replicas", 2, "--step-tokens", 128)  # the last takes new replicas
 TENANTS = {
     "ops": {"keys": [hash_key("ops")], "admin": True},
     "small": {"keys": [hash_key("small")], "requests_per_minute": REQUESTS_PER_MINUTE},
@@ -100,13 +101,23 @@ def test_an_update_drains_without_cutting_a_stream(service, levers):
     with ThreadPoolExecutor() as pool:
         with levers.holding():
             stream = Stream(service.client).begun()
-            update = pool.submit(service.deploy, "--replicas", 2, "--ingress-replicas", 2)
+            update = pool.submit(service.deploy, *UPDATED)
             wait_until(lambda: set(service.cluster.replicas("model-")) - before, "the update to begin")
             wait_until(lambda: service.complete()["slotwise"]["replica"] != old, "a new replica to answer")
             assert stream.is_alive()
         update.result()
     assert stream.finished().details.items() >= {"replica": old, "stop_reason": "max_tokens"}.items()
     wait_until(lambda: service.size() == (2, 2), "the old processes to go")
+
+
+def test_a_new_default_replaces_no_process(service):
+    def processes():
+        return [set(service.cluster.replicas(name)) for name in ("model-", "ingress", "ledger")]
+
+    before = processes()
+    service.deploy(*UPDATED, "--top-k", 77)
+    assert service.client.get("/props").json()["default_generation_settings"]["params"]["top_k"] == 77
+    assert processes() == before
 
 
 def test_a_response_has_one_request_id_and_it_is_the_usage_records(service):
@@ -162,7 +173,7 @@ def test_later_turns_of_chats_hit_the_cache_on_either_of_two_replicas(service):
 @pytest.mark.slow
 def test_requests_that_were_sent_to_a_frozen_replica_move_to_the_other(service):
     if service.size() != (2, 2):  # the tests before it were not selected
-        service.deploy("--replicas", 2, "--ingress-replicas", 2)
+        service.deploy(*UPDATED)
         wait_until(lambda: service.size() == (2, 2), "the old processes to go")
     # Ray sends calls without a probe to a replica that has answered lately.
     wait_until(lambda: len(service.replicas_in_use()) == 2, "both replicas to answer")

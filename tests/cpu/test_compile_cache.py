@@ -6,11 +6,14 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numba
+import psutil
 import pytest
 
 import slotwise_kernels
 from slotwise_kernels.cpu.compile_cache import compile_cached
-from slotwise_kernels.cpu.jit import source_key
+from slotwise_kernels.cpu.precompile import precompiling
+from slotwise_kernels.cpu.source_key import source_key
+from tests.servers import wait_until
 
 STEP, SAMPLER = "slotwise_kernels.cpu.step", "slotwise_kernels.cpu.sampler.fused"
 
@@ -93,3 +96,14 @@ def test_a_cache_that_cannot_be_written_only_costs_time(start, tmp_path, caplog)
     (tmp_path / "kernels").write_text("a file, where the folder should be")
     assert [start(), start()] == [True, True]
     assert "SLOTWISE_CACHE_DIR" in caplog.text
+
+
+def test_only_kernels_that_the_cache_lacks_are_compiled_ahead(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLOTWISE_CACHE_DIR", str(tmp_path))
+    (folder := tmp_path / "kernels" / source_key(SAMPLER)).mkdir(parents=True)
+    (folder / "compiled.nbc").touch()
+    before = set(psutil.Process().children())
+    with precompiling():
+        (compiler,) = set(psutil.Process().children()) - before
+        wait_until((tmp_path / "kernels" / source_key(STEP) / "lock").exists, "the compiler to begin")
+    assert not compiler.is_running()

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -21,7 +22,8 @@ from tests.activation_rounding import ACTIVATIONS, values_of
 from tests.resources import ROOT
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
-SHAPES = [(8, 1, 4), (8, 3, 1), (8, 4, 1), (4, 1, 1), (4, 1, 4), (4, 4, 1)]  # bits, rows, panels
+# bits, rows, panels
+SHAPES = [(8, 1, 4), (8, 3, 1), (8, 4, 1), (4, 1, 1), (4, 1, 4), (4, 4, 1), (8, 8, 2), (4, 3, 2)]
 
 
 def starts_of(levels):
@@ -48,9 +50,9 @@ def signed_dot_by_definition(builder, total, weights, inputs):
     return total
 
 
-@pytest.mark.parametrize(("bits", "rows", "panels"), SHAPES)
-def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, bits, rows, panels):
-    rng, groups = np.random.default_rng(0), 3
+def product_case(bits, rows, panels, groups):
+    """Packed weights, quantized activations, and their product."""
+    rng = np.random.default_rng(0)
     matrix = torch.from_numpy(rng.normal(size=(16 * panels, 64 * groups)).astype("f"))
     matrix[0] = hadamard(torch.ones(64 * groups), undo=True)
     packed = pack_panels(matrix, f"int{bits}")
@@ -64,8 +66,12 @@ def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, b
     activations["scale"] = rng.uniform(1e-3, 1e-2, (rows, groups))
     activations["starts"] = starts_of(activations["values"])
     inputs = (activations["values"] * activations["scale"][..., None].astype("d")).reshape(rows, -1)
-    expected = inputs @ (levels * scales.double()[..., None]).flatten(1).numpy().T
+    return packed, activations, inputs @ (levels * scales.double()[..., None]).flatten(1).numpy().T
 
+
+@pytest.mark.parametrize(("bits", "rows", "panels"), SHAPES)
+def test_the_host_portable_and_arm_paths_give_the_same_right_sums(monkeypatch, bits, rows, panels):
+    packed, activations, expected = product_case(bits, rows, panels, groups := 3)
     monkeypatch.setattr(integer_sums, "signed_dot", signed_dot_by_definition)
     results = []
     for target in (host(), Target.parse(X86, ""), Target.parse(ARM, "+dotprod")):
@@ -100,6 +106,41 @@ def test_each_target_gets_its_instruction(triple, features, instruction, bits, r
     machine = binding.Target.from_triple(triple).create_target_machine(features=features, opt=3)
     module = tile_module(Target.parse(triple, features), bits, rows, panels)
     assert re.search(instruction, machine.emit_assembly(module))
+
+
+# Read weights and activations, call the tile, write its results, and exit.
+ARM_START = """
+.lcomm memory, 0x10000
+.global _start
+_start: ldr x19, =memory
+    mov x0, 0; mov x1, x19; mov x2, 0xc000; mov x8, 63; svc 0
+    mov x0, x19; add x1, x19, 0x8000; mov x2, 3; add x3, x19, 0xc000; mov x4, 1024; mov x5, 1; bl tile
+    mov x0, 1; add x1, x19, 0xc000; mov x2, 0x4000; mov x8, 64; svc 0
+    mov x0, 0; mov x8, 93; svc 0
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features", ["+neon,+dotprod", "+neon"])
+@pytest.mark.parametrize(("bits", "rows", "panels"), SHAPES)
+def test_arm_machine_code_gives_the_right_sums_under_qemu(tmp_path, features, bits, rows, panels):
+    if not (shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-ld")):
+        pytest.skip("needs the packages qemu-user and binutils-aarch64-linux-gnu")
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(ARM).create_target_machine(features=features, codemodel="small")
+    module = tile_module(Target.parse(ARM, features), bits, rows, panels)
+    (tmp_path / "tile.o").write_bytes(machine.emit_object(module))
+    (tmp_path / "start.s").write_text(ARM_START)
+    subprocess.run(["aarch64-linux-gnu-as", "start.s", "-o", "start.o"], cwd=tmp_path, check=True)
+    subprocess.run(["aarch64-linux-gnu-ld", "start.o", "tile.o"], cwd=tmp_path, check=True)
+    packed, activations, expected = product_case(bits, rows, panels, 3)
+    (tmp_path / "in").write_bytes(packed.tobytes().ljust(0x8000, b"\0") + activations.tobytes())
+    with (tmp_path / "in").open() as given:
+        out = subprocess.check_output(["qemu-aarch64", "-cpu", "max", tmp_path / "a.out"], stdin=given)
+    np.testing.assert_allclose(
+        np.frombuffer(out, "f").reshape(-1, 256)[:rows, : 16 * panels], expected, atol=1e-4
+    )
 
 
 def test_rounded_activations_stay_near_their_values_and_cannot_saturate_a_pair():

@@ -30,7 +30,7 @@ def test_shift_prefix_cache_preemption_failover_speculation_and_adapters(
     tmp_path, monkeypatch, family, config
 ):
     # Whether drafts are tried must not depend on this machine's speed.
-    monkeypatch.setattr("model_runtime.engine.speculation.speculator.MARGIN", 0)
+    monkeypatch.setattr("model_runtime.engine.speculation.tally.MARGIN", 0)
     path = write_tiny_model(tmp_path / "base", family, tokenizer=True, **config)
     adapted = write_tiny_adapter(tmp_path / "adapter", path, target_modules=ATTENTION).get_base_model()
     for rig in open_rig(path, weights="fp32", adapters={"tuned": str(tmp_path / "adapter")}):

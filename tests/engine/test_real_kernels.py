@@ -150,7 +150,7 @@ def test_a_resumed_request_goes_on_as_it_would_have(tiny, fields):
 def test_speculation_changes_no_token(tiny_model, fields, monkeypatch):
     fields = fields | {"max_tokens": 300, "n_ctx": 64, "n_keep": 9, "n_discard": 21}
     # Whether drafts are tried must not depend on this machine's speed.
-    monkeypatch.setattr("model_runtime.engine.speculation.speculator.MARGIN", 0)
+    monkeypatch.setattr("model_runtime.engine.speculation.tally.MARGIN", 0)
     answers = []
     for speculation in (False, True):
         for rig in open_rig(tiny_model, speculation=speculation):

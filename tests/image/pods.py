@@ -42,6 +42,13 @@ class Pod:
         """As a kubelet does: SIGTERM to the container's first process."""
         psutil.Process(self.process.pid).children()[0].terminate()
 
+    def kill(self):
+        """The end of a namespace's first process ends all the others in it."""
+        if self.process.poll() is None:
+            for first in psutil.Process(self.process.pid).children():
+                first.kill()
+        self.process.wait()
+
 
 class Cluster(contextlib.ExitStack):
     """`volumes` has a folder for each volume that is no emptyDir. `more_mounts` go by their place."""
@@ -82,20 +89,18 @@ class Cluster(contextlib.ExitStack):
         script = [
             *self._mounts(template, own, hosts),
             ["hostname", own.name],
-            ["ulimit", "-n", "65536"],
             ["exec", "chroot", as_user, self._root, "setpriv", "--no-new-privs",
              "env", "-i", "-C", self._image["WorkingDir"], *variables, *command],
         ]  # fmt: skip
-        unshare = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--kill-child", "bash", "-ec"]
+        unshare = ["unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "bash", "-ec"]
         lines = "\n".join(shlex.join(map(str, line)) for line in script)
         with log.open("a") as output:
             process = subprocess.Popen(
                 ["nsenter", f"--net={network}", *unshare, lines],
                 stdin=subprocess.DEVNULL, stdout=output, stderr=output,
             )  # fmt: skip
-        self.callback(process.wait)
-        self.callback(process.kill)
         self.pods.append(Pod(template, address, process, log))
+        self.callback(self.pods[-1].kill)
         return self.pods[-1]
 
     def _connect(self, namespace, link, address):

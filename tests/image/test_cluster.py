@@ -3,6 +3,7 @@
 import json
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from pathlib import Path
 
 import httpx
@@ -61,12 +62,16 @@ def cluster(folder, database, manifests):
         (folder / name).mkdir()
     write_config(folder, manifests)
     (folder / "tenants/tenants.yaml").write_text(
-        json.dumps({"tenants": {"app": {"keys": [KEY], "admin": True}}})
+        json.dumps(
+            {"tenants": {"app": {"keys": [f"sha256:{sha256(KEY.encode()).hexdigest()}"], "admin": True}}}
+        )
     )
     for file in write_tiny_model(folder / "models/tiny", tokenizer=True).iterdir():
         file.chmod(0o644)
     (folder / "models/tiny").chmod(0o755)
-    volumes = {name: folder / name for name in ("config", "tenants")}
+    (folder / "model-cache").mkdir()  # shared, so that the kernels are compiled once
+    (folder / "model-cache").chmod(0o777)
+    volumes = {name: folder / name for name in ("config", "tenants", "model-cache")}
     with Cluster(
         "localhost/slotwise:cpu", manifests, folder, volumes, {"/models": folder / "models"}
     ) as cluster:
@@ -81,7 +86,10 @@ def cluster(folder, database, manifests):
                 lambda: application(cluster)["status"] in ("RUNNING", "DEPLOY_FAILED"),
                 "the application",
             )
-            assert application(cluster)["status"] == "RUNNING", application(cluster)
+            state = application(cluster)
+            assert state["status"] == "RUNNING", str(
+                [each["message"] for each in state["deployments"].values()]
+            )
             yield cluster
         finally:
             for pod in cluster.pods:
@@ -178,7 +186,7 @@ def test_a_worker_drains_under_an_open_stream_and_its_usage_is_in_postgresql(clu
     worker.process.wait(200)  # it ends by itself once it is idle, long before its drain of 720 s
 
     with psycopg.connect(database, autocommit=True) as connection:
-        query = "SELECT output_tokens, failovers, cost FROM usage_records WHERE request_id = %s"
+        query = "SELECT output_tokens, failovers, cost_micros FROM usage_records WHERE request_id = %s"
         tokens, failovers, cost = until(
             cluster, lambda: connection.execute(query, [request_id]).fetchone(), "the record"
         )

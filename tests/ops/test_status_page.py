@@ -204,3 +204,25 @@ def test_trouble_stands_out_and_the_page_recovers(page, sign_in, server, secrets
 
     page.unroute("**/status")
     expect(page.get_by_role("status")).to_have_text("Live")
+
+
+def test_a_thousand_tenants_fit_a_phones_width(page, sign_in, hold_slot):
+    names = [f"a-team-with-a-long-name-{number}" for number in range(1000)]
+
+    def crowded(route):
+        status = route.fetch().json()
+        for replica in status.get("replicas", ()):
+            replica["waiting"] = dict.fromkeys(names, 1)
+        budget = {"budget": "tokens_per_month", "key": None, "used": 90, "limit": 100, "renews": "2030-01-01"}
+        route.fulfill(json=status | {"budgets": [budget | {"tenant": name} for name in names]})
+
+    page.set_viewport_size({"width": 360, "height": 740})
+    hold_slot("app")
+    sign_in("admin")
+    page.route("**/status", crowded)
+    expect(page.locator("#waiting")).to_have_text("1,000")
+    expect(page.locator("#more-budgets")).to_have_text("900 more are less used.")
+    assert page.locator("#tenants tr").count() >= 1000
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.evaluate("document.documentElement.scrollHeight") < 5 * 740
+    page.unroute_all(behavior="ignoreErrors")

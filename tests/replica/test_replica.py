@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from model_runtime.errors import EngineStopped, InvalidRequest, Overloaded
-from model_runtime.request import Resume, Share
+from model_runtime.request import Delta, Resume, Share
 from model_runtime.settings import Settings
 from model_runtime.status import TenantWork
 from serve_app.accounting.buckets import Quota
@@ -14,6 +14,7 @@ from serve_app.accounting.usage import MeteredShare, UsageCounter
 from serve_app.http.monitor import IngressMonitor
 from serve_app.replica.generating import GeneratingReplica
 from serve_app.replica.service import Unavailable
+from serve_app.replica.streams import Flusher
 from serve_app.tenants.access import AccessControl
 from tests.accounting.parts import (
     Clock,
@@ -394,3 +395,14 @@ async def test_a_usage_log_can_be_rotated_and_its_failure_fails_no_request(rig, 
     rig.usage_log.mkdir()
     assert (await run(engine, service, make_request())).counter.output_tokens == 5
     assert "Usage records reach only the log" in caplog.text
+
+
+@pytest.mark.parametrize(("streams", "wait_s"), [(1, 200), (3, 600), (6, 1000), (8, 2000)])
+@asynchronous
+async def test_the_fewer_streams_there_are_the_sooner_each_gets_its_tokens(monkeypatch, streams, wait_s):
+    flusher, waits = Flusher(1000), []
+    outboxes = [flusher.open(1, stream=True) for _ in range(streams)]
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", lambda delay, _: waits.append(delay))
+    outboxes[0].put(Delta(0, tokens=(1,)))
+    await outboxes[0].due.wait()
+    assert waits == [pytest.approx(wait_s)]

@@ -78,6 +78,25 @@ spec:
             summary: The tenants file is invalid and ignored, so its new keys and limits do not apply.
             runbook: docs/alerts.md#slotwisetenantsfilebroken
 
+        - alert: SlotwiseConfigNotInForce
+          expr: min by (namespace) (slotwise_config_file_ok) == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: An edit of the config file is broken or takes a restart, so the server runs without it.
+            runbook: docs/alerts.md#slotwiseconfignotinforce
+
+        - alert: SlotwiseColdReads
+          expr: |
+            sum by (namespace, model) (rate(slotwise_cold_read_tokens_total[15m]))
+              > 0.5 * sum by (namespace, model) (rate(slotwise_tokens_total{kind="prompt"}[15m]))
+            and sum by (namespace, model) (increase(slotwise_cold_reads_total[15m])) > 10
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Most prompt work of {{ $labels.model }} reads long conversations again from their start.
+            runbook: docs/alerts.md#slotwisecoldreads
+
         - alert: SlotwiseUsageWritesFailing
           expr: sum by (namespace, destination) (increase(slotwise_usage_write_failures_total[2m])) > 0
           for: 3m

@@ -18,7 +18,7 @@ from slotwise_kernels.batch import (
     REGION_QUERY_POSITION,
     REGION_START,
 )
-from slotwise_kernels.cpu import int8_cache, simd
+from slotwise_kernels.cpu import int8_cache, simd, wide_attention
 from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
 from slotwise_kernels.cpu.formats import FP16, FP32
 from slotwise_kernels.cpu.jit import helper, inline
@@ -41,6 +41,7 @@ from slotwise_kernels.cpu.rotary import (
 )
 from slotwise_kernels.cpu.rows import quantize_row, row_address
 from slotwise_kernels.cpu.simd import LANES
+from slotwise_kernels.cpu.target import host
 
 PARTIAL_EXTRA = LANES  # floats after a partial result's values
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
@@ -98,7 +99,23 @@ def _sum_values_body(
         store_sums(rows, sums, out + 4 * lane, stride)
 
 
-_score, _sum_values = specialized(_score_body, FP16), specialized(_sum_values_body, FP16)
+@helper
+def _score_wide(
+    rows: int, dtype: int, queries: int, stride: int, head_dim: int, keys: int, count: int, out: int
+) -> None:
+    values = keys - _KEYS + _VALUES
+    wide_attention.score(rows, dtype, queries, stride, head_dim, keys, values, count, out, _SCORES_STRIDE)
+
+
+@helper
+def _sum_values_wide(
+    rows: int, dtype: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
+) -> None:
+    wide_attention.sum_values(rows, dtype, weights, _SCORES_STRIDE, head_dim, values, count, out, stride)
+
+
+_score = _score_wide if host().is_wide else specialized(_score_body, FP16)
+_sum_values = _sum_values_wide if host().is_wide else specialized(_sum_values_body, FP16)
 
 
 @inline

@@ -23,17 +23,20 @@ from slotwise_kernels.cpu.llvm import FLOATS, I32, I64, INTS, SHORTS, advance, f
 from slotwise_kernels.cpu.target import Target
 
 TILE_SUMS = 4  # rows times panels: 8 of AVX2's 16 registers
+WIDE_ROWS = 8  # by two panels: the sums take half of AVX-512's 32 registers, and the totals most of the rest
 _PREFETCH_BYTES = 2048
 
 
 def emit_tile(
     builder: Any, target: Target, bits: int, num_rows: int, num_panels: int,
     weights: Any, activations: Any, num_groups: Any, out: Any, out_stride: Any, spacing: Any,
+    ahead: Any = None,
 ) -> None:  # fmt: skip
     """Multiply `num_rows` quantized rows by `num_panels` panels that lie `spacing` panels apart.
 
     Several panels are read at once because a core reads four streams of memory about a quarter faster than
-    one. Software prefetching slows that down, so it is used for a single panel only.
+    one. Software prefetching slows that down, so it is used for one or two panels only. `ahead` is a panel
+    to prefetch instead, so that memory is read while panels that are already in the cache are multiplied.
     """
     span = GROUP if bits == 8 else INT4_GROUP  # inputs that share a weight scale
     span_bytes = PANEL * span * bits // 8
@@ -43,18 +46,26 @@ def emit_tile(
     places = list(itertools.product(range(num_panels), range(num_rows)))
     arithmetic = (_X86Sums if target.integer_path.startswith("avx") else _SignedSums)(builder, target, bits)
 
-    def span_sums(panels: list[Any], rows: list[Any], part: int) -> list[Any]:
+    def span_sums(panels: list[Any], rows: list[Any], part: int, later: Any) -> list[Any]:
         start = INT8_START if bits == 8 else INT4_STARTS + 4 * part
         starts = [llvm.broadcast(builder, llvm.load(builder, rows[row], I32, start)) for _, row in places]
         sums = [arithmetic.begin(value) for value in starts]
-        streams = [_quads(builder, bits, panel, span_bytes, prefetch=num_panels == 1) for panel in panels]
+        fetched = [later] if later else [builder.add(each, I64(_PREFETCH_BYTES)) for each in panels[:2]]
+        streams = [
+            _quads(builder, bits, panel, span_bytes, each if num_panels <= 2 else None)
+            for panel, each in itertools.zip_longest(panels, fetched)
+        ]
         for first in range(part * span, (part + 1) * span, 4):
-            for panel, stream in enumerate(streams):
-                quads = next(stream)
-                for row, address in enumerate(rows):
-                    inputs = llvm.broadcast(builder, llvm.load(builder, address, I32, first))
+            quads: dict[int, Any] = {}
+            for row, address in enumerate(rows):
+                inputs = builder.bitcast(
+                    llvm.broadcast(builder, llvm.load(builder, address, I32, first)), QUADS
+                )
+                for panel, stream in enumerate(streams):
+                    if not row:
+                        quads[panel] = next(stream)
                     index = panel * num_rows + row
-                    sums[index] = arithmetic.add(sums[index], quads, builder.bitcast(inputs, QUADS))
+                    sums[index] = arithmetic.add(sums[index], quads[panel], inputs)
         return [arithmetic.finish(*pair) for pair in zip(sums, starts, strict=True)]
 
     def add_group(group: Any, totals: list[Any]) -> list[Any]:
@@ -66,7 +77,7 @@ def emit_tile(
                 advance(builder, weights, group, group_bytes), I64(part * (span_bytes + SCALES_BYTES))
             )
             panels = spaced(builder, first, panel_stride, num_panels)
-            sums = span_sums(panels, rows, part)
+            sums = span_sums(panels, rows, part, ahead and builder.add(ahead, builder.sub(first, weights)))
             for index, (panel, row) in enumerate(places):
                 weight_scales = llvm.widen_bf16(
                     builder, llvm.load(builder, panels[panel], SHORTS, span_bytes)
@@ -84,13 +95,13 @@ def emit_tile(
         llvm.store(builder, at, total)
 
 
-def _quads(builder: Any, bits: int, address: Any, size_bytes: int, *, prefetch: bool) -> Iterator[Any]:
+def _quads(builder: Any, bits: int, address: Any, size_bytes: int, fetched: Any) -> Iterator[Any]:
     """Unsigned weights [16 outputs][4 inputs]. Each is loaded only when asked for, to spare registers."""
-    if prefetch:
-        llvm.prefetch(builder, address, _PREFETCH_BYTES + size_bytes)
+    if fetched:
+        llvm.prefetch(builder, fetched, size_bytes)
     for offset in range(0, size_bytes, QUAD_BYTES):
-        if prefetch:
-            llvm.prefetch(builder, address, _PREFETCH_BYTES + offset)
+        if fetched:
+            llvm.prefetch(builder, fetched, offset)
         packed = llvm.load(builder, address, QUADS, offset)
         if bits == 8:
             yield packed

@@ -17,7 +17,7 @@ from slotwise_kernels.cpu.formats import (
     PANEL,
     PUBLISHED,
 )
-from slotwise_kernels.cpu.integer_tile import TILE_SUMS, emit_tile
+from slotwise_kernels.cpu.integer_tile import TILE_SUMS, WIDE_ROWS, emit_tile
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.nonlinear import activate, clamped_swiglu
 from slotwise_kernels.cpu.records import (
@@ -45,27 +45,42 @@ _TASK_WORK = 1 << 22  # multiply-adds
 _MEMORY_ROWS = 4  # loading a weight costs about as much as multiplying it by this many rows
 
 
-def _integer_tile(bits: int, rows: int, panels: int) -> Any:
-    return simd.operation(types.void, *[types.int64] * 6)(
+def _integer_tile(bits: int, rows: int, panels: int, num_arguments: int = 6) -> Any:
+    return simd.operation(types.void, *[types.int64] * num_arguments)(
         lambda builder, *values: emit_tile(builder, host(), bits, rows, panels, *values)
     )
 
 
+_WIDE = host().is_wide
+_TILE_PANELS = 2 if _WIDE else 1
+
+
 def _integer_rows(bits: int) -> Any:
-    one, two, three, four = (_integer_tile(bits, rows, 1) for rows in range(1, TILE_SUMS + 1))
+    one, two, three, four = (_integer_tile(bits, rows, _TILE_PANELS) for rows in range(1, TILE_SUMS + 1))
+    tall = _integer_tile(bits, WIDE_ROWS, 2, num_arguments=7)
 
     @helper
-    def multiply(panel: int, inputs: int, groups: int, num_rows: int, out: int, stride: int) -> None:
+    def multiply(
+        panel: int, spacing: int, inputs: int, groups: int, num_rows: int, out: int, stride: int
+    ) -> None:
+        """One panel, or on AVX-512 two. With a `spacing` of 0, those are the same."""
+        if _WIDE:
+            panel_bytes = groups * GROUP_BYTES[INT8 if bits == 8 else INT4]
+            for index in range(num_rows // WIDE_ROWS):  # the first two passes fetch the next two panels
+                tall(panel, inputs, groups, out, stride, spacing, panel + (2 + min(index, 1)) * panel_bytes)
+                inputs += WIDE_ROWS * groups * ACTIVATION_GROUP_BYTES
+                out += WIDE_ROWS * stride
+            num_rows %= WIDE_ROWS
         for _ in range(num_rows // TILE_SUMS):
-            four(panel, inputs, groups, out, stride, 0)
+            four(panel, inputs, groups, out, stride, spacing)
             inputs += TILE_SUMS * groups * ACTIVATION_GROUP_BYTES
             out += TILE_SUMS * stride
         if num_rows % TILE_SUMS == 3:
-            three(panel, inputs, groups, out, stride, 0)
+            three(panel, inputs, groups, out, stride, spacing)
         elif num_rows % TILE_SUMS == 2:
-            two(panel, inputs, groups, out, stride, 0)
+            two(panel, inputs, groups, out, stride, spacing)
         elif num_rows % TILE_SUMS == 1:
-            one(panel, inputs, groups, out, stride, 0)
+            one(panel, inputs, groups, out, stride, spacing)
 
     return multiply
 
@@ -122,12 +137,12 @@ def _multiply_panels(
             _stream_int8(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
         else:
             _stream_int4(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
-    for index in range(spacing * TILE_SUMS, count):
-        panel, at = weights + index * panel_bytes, out + 64 * index
+    for index in range(spacing * TILE_SUMS, count, _TILE_PANELS if op.format in (INT8, INT4) else 1):
+        panel, at, second = weights + index * panel_bytes, out + 64 * index, int(index + 1 < count)
         if op.format == INT8:
-            _multiply_int8(panel, quantized, groups, num_rows, at, stride)
+            _multiply_int8(panel, second, quantized, groups, num_rows, at, stride)
         elif op.format == INT4:
-            _multiply_int4(panel, quantized, groups, num_rows, at, stride)
+            _multiply_int4(panel, second, quantized, groups, num_rows, at, stride)
         else:
             for row in range(0, num_rows, FLOAT_TILE_ROWS):
                 _multiply_floats(

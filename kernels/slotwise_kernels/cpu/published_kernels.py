@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.compile_cache import compile_cached
 from slotwise_kernels.cpu.integer_tile import TILE_SUMS
-from slotwise_kernels.cpu.jit import source_key
 from slotwise_kernels.cpu.llvm import I64
 from slotwise_kernels.cpu.published_layout import Layout
 from slotwise_kernels.cpu.published_tile import emit_row, emit_tile
+from slotwise_kernels.cpu.source_key import source_key
 from slotwise_kernels.cpu.target import Target, host
 
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [I64] * 5)

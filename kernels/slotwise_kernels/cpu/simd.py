@@ -57,6 +57,10 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], A
             lambda _, a, b, c, d: typed,
             lambda _, a, b, c, d, e: typed,
             lambda _, a, b, c, d, e, f: typed,
+            lambda _, a, b, c, d, e, f, g: typed,
+            lambda _, a, b, c, d, e, f, g, h: typed,
+            lambda _, a, b, c, d, e, f, g, h, i: typed,
+            lambda _, a, b, c, d, e, f, g, h, i, j: typed,
         ]
         return intrinsic(by_arity[len(parameters)])
 

@@ -29,6 +29,11 @@ class Target:
         return self.is_arm or "f16c" in self.features
 
     @property
+    def is_wide(self) -> bool:
+        """Whether it has 32 registers of 16 floats each. Others have room for only 8 such vectors."""
+        return "avx512bw" in self.features
+
+    @property
     def integer_path(self) -> str:
         """Which instructions multiply quantized weights."""
         if "avx512bw" in self.features:

@@ -4,11 +4,11 @@ from itertools import islice, takewhile
 
 from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Drafter, Sequence
+from model_runtime.engine.speculation.draft_model import MOST_STREAMS, DraftModel
 from model_runtime.engine.speculation.ngrams import NgramDrafter
+from model_runtime.engine.speculation.tally import LOWEST_CHANCE, MAX_DRAFTS, Tally
 
-MAX_DRAFTS = 15
-LOWEST_CHANCE = 0.3
-MARGIN = 1.1  # a row must be expected to earn this many times its cost
+SURE_CHANCE = 0.8  # a guess from the context that is this likely spares the draft model's work
 # After this many steps with drafts, one runs without, to measure the time of a plain step again.
 BASELINE_INTERVAL = 64
 # Each step without drafts multiplies a row's estimated cost by this, so that drafts are tried again.
@@ -27,7 +27,8 @@ MOST_TOKENS_A_SEARCH = 8192
 class Speculator:
     """Drafts never change the output, only its speed, so these estimates need not be exact."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: DraftModel | None = None) -> None:
+        self.model = model
         self.drafted = self.accepted = 0
         self._plain_rows = 0  # the batch size that `_plain_s` is known for
         self._plain_s = 0.0
@@ -52,30 +53,36 @@ class Speculator:
         if len(decoding) != self._plain_rows or self._steps_since_plain >= BASELINE_INTERVAL:
             return {}
 
-        row_s = max(self._extra_s, 0.0) / self._extra_rows
-        step_s, expected_tokens = self._plain_s, float(len(decoding))
+        tally = Tally(self._plain_s, len(decoding), max(self._extra_s, 0.0) / self._extra_rows, max_rows)
+        modelled = self._for_the_model(decoding, guessing, tally)
         proposals = {}
         for sequence, drafter in guessing:
-            if sequence.job.request.settings.mirostat:  # each of its draws depends on the logits before
-                continue
-            position = len(sequence.tokens) - 1
-            end = min(sequence.end, sequence.policy.next_shift(position))
-            room = min(MAX_DRAFTS, max_rows, end - position - 1)
-            drafts: list[int] = []
-            for token, chance in drafter.guesses():
-                pays = chance * step_s > MARGIN * row_s * expected_tokens
-                if len(drafts) >= room or chance < LOWEST_CHANCE or not pays:
-                    break
-                drafts.append(token)
-                step_s += row_s
-                expected_tokens += chance
-            if drafts:
+            guesses = islice(drafter.guesses(), 0 if sequence in modelled else _room(sequence))
+            if drafts := [token for token, _ in takewhile(lambda guess: tally.take(guess[1]), guesses)]:
                 proposals[sequence] = drafts
-                max_rows -= len(drafts)
-        if expected_tokens < len(decoding) + least_gain:
+        if self.model and modelled:
+            if any(
+                sequence.pending_draws for sequence in modelled
+            ):  # this makes the scheduler wait for those
+                return {sequence: [] for sequence in modelled}
+            return proposals | self.model.propose(modelled, tally)
+        if tally.tokens < len(decoding) + least_gain:
             self._back_off(len(decoding))
             return {}
         return proposals
+
+    def _for_the_model(
+        self, decoding: list[Sequence], guessing: list[tuple[Sequence, Drafter]], tally: Tally
+    ) -> dict[Sequence, int]:
+        """The sequences for which the draft model should guess, and the most drafts of each."""
+        if self.model is None or len(decoding) > MOST_STREAMS:
+            return {}
+        sure = {sequence for sequence, drafter in guessing if next(drafter.guesses())[1] >= SURE_CHANCE}
+        # A costly sampler, such as a grammar's, may run only in the pool of threads.
+        rooms = {
+            s: room for s in decoding if s not in sure and not s.sampler.is_costly and (room := _room(s))
+        }
+        return rooms if self.model.could_pay(list(rooms), tally) else {}
 
     def record(self, plan: StepPlan, seconds: float) -> None:
         if plan.prefills:
@@ -99,6 +106,14 @@ class Speculator:
 
     def _back_off(self, streams: int) -> None:
         self._steps_to_skip = min(streams // STREAMS_PER_SKIPPED_STEP, MOST_SKIPPED_STEPS)
+
+
+def _room(sequence: Sequence) -> int:
+    """The most drafts that its next step may have."""
+    if sequence.job.request.settings.mirostat:  # each of its draws depends on the logits before
+        return 0
+    position = len(sequence.tokens) - 1
+    return max(min(MAX_DRAFTS, min(sequence.end, sequence.policy.next_shift(position)) - position - 1), 0)
 
 
 def _with_guesses(sequences: list[Sequence], max_tokens: int) -> list[tuple[Sequence, Drafter]]:

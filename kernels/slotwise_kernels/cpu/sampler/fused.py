@@ -45,7 +45,7 @@ class CpuSampler:
 
     def __init__(self, vocab_size: int, threads: int) -> None:
         self.vocab_size = vocab_size
-        self.address: int = _compiled().address
+        self.address: int = compiled_sampler().address
         self._run = _Task(self.address)
         buffer_bytes = -(-4 * (vocab_size + CHUNK) // _ALIGNMENT) * _ALIGNMENT
         stride = _ALIGNMENT + len(BUFFERS) * buffer_bytes
@@ -89,7 +89,7 @@ class CpuSampler:
 
 
 @cache
-def _compiled() -> Any:
+def compiled_sampler() -> Any:
     return task_function(_sample_row)
 
 
