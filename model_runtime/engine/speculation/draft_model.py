@@ -7,6 +7,7 @@ cache is its own: a fixed range of blocks for each sequence, which holds only th
 import math
 import time
 from bisect import bisect_right
+from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -40,7 +41,7 @@ class _Context:
     hit_rate: float = FIRST_HIT_RATE
     hit_rates: list[float] = field(default_factory=lambda: list(FIRST_HIT_RATES))
 
-    def score_guesses(self, tokens: list[int]) -> None:
+    def score_guesses(self, tokens: abc.Sequence[int]) -> None:
         came = tokens[self.num_read : self.num_read + len(self.guesses)]
         for index, (token, (guess, band)) in enumerate(zip(came, self.guesses, strict=False)):
             hit = token == guess
@@ -136,7 +137,7 @@ class DraftModel:
                 guessed.append(sequence)
         return guessed
 
-    def _unread(self, sequence: Sequence, context: _Context, most: int) -> tuple[int, list[int]]:
+    def _unread(self, sequence: Sequence, context: _Context, most: int) -> tuple[int, abc.Sequence[int]]:
         """The position and the tokens of its next chunk, which then count as read."""
         if context.guesses:
             return context.num_read + len(context.guesses) - 1, [context.guesses[-1][0]]
