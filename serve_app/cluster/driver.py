@@ -11,6 +11,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import ray
 from ray import serve
@@ -151,7 +152,7 @@ def _submit(config: ServerConfig, target: DeployTarget) -> None:
     for name, state in (application.deployments if application else {}).items():
         running[name] = ray_internals.running_deployment(name, APPLICATION)
         if state.status == "DEPLOY_FAILED" and not state.replica_states.get("RUNNING"):  # try it again
-            running[name] = running[name]._replace(version=secrets.token_hex(8))
+            running[name] = replace(running[name], version=secrets.token_hex(8))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # `metrics_interval_s` has no successor yet
         run_target = serve.RunTarget(compose(config, target, running), name=APPLICATION, route_prefix="/")

@@ -96,7 +96,7 @@ class EmbeddingReplica(Replica):
     async def _run_and_record(self, request: EmbeddingRequest, ticket: Ticket) -> Embeddings:
         tenant, arrived = request.share.tenant, time.monotonic()
         labels, tokens = (self._model, tenant), 0
-        vectors: list[bytes] = []
+        vectors: dict[int, bytes] = {}
         reason: StopReason | None = "error"
         meter: Meter | None = None
 
@@ -122,9 +122,11 @@ class EmbeddingReplica(Replica):
                     meter = await self._meter(request, ticket)
                     if await self._grants.reserve(meter, ticket.abandoned):
                         raise TurnMissed if ticket.abandoned.done() else Overloaded("tenant")
-                for part in _parts(request, self._turn_tokens):
+                for part in turns_of(request.inputs, request.options, self._turn_tokens):
                     rows, used = await self._take_turn(ticket, self._embedder.embed, request, part)
-                    vectors += [row.tobytes() for row in rows.astype("<f4", copy=False)]
+                    vectors.update(
+                        zip(part, map(np.ndarray.tobytes, rows.astype("<f4", copy=False)), strict=True)
+                    )
                     tokens += used
                 reason = "cancelled" if ticket.abandoned.done() else "eos"
             except TurnMissed:
@@ -144,12 +146,12 @@ class EmbeddingReplica(Replica):
         await self._deliver_charges(request.share)
         if reason == "timeout":
             raise Overloaded("replica")
-        return Embeddings(vectors, tokens)
+        return Embeddings([vectors[index] for index in sorted(vectors)], tokens)
 
     async def _meter(self, request: EmbeddingRequest, ticket: Ticket) -> Meter:
         """All inputs are counted first, since a part of the vectors would be of no use."""
         tokens = 0
-        for part in _parts(request, _COUNTED_TURNS * self._turn_tokens):
+        for part in turns_of(request.inputs, request.options, _COUNTED_TURNS * self._turn_tokens):
             tokens += await self._take_turn(ticket, self._embedder.count, request, part)
         deadline = time.time() + _WAIT_FOR_BUDGET_S
         return Meter(
@@ -161,12 +163,14 @@ class EmbeddingReplica(Replica):
         ticket: Ticket,
         call: Callable[[Inputs, PoolingOptions], Result],
         request: EmbeddingRequest,
-        part: slice,
+        part: list[int],
     ) -> Result:
+        inputs = [request.inputs[index] for index in part]
         try:
-            return await self._turns.run(ticket, partial(call, request.inputs[part], request.options))
+            return await self._turns.run(ticket, partial(call, inputs, request.options))
         except RefusedInput as refusal:
-            raise refusal.in_request(request.param, request.first_index + part.start) from None
+            offset = request.first_index + part[refusal.index] - refusal.index
+            raise refusal.in_request(request.param, offset) from None
 
     def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         self._reporter.counts.add(metrics.BUSY, (self._model,), self._turns.busy_s - self._reported_busy_s)
@@ -182,15 +186,20 @@ class EmbeddingReplica(Replica):
         return state, {}
 
 
-def _parts(request: EmbeddingRequest, most_tokens: int) -> Iterator[slice]:
-    """Runs of inputs with about that many tokens at most. A longer input is a run of its own."""
-    inputs, start, tokens = request.inputs, 0, 0.0
-    for index, entry in enumerate(inputs):
-        size = (len(request.options.query) + len(entry)) / (
-            _CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1
-        )
-        if index > start and (tokens + size > most_tokens or index - start == _INPUTS_PER_TURN):
-            yield slice(start, index)
-            start, tokens = index, 0.0
-        tokens += size
-    yield slice(start, len(inputs))
+def turns_of(inputs: Inputs, options: PoolingOptions, most_tokens: int) -> Iterator[list[int]]:
+    """The indices for each turn, with about that many tokens at most. A longer input has a turn of its own.
+
+    They go by length, so that little is padded. The longest come first, since those may be refused.
+    """
+    sizes = [
+        (len(options.query) + len(entry)) / (_CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1)
+        for entry in inputs
+    ]
+    part, tokens = list[int](), 0.0
+    for index in sorted(range(len(inputs)), key=sizes.__getitem__, reverse=True):
+        if part and (tokens + sizes[index] > most_tokens or len(part) == _INPUTS_PER_TURN):
+            yield sorted(part)
+            part, tokens = [], 0.0
+        part.append(index)
+        tokens += sizes[index]
+    yield sorted(part)

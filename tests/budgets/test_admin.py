@@ -29,7 +29,8 @@ TENANTS = {
     "leaked": {},
     "gateway": {"acts_for": ["root"]},
 }
-ADMIN_ROUTES = [route for route in ROUTES if route.path.startswith("/admin")]
+DROP_CACHE = "/admin/tenants/{tenant}/cache"  # for any admin, with or without a database
+ADMIN_ROUTES = [route for route in ROUTES if route.path.startswith("/admin") and route.path != DROP_CACHE]
 ENDLESS = {"prompt": [5], "max_tokens": 10**7, "ignore_eos": True, "n_ctx": 64}
 
 
@@ -75,6 +76,7 @@ def test_only_the_right_to_manage_opens_the_admin_routes(admin):
             response = admin.request(route.method, route.path.format(tenant="a", id="b"), headers=headers)
             assert error_of(response, 403)["code"] == "route_not_allowed"
     assert admin.get("/metrics").status_code == 403
+    assert admin.delete(DROP_CACHE.format(tenant="filed"), headers=bearer("filed")).status_code == 403
 
 
 @pytest.mark.parametrize("has_keys", [False, True])
@@ -85,7 +87,10 @@ def test_a_server_without_keys_or_without_a_database_manages_nothing(tiny_folder
     with serving(model_config(tiny_folder, "tiny"), engines={"tiny": ScriptedEngine()}, **options) as server:
         response = server.client.put("/admin/tenants/a", json={}, headers=bearer("root"))
         assert error_of(response, 404)["code"] == ("no_database" if has_keys else "unknown_route")
-        assert ("/admin/" in server.client.get("/openapi.json", headers=bearer("root")).text) == has_keys
+        paths = server.client.get("/openapi.json", headers=bearer("root")).json()["paths"].keys() - {
+            DROP_CACHE
+        }
+        assert any(path.startswith("/admin/") for path in paths) == has_keys
 
 
 def test_a_tenants_life_is_in_force_everywhere_and_in_the_audit_trail(servers, admin, other):

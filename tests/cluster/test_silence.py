@@ -62,7 +62,7 @@ class Handle:
     def options(self, **options):
         return self
 
-    def remote(self, *arguments, prefix_keys):
+    def remote(self, *arguments, prefix_keys, edition):
         self.calls.append(Call(self._router, arguments))
         if self.routed_at_once:
             self.calls[-1].route(self.routed_at_once)

@@ -114,6 +114,7 @@ def test_two_ranks_overlap_their_steps_and_give_one_ranks_tokens(tmp_path):
         options = RuntimeOptions(
             model=str(path), kernels="gpu", weights="fp32", ctx_size=64, kv_tokens=256, slots=4,
             adapters={"tuned": str(adapter)}, tensor_parallel_size=ranks, gpu_fraction=0.45,
+            adapter_memory_mb=1,
         )  # fmt: skip
         with closing(start_engine(options)) as engine:
             found.append([tokens for tokens, _ in generate(engine, requests)])

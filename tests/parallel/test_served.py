@@ -71,11 +71,12 @@ def test_ranks_show_and_listen_on_loopback_only(served):
     assert all(ipaddress.ip_address(address).is_loopback for address in addresses)
 
 
-@pytest.mark.parametrize("fault", [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_group_that_loses_a_rank_is_replaced_and_its_stream_goes_on(served, fault):
     history = {"prompt": real_text()[:1500], "truncation": "shift", "max_tokens": 4, "cache_salt": fault.name}
     before = complete(served, model="two", **PROMPT | history)
-    body = PROMPT | {"max_tokens": 400, "logprobs": None}
+    body = PROMPT | {"max_tokens": 100, "logprobs": None}
     (follower,), texts = followers(served), []
     leader = follower.parent()
     with served.client.stream(

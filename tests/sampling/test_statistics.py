@@ -81,7 +81,7 @@ def test_a_broken_kernel_fails_the_statistics_and_the_self_check(monkeypatch):
 
     monkeypatch.setattr(sampler_stages, "pick", off_by_a_bit)
     broken = numba.cfunc("void(int64, int64, int64)", error_model="numpy")(cpu._sample_row)
-    monkeypatch.setattr(cpu, "_compiled", lambda: broken)
+    monkeypatch.setattr(cpu, "compiled_sampler", lambda: broken)
     sample, logits = sample_function("cpu", 49_152), make_logits("bf16", 49_152)
 
     assert sample(logits[None], [first_draw(49_152, temperature=0)])[0].token == logits.argmax()

@@ -72,7 +72,8 @@ MODELS = {
         _GEMMA4_PROCESSOR,
     ),
     "gemma4_unified": (
-        "gemma4_unified_text", "gemma4_unified_text", {"use_bidirectional_attention": "vision"},
+        "gemma4_unified_text", "gemma4_unified_text",
+        {"use_bidirectional_attention": "vision", "sliding_window": 72},  # a picture fits, as in real ones
         _GEMMA4 | {"vision_config": {
             "mm_embed_dim": 8, "output_proj_dims": 8, "patch_size": 4, "pooling_kernel_size": 2,
         }},

@@ -58,7 +58,8 @@ class Tower:
         if isinstance(vision, Gemma3):
             return PictureSpec(both_ways="all", most_rows=self._config.mm_tokens_per_image)
         if isinstance(vision, Gemma4) and text.use_bidirectional_attention == "vision":
-            return PictureSpec(both_ways="sliding", most_rows=self._processor.max_soft_tokens)
+            rows, is_unified = self._processor.max_soft_tokens, "unified" in text.model_type
+            return PictureSpec(both_ways="all" if is_unified else "sliding", most_rows=rows)
         return PictureSpec()
 
     def encode(

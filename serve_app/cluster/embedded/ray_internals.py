@@ -6,9 +6,10 @@ Ray reads its settings when it is imported, so this module imports it only insid
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 80 * 1024**2  # about Ray's minimum; requests travel by gRPC, not through the store
@@ -134,7 +135,8 @@ def serve_http_address() -> tuple[str, int] | None:
     return (client.http_config.host, client.http_config.port) if client else None
 
 
-class Running(NamedTuple):
+@dataclass(frozen=True)
+class Running:
     """A deployment as Serve's controller has it."""
 
     version: str
