@@ -8,7 +8,7 @@ GPU_PYTHON = PYTHONPATH=.:kernels $(if $(wildcard .venv/.dev),$(BIN)/python,pyth
 ISOLATED = $(shell ../shared/tools/loopback-only true 2>/dev/null && echo ../shared/tools/loopback-only)
 # The tests start hundreds of Python processes, so they keep bytecode even where the environment says not to.
 PYTEST = OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(ISOLATED) $(BIN)/python -m pytest -q
-KERNEL_TESTS := tests/cpu tests/models tests/sampling tests/parallel tests/vision
+KERNEL_TESTS := tests/cpu tests/models tests/sampling tests/parallel tests/vision tests/engine tests/dialects
 WHOLE_OUTPUT := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 # The oldest versions that the GPU runtime supports, in an environment of their own. scikit-learn is there
 # because GPU machines often have it, and transformers then imports it.

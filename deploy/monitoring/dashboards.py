@@ -139,7 +139,7 @@ def service() -> Dashboard:
             "none",
             {
                 "{{model}}": q.gauge("replicas", by="model"),
-                "{{model}}: ranks": f"{q.gauge('ranks', by='model')} > {q.gauge('replicas', by='model')}",
+                "{{model}}: ranks": q.gauge("ranks", by="model"),
             },
         ),
     ]

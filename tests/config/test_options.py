@@ -21,6 +21,8 @@ from tests.resources import ROOT
 # For options whose type does not suggest a value: as text, as YAML's data, and as it should arrive.
 EXAMPLES = {
     "host": ("::1", "::1", "::1"),
+    "log_format": ("json", "json", "json"),
+    "max_image_tokens": ("99", 99, 99),
     "weights": ("int4", "int4", "int4"),
     "kv_cache_dtype": ("fp8", "fp8", "fp8"),
     "kernels": ("cpu", "cpu", "cpu"),

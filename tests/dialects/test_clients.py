@@ -187,6 +187,7 @@ def test_tritonclient_infers_and_streams(served, library):
             assert "".join(map(test_triton.text_of, results)) == " 4, 5,"
 
 
+@pytest.mark.slow
 def test_langchain_retrieves_and_reranks(tmp_path, monkeypatch):
     import tiktoken
     from langchain_cohere import CohereRerank

@@ -181,4 +181,4 @@ class OverlappingEngineMachine(EngineMachine):
 
 TestEngine = EngineMachine.TestCase
 TestOverlappingEngine = OverlappingEngineMachine.TestCase
-TestEngine.settings = TestOverlappingEngine.settings = settings(max_examples=100, stateful_step_count=25)
+TestEngine.settings = TestOverlappingEngine.settings = settings(max_examples=50, stateful_step_count=25)

@@ -86,7 +86,7 @@ def test_content_parts_and_the_developer_role(client):
 def test_what_is_not_text_is_refused_as_such(client, fields, param):
     error = error_of(post(client, "chat", **fields))
     assert error["param"] == param
-    assert "text only" in error["message"]
+    assert "text only" in error["message"] or "takes text, and pictures" in error["message"]
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def ray_node(manifests: Manifests):
         closed_port.bind(("127.0.0.1", 0))
         variables = {
             **os.environ,
-            **environment(manifests.pods[0]),
+            **environment(manifests.pods[1]),  # a worker's, since this node also runs the model
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "RAY_AUTH_MODE": manifests.cluster["authOptions"]["mode"],
             "RAY_AUTH_TOKEN": token,

@@ -34,7 +34,7 @@ def on_host(service: str, path) -> Path:
 def test_the_examples_pass_slotwise_check():
     examples = [*(DEPLOY / "examples").glob("*.yaml"), *ROOT.glob("k8s/overlays/*/config.yaml")]
 
-    assert len(examples) == 5
+    assert len(examples) == 6
     for path in examples:
         assert path.name in run(Path(sys.executable).with_name("slotwise"), "check", path)
 

@@ -116,4 +116,4 @@ def test_after_sigterm_replicas_wait_for_successors_and_a_stream_goes_on(serving
         serving.wait_for(lambda: "PENDING_MIGRATION" in replica_states())
         so_far = serving.wait_for(output_tokens)
         serving.wait_for(lambda: output_tokens() > so_far)
-    assert "Draining for up to 30" in serving.log.read_text()
+    assert "Draining for up to 720" in serving.log.read_text()

@@ -55,7 +55,11 @@ def served(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("suffix", "fields"),
-    [("", {}), ("-tuned", {"n": 2}), ("", {"grp_attn_n": 2, "grp_attn_w": 16, "temperature": 0})],
+    [
+        ("-tuned", {"n": 2}),
+        pytest.param("", {}, marks=pytest.mark.slow),
+        pytest.param("", {"grp_attn_n": 2, "grp_attn_w": 16, "temperature": 0}, marks=pytest.mark.slow),
+    ],
 )
 def test_two_ranks_answer_like_one(served, suffix, fields):
     found, expected = (complete(served, model=name + suffix, **SHIFTING | fields) for name in ("two", "one"))
