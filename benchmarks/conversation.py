@@ -75,17 +75,17 @@ class Costs:
         return f"| {name} | {self.turns:,} | {tokens} | {self.p50_ms:.0f} ms | {self.p99_ms:.0f} ms |"
 
 
-def compare_turns(model: str, turns: int, peer: str | None) -> Messages:
+def compare_turns(model: str, turns: int, other_turns: int, peer: str | None) -> Messages:
     print(
         "| Mode | Turns | Tokens computed, mean | Most | First token, p50 | p99 |\n|---|---|---|---|---|---|"
     )
     with serving(slotwise_command(model)) as server:
         streams, history = talk(server.url, turns, "shift")
         print((shift := Costs.of(streams)).row("shift"), flush=True)
-        print((auto := Costs.of(talk(server.url, turns, "auto")[0])).row("auto"), flush=True)
+        print((auto := Costs.of(talk(server.url, other_turns, "auto")[0])).row("auto"), flush=True)
     if peer:
         with serving(peer) as server:
-            print(Costs.of(talk(server.url, turns, None)[0]).row("peer"), flush=True)
+            print(Costs.of(talk(server.url, other_turns, None)[0]).row("peer"), flush=True)
     print(f"\nThe history reached {streams[-1].prompt_tokens:,} tokens.")
     print(f"p99 is {shift.p99_ms / shift.p50_ms:.2f} times p50 (wanted: at most 1.5)")
     print(f"auto's p99 is {auto.p99_ms / shift.p99_ms:.1f} times shift's (wanted: at least 10)")
@@ -160,10 +160,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--turns", type=int, default=2000)
+    parser.add_argument("--other-turns", type=int, help="for auto and the peer; by default as many")
     parser.add_argument("--resumed-turns", type=int, default=400, help="of the history that is read cold")
     parser.add_argument("--peer", help="llama-server's command, with {port}, {slots} and {context}")
     args = parser.parse_args()
-    history = compare_turns(args.model, args.turns, args.peer)
+    history = compare_turns(args.model, args.turns, args.other_turns or args.turns, args.peer)
     compare_resuming(args.model, history[: 2 + 2 * args.resumed_turns])
     compare_perplexity(args.model)
     return 0
