@@ -8,6 +8,8 @@ from typing import Any, Literal
 from slotwise_kernels.layers.spec import WeightFormat
 from slotwise_kernels.layers.splitting import MAX_RANKS
 
+NO_DRAFT_MODEL = "none"
+
 
 def option(default: Any, help: str, flags: str = "", **details: Any) -> Any:
     """Declare a dataclass field as an option: a flag, a variable, a config key and a row in the docs.
@@ -83,10 +85,12 @@ class SharedOptions:
     gpu_fraction: float = option(1.0, "A replica's share of one GPU.", gt=0, le=1)
     deterministic: bool = option(False, "Results on a GPU [do not depend on the batch](gpu.md#determinism).")
     cuda_graphs: bool = option(True, "Replay decode steps from CUDA graphs.")
-    reference_sampler: bool = option(False, "Sample in plain PyTorch, to find a fault.")
+    reference_sampler: bool = option(False, "Sample in plain NumPy, to find a fault.")
     speculation: bool = option(True, "Draft tokens ahead and verify them in one step.")
     draft_model: str | None = option(
-        None, "A smaller model of the same vocabulary, which [drafts](engine.md#a-draft-model) for this one.",
+        None,
+        "A smaller model of the same vocabulary, which [drafts](engine.md#a-draft-model) for this one. "
+        "By default the checkpoint's own multi-token head does, if it has one; `none` leaves that unloaded.",
         "--draft-model --model-draft -md", min_length=1,
     )  # fmt: skip
     dump_dir: Path | None = option(None, "Where sampler faults are saved for `slotwise replay`.")

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import torch
 
 from benchmarks.gpu_check.checks import Check, Options, Row, error_row, passed_if
 from benchmarks.gpu_check.models import LLAMA, MIXTURE, QWEN, SHAPES, TINY_MIXTURE, random_checkpoint
@@ -105,6 +104,6 @@ def _sampler(vocab_size: int, most_rows: int | None) -> Iterator[Row]:
     for factor in factors:
         scaled = logits * np.float32(factor)
         for row, draw, drawn in zip(scaled, draws, sample(scaled, draws), strict=True):
-            faults += filter(None, [disagreement(torch.from_numpy(row), draw, drawn)])
+            faults += filter(None, [disagreement(row, draw, drawn)])
     note = faults[0] if faults else f"of {len(factors) * len(draws)}"
     yield Row("sampler", passed_if(not faults), len(faults), "wrong draws", target="0", note=note)

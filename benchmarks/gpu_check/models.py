@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.gpu_check.timing import DEVICE
 from model_runtime.models.decoder_tensors import DecoderTensors
-from model_runtime.models.description import describe, parse_config
+from model_runtime.models.description import describe_settings
 from model_runtime.models.families import FAMILIES
 from model_runtime.models.loading import Checkpoint
 from model_runtime.models.weights import CheckpointWeights
@@ -162,11 +162,11 @@ def random_checkpoint(name: str, layers: int | None = None) -> Checkpoint:
     """It holds no memory. Its `weights` give tensors on the device."""
     settings = model_settings(name, layers)
     family = FAMILIES[settings["model_type"]]
-    config, source = parse_config(settings, family), DecoderTensors(RandomTensors(settings), family)
-    spec = describe(config, family)
+    spec, biased, unused = describe_settings(settings, family)
+    source = DecoderTensors(RandomTensors(settings), family)
     return Checkpoint(
         spec,
-        CheckpointWeights(source, spec, family, "random", config),
+        CheckpointWeights(source, spec, family, "random", biased, unused),
         reopen=partial(random_checkpoint, name, layers),
     )
 

@@ -14,6 +14,8 @@ from slotwise_kernels.sampling import Draw, Drawn
 if TYPE_CHECKING:
     from slotwise_kernels.layers.collectives import Collectives
 
+StatesReader = Callable[[], NDArray[np.float32]]
+
 
 class BackendError(RuntimeError):
     """A backend cannot start. The message is one line that says what is needed."""
@@ -31,6 +33,7 @@ class DecoderOptions:
     cuda_graphs: bool = True
     gpu_fraction: float = 1.0
     small_cache: bool = False  # keys and values in 8 bits: int8 on a CPU, otherwise FP8
+    keeps_states: bool = False  # `Step.states` will be called
     host_bytes: int | None = None  # the main memory left to this process, where a limit may apply
     collectives: "Collectives | None" = None  # if the spec is one rank's
 
@@ -43,6 +46,9 @@ class Step(Protocol):
 
     def logits(self, output: int) -> NDArray[np.float32]:
         """A copy of one output's logits as the model gave them, before any sampler stage."""
+
+    def states(self) -> StatesReader:
+        """Gives the final states [outputs, hidden] that the logits came from, also after later steps."""
 
 
 class Decoder(Protocol):

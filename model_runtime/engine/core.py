@@ -240,4 +240,7 @@ class EngineCore:
         self._scheduler.flex_room.record(plan, seconds)
         if self.speculator is not None and not (plan.interactive_rows and plan.flex_tokens):
             self.speculator.record(plan, seconds)
+        lengths = {each: len(each.tokens) for each in plan.first_draws()} if self._draft_model else {}
         self._recorder.record(plan, drawn)
+        if self._draft_model:
+            self._draft_model.observe(plan, launched.step, lengths)

@@ -46,6 +46,18 @@ class StepPlan:
         drawing = self.decodes + [prefill.sequence for prefill in self.prefills if prefill.draws]
         return [sequence for sequence in drawing if sequence.sampler.is_costly]
 
+    def first_draws(self) -> dict[Sequence, int]:
+        """For each sequence that draws, the index of its first draw among the step's outputs."""
+        places, outputs = {}, 0
+        for sequence in self.decodes:
+            places[sequence] = outputs
+            outputs += 1 + len(self.drafts.get(sequence, ()))
+        for prefill in self.prefills:
+            outputs += prefill.num_outputs
+            if prefill.draws:
+                places[prefill.sequence] = outputs - 1
+        return places
+
     def set_draws(self, sequence: Sequence, draws: list[Draw]) -> None:
         """Drafts without a draw, which a grammar forbids, are dropped."""
         self.draws[sequence] = draws

@@ -9,11 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
-import torch
-from torch import Tensor
-
 from model_runtime.errors import StartError
 from model_runtime.models.families.family import Family, StackedExperts
+from model_runtime.models.remembered import remembered
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, map_rows
 
 logger = logging.getLogger(__name__)
@@ -79,16 +78,19 @@ class DecoderTensors:
         place = self._places[name]
         return self._files.read_slice(place, axis, span) if isinstance(place, str) else None
 
-    def tie(self, embedding: str, head: str) -> bool:
-        """Make one tensor of two modules that the config ties, unless they differ, as transformers does."""
+    def tie(self, embedding: str, head: str, stamp: str | None = None) -> bool:
+        """Make one tensor of two modules that the config ties, unless they differ, as transformers does.
+
+        With the files' `stamp`, the tensors are compared only once.
+        """
         embedding, head = f"{embedding}.weight", f"{head}.weight"
         if head not in self.shapes:
             return True
         if embedding not in self.shapes:
             logger.warning("The checkpoint lacks %s, so the tied %s stands in for it.", embedding, head)
             self._add(embedding, self._places[head], self.shapes[head])
-        elif self.shapes[head] != self.shapes[embedding] or not torch.equal(
-            self.read(head), self.read(embedding)
+        elif self.shapes[head] != self.shapes[embedding] or not remembered(
+            stamp and f"tied {stamp}", lambda: torch.equal(self.read(head), self.read(embedding))
         ):
             logger.warning("The config has tie_word_embeddings, but %s is not a copy, so it is used.", head)
             return False

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from model_runtime.errors import StartError
 from model_runtime.models.families.family import Config, Family
@@ -40,6 +40,20 @@ _REFUSED = (
 # The norms that a layer has if its family's table lists them.
 _NORMS = ("attn_norm", "mlp_norm", "q_norm", "k_norm", "post_attn_norm", "post_mlp_norm")
 _VARYING_BY_LAYER = {"head_dim", "num_key_value_heads"}
+
+
+class Description(NamedTuple):
+    """All that a loader needs of a config."""
+
+    spec: DecoderSpec
+    biased: tuple[str, ...]  # the modules with a bias, as in `Family.biases`
+    unused: tuple[str, ...]  # prefixes of tensors that are not the model's own
+
+
+def describe_settings(settings: Mapping[str, Any], family: Family, window: int | None = None) -> Description:
+    """`settings` is the content of a config.json."""
+    config = parse_config(settings, family)
+    return Description(describe(config, family, window), tuple(family.biases(config)), family.unused(config))
 
 
 def parse_config(settings: Mapping[str, Any], family: Family) -> Config:

@@ -4,17 +4,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from model_runtime.models.checkpoint import is_gguf
 from model_runtime.models.decoder_tensors import DecoderTensors
-from model_runtime.models.description import describe, parse_config
+from model_runtime.models.description import Description, describe_settings
+from model_runtime.models.draft_head import find_head, open_head
 from model_runtime.models.families import family_of
 from model_runtime.models.files import as_start_error, fingerprint, gguf_paths, read_json, safetensors_paths
 from model_runtime.models.quantized.schemes import schemes_of
 from model_runtime.models.quantized.tensors import QuantizedTensors
+from model_runtime.models.remembered import remembered
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
 from slotwise_kernels.layers.spec import DecoderSpec, Weights
+
+_SMALLEST_REMEMBERED_BYTES = (
+    16 << 20
+)  # a smaller model is packed anew at each start, which needs PyTorch anyway
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +31,7 @@ class Checkpoint:
     is_quantized: bool = False
     notice: str | None = None  # for the log, if the weights stay as published
     reopen: "Callable[[], Checkpoint] | None" = None  # which can be pickled, for the other ranks' processes
+    open_head: "Callable[[], Checkpoint] | None" = None  # if it has a multi-token head
 
 
 def open_checkpoint(path: Path, ctx_size: int | None = None) -> Checkpoint:
@@ -38,8 +46,20 @@ def describe_checkpoint(path: Path) -> DecoderSpec:
     if is_gguf(path):
         return open_checkpoint(path).spec
     with as_start_error(f"cannot load {path}"):
-        family = family_of(settings := read_json(path / "config.json"))
-        return describe(parse_config(settings, family), family)
+        settings = read_json(path / "config.json")
+        return describe_settings(settings, family_of(settings)).spec
+
+
+def _worth_remembering(stamp: str, paths: list[Path]) -> str | None:
+    return stamp if sum(path.stat().st_size for path in paths) >= _SMALLEST_REMEMBERED_BYTES else None
+
+
+def _describe(settings: dict[str, Any], ctx_size: int | None, stamp: str | None) -> Description:
+    """transformers' configs import PyTorch, so a later start does without them."""
+    return remembered(
+        stamp and f"description {stamp} {ctx_size}",
+        lambda: describe_settings(settings, family_of(settings), ctx_size),
+    )
 
 
 def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
@@ -47,15 +67,21 @@ def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
     family, schemes = family_of(settings), schemes_of(settings)
     files = SafetensorsSource(paths, quantized=bool(schemes))
     quantized = QuantizedTensors(files, schemes) if schemes else None
-    config = parse_config(settings, family)
-    spec, source = describe(config, family, ctx_size), DecoderTensors(quantized or files, family)
-    if spec.tied_head:
-        spec = replace(spec, tied_head=source.tie(family.outer["embed"], family.outer["head"]))
     stamp = fingerprint([folder / "config.json", *paths])
-    weights = CheckpointWeights(source, spec, family, stamp, config)
+    key = _worth_remembering(stamp, paths)
+    spec, biased, unused = _describe(settings, ctx_size, key)
+    source = DecoderTensors(quantized or files, family)
+    if spec.tied_head:
+        spec = replace(spec, tied_head=source.tie(family.outer["embed"], family.outer["head"], key))
+    weights = CheckpointWeights(source, spec, family, stamp, biased, unused)
     if quantized:
         weights.stored_bytes = quantized.stored_bytes
-    return Checkpoint(spec, weights, is_quantized=bool(quantized))
+
+    def head() -> Checkpoint:
+        return Checkpoint(*open_head(quantized or files, spec, family, stamp, biased), bool(quantized))
+
+    has_head = find_head(quantized or files, spec, family)
+    return Checkpoint(spec, weights, bool(quantized), open_head=head if has_head else None)
 
 
 def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
@@ -72,8 +98,7 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
 
     file = read_gguf(path)
     settings = gguf_settings(file)
-    family = family_of(settings)
-    config = parse_config(settings, family)
-    spec = describe(config, family, ctx_size)
-    weights = GgufWeights(file, spec, gguf_family(file, family, config), fingerprint(gguf_paths(path)))
+    stamp = fingerprint(paths := gguf_paths(path))
+    spec = _describe(settings, ctx_size, _worth_remembering(stamp, paths)).spec
+    weights = GgufWeights(file, spec, gguf_family(file, family_of(settings), spec), stamp)
     return Checkpoint(with_stored_frequencies(spec, file), weights, is_quantized(file), widening_notice(file))

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-from torch import Tensor
-
 from model_runtime.models.families.family import ByHead, Family, Parameter
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.spec import (
     Attention,
     DecoderSpec,

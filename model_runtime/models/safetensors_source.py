@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from functools import lru_cache, partial
 from pathlib import Path
 
-import torch
 from safetensors import safe_open
-from torch import Tensor
 
 from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error
+from slotwise_kernels.deferred import Tensor, torch
 
 
 class SafetensorsSource:
@@ -24,8 +23,11 @@ class SafetensorsSource:
         # Opening a file parses its whole header, which takes longer than reading a small tensor.
         self._open = lru_cache(maxsize=2)(partial(safe_open, framework="pt", backend="pread"))
         for path in paths:
-            with as_start_error(f"{path} is truncated or damaged"):
-                file = self._open(path)
+            # For NumPy, since opening a file for PyTorch imports that.
+            with (
+                as_start_error(f"{path} is truncated or damaged"),
+                safe_open(path, "np", backend="pread") as file,
+            ):
                 for name in file.keys():  # noqa: SIM118 (it is not iterable)
                     entry = file.get_slice(name)
                     self.shapes[name], self.dtypes[name] = tuple(entry.get_shape()), entry.get_dtype()

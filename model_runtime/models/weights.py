@@ -3,15 +3,13 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
-import torch
-from torch import Tensor
-
 from model_runtime.errors import StartError
-from model_runtime.models.families.family import Config, Family
+from model_runtime.models.families.family import Family
 from model_runtime.models.parts import Part, all_parts
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Quantized, Stored
 from slotwise_kernels.layers.spec import DecoderSpec
 
@@ -42,12 +40,19 @@ class TensorSource(Protocol):
 class CheckpointWeights:
     """Implements `spec.Weights`. A tensor that is missing or misshapen refuses the checkpoint.
 
-    With a `config`, that decides which modules have a bias, and further tensors are ignored with a warning,
-    as in transformers. Without one, as in GGUF, each stored bias counts, and any other tensor is refused.
+    If a config says which modules are `biased`, further tensors are ignored with a warning, as in
+    transformers. Otherwise, as in GGUF, each stored bias counts, and any other tensor is refused.
+    Tensors that begin with one of the prefixes in `unused` are passed over in silence.
     """
 
     def __init__(
-        self, source: TensorSource, spec: DecoderSpec, family: Family, fingerprint: str, config: Config = None
+        self,
+        source: TensorSource,
+        spec: DecoderSpec,
+        family: Family,
+        fingerprint: str,
+        biased: Collection[str] | None,
+        unused: tuple[str, ...],
     ) -> None:
         self.fingerprint = fingerprint
         self.stored_bytes = 2 * sum(map(math.prod, source.shapes.values()))  # less, if it is quantized
@@ -61,7 +66,6 @@ class CheckpointWeights:
             "router_norm": spec.hidden_size**-0.5,
             "input_norm": 0.5**0.5,
         }
-        biased = None if config is None else family.biases(config)
         for name, part in all_parts(spec, family):
             self._expect(name, part.weight_name, part, part.module_shape)
             if biased is None:
@@ -72,11 +76,11 @@ class CheckpointWeights:
             if has_bias:
                 self._expect(f"{name}.bias", f"{part.module}.bias", part, part.module_shape[:1])
 
-        known, unused = {stored for stored, _ in self._tensors.values()}, family.unused(config)
+        known = {stored for stored, _ in self._tensors.values()}
         extra = [name for name in source.shapes if name not in known and not name.startswith(unused)]
         if extra := sorted(name for name in extra if not _BUFFER.search(name)):
             problem = f"{extra[0]} has no place in this {spec.family} model"
-            if config is None:
+            if biased is None:
                 raise StartError(f"the tensor {problem}")
             logger.warning(
                 "By its config, the tensor %s. Like transformers, Slotwise ignores all such tensors (%d). "

@@ -3,10 +3,8 @@
 import math
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from model_runtime.models.weights import CheckpointWeights
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, widen_to_int8
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.layers.splitting import Cut, cuts

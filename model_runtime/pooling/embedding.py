@@ -1,4 +1,4 @@
-"""Sentence-transformers checkpoints, run on transformers: an encoder, a pooling, then optional heads."""
+"""Sentence-transformers checkpoints: an encoder, a pooling, then optional heads."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.tokenizer import read_pretrained
-from model_runtime.pooling.encoder import batches, encoder_inputs, load_encoder, longest_input
+from model_runtime.pooling.encoder import Encoder, load_encoder, longest_input
 from model_runtime.pooling.inputs import IDS_ADVICE, Inputs, PoolingOptions, RefusedInput
 
 Stage = Callable[[Tensor], Tensor]
@@ -50,26 +50,26 @@ _ENCODER_OPTIONS = (
 class EmbeddingModel:
     """Computes in float32, on the CPU unless told otherwise. `embed` blocks."""
 
-    def __init__(self, path: Path, threads: int | None = None, device: str = "cpu") -> None:
-        if threads:
-            torch.set_num_threads(threads)
+    def __init__(self, path: Path, threads: int | None = None, kernels: str = "cpu") -> None:
         with as_start_error(f"cannot load the embedding model {path}"):
             modules = _modules(path)
             settings = read_json(path / "sentence_bert_config.json", required=False)
             _refuse_options(settings, _ENCODER_OPTIONS, transformer_task="feature-extraction")
-            self._encoder = load_encoder(path, transformers.MODEL_MAPPING).to(device)
+            model = load_encoder(path, transformers.MODEL_MAPPING)
             pretrained = read_pretrained(path)
-            self._tokenizer, self._pad_id = pretrained.backend_tokenizer, pretrained.pad_token_id or 0
+            self._tokenizer, pad_id = pretrained.backend_tokenizer, pretrained.pad_token_id or 0
+            self._known_tokens: int = model.get_input_embeddings().num_embeddings
             self._lower_case = bool(settings.get("do_lower_case"))
             self._prompt = _default_prompt(path)
             self._poolings = _poolings(read_json(modules[1][1] / "config.json"), self._prompt)
             self._heads = [_dense(folder) if kind == "Dense" else _normalize for kind, folder in modules[2:]]
-            self.max_tokens = longest_input(path, self._encoder, pretrained)
+            self.max_tokens = longest_input(path, model, pretrained)
+            self._encoder = Encoder(model, path, pad_id, kernels, threads)
             probe = self._tokenizer.encode("a")
             text = [place for place, is_special in enumerate(probe.special_tokens_mask) if not is_special]
             ids: list[int] = probe.ids
             self._opening, self._closing = ids[: text[0]], ids[text[-1] + 1 :]
-            self.dimensions: int = self._encode([[self._pad_id]]).shape[1]
+            self.dimensions: int = self._encode([[pad_id]]).shape[1]
 
     def embed(self, inputs: Inputs, options: PoolingOptions) -> tuple[NDArray[np.float32], int]:
         """The vectors [inputs, dimensions], and the tokens read. Token ids get no special tokens added."""
@@ -78,7 +78,7 @@ class EmbeddingModel:
             raise InvalidRequest(f"dimensions must be between 1 and {self.dimensions}", param="dimensions")
         sequences = [self._tokenize(index, entry, options) for index, entry in enumerate(inputs)]
         vectors = torch.empty(len(sequences), self.dimensions)
-        for batch in batches(sequences):
+        for batch in self._encoder.batches(sequences):
             vectors[batch] = self._encode([sequences[index] for index in batch])
         if dimensions is not None and dimensions < self.dimensions:
             vectors = vectors[:, :dimensions]
@@ -115,7 +115,7 @@ class EmbeddingModel:
         return tokens
 
     def _check_ids(self, index: int, tokens: list[int], options: PoolingOptions) -> None:
-        known = self._encoder.get_input_embeddings().num_embeddings
+        known = self._known_tokens
         if min(tokens, default=0) < 0 or max(tokens, default=0) >= known:
             raise RefusedInput(index, f"has a token id outside 0 to {known - 1}. {IDS_ADVICE}")
         is_framed = tokens[: len(self._opening)] == self._opening and self._is_closed(tokens)
@@ -137,7 +137,7 @@ class EmbeddingModel:
     @torch.no_grad()
     def _encode(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         lengths = [len(sequence) for sequence in sequences]
-        output = self._encoder(**encoder_inputs(sequences, self._pad_id, self._encoder.device))
+        output = self._encoder(sequences)
         states = (rows[:length] for rows, length in zip(output.last_hidden_state, lengths, strict=True))
         vectors = torch.stack([torch.cat([pool(rows) for pool in self._poolings]) for rows in states]).cpu()
         for head in self._heads:

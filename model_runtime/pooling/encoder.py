@@ -1,5 +1,6 @@
 """What embedding models and rerankers share: a transformers encoder, and batches for it."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from model_runtime.errors import StartError
 from model_runtime.models.files import read_json
+from model_runtime.pooling.bert import KernelLayers, has_bert_layers
+
+Sequences = Sequence[Sequence[int]]
 
 _BATCH_TOKENS = 4096  # padding included
 
@@ -49,26 +53,44 @@ def longest_input(path: Path, encoder: Any, pretrained: Any) -> int:
     return int(declared or min(positions, pretrained.model_max_length))
 
 
-def batches(sequences: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """Indices, grouped by length so that little is padded."""
-    batch: list[int] = []
-    for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
-        if batch and (len(batch) + 1) * len(sequences[index]) > _BATCH_TOKENS:
+class Encoder:
+    """A model of transformers. With the `cpu` kernels, those run its layers if they are BERT's."""
+
+    def __init__(self, model: Any, path: Path, pad_id: int, kernels: str, threads: int | None) -> None:
+        self._model, self._pad_id = model.to("cuda" if kernels == "gpu" else "cpu"), pad_id
+        self._layers: KernelLayers | None = None
+        if kernels == "cpu" and has_bert_layers(model.config):
+            self._layers = model.base_model.encoder = KernelLayers(model.base_model, path, threads or 1)
+            threads = 1  # PyTorch's idle threads would spin on the kernels' cores
+        if threads:
+            torch.set_num_threads(threads)
+        self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
+
+    def batches(self, sequences: Sequences) -> Iterator[list[int]]:
+        """Indices, grouped by length so that little is padded."""
+        batch: list[int] = []
+        for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
+            if batch and (len(batch) + 1) * len(sequences[index]) > _BATCH_TOKENS:
+                yield batch
+                batch = []
+            batch.append(index)
+        if batch:
             yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
 
+    @torch.no_grad()
+    def __call__(self, sequences: Sequences, types: Sequences | None = None) -> Any:
+        """The model's output for one batch."""
+        arguments = {"input_ids": self._padded(sequences, self._pad_id)}
+        if types and self._takes_types:
+            arguments["token_type_ids"] = self._padded(types, 0)
+        if self._layers:
+            self._layers.lengths = list(map(len, sequences))
+        else:
+            arguments["attention_mask"] = self._padded([[1] * len(each) for each in sequences], 0)
+        return self._model(**arguments)
 
-def padded(sequences: Sequence[Sequence[int]], filler: int, device: torch.device) -> Tensor:
-    """[sequences, the longest one's length]"""
-    longest = max(map(len, sequences))
-    return torch.tensor([[*each, *[filler] * (longest - len(each))] for each in sequences], device=device)
-
-
-def encoder_inputs(
-    sequences: Sequence[Sequence[int]], pad_id: int, device: torch.device
-) -> dict[str, Tensor]:
-    mask = padded([[1] * len(each) for each in sequences], 0, device)
-    return {"input_ids": padded(sequences, pad_id, device), "attention_mask": mask}
+    def _padded(self, sequences: Sequences, filler: int) -> Tensor:
+        """[sequences, the longest one's length]"""
+        longest = max(map(len, sequences))
+        rows = [[*each, *[filler] * (longest - len(each))] for each in sequences]
+        return torch.tensor(rows, device=self._model.device)

@@ -8,8 +8,9 @@ from model_runtime.pooling.reranker import Reranker
 
 
 def load_pooling_model(
-    path: Path, threads: int | None = None, device: str = "cpu"
+    path: Path, threads: int | None = None, kernels: str = "cpu"
 ) -> EmbeddingModel | Reranker:
+    """`kernels` is cpu, gpu, or reference, which is transformers alone on the CPU."""
     return (Reranker if checkpoint_kind(path) is ModelKind.RERANKING else EmbeddingModel)(
-        path, threads, device
+        path, threads, kernels
     )

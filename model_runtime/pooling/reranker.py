@@ -1,6 +1,5 @@
 """Cross-encoders, which read a query and a document together and give one score."""
 
-import inspect
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.tokenizer import read_pretrained
-from model_runtime.pooling.encoder import batches, encoder_inputs, load_encoder, longest_input, padded
+from model_runtime.pooling.encoder import Encoder, load_encoder, longest_input
 from model_runtime.pooling.inputs import Inputs, PoolingOptions, RefusedInput
 
 _ACTIVATIONS = {"Identity": torch.nn.Identity(), "Sigmoid": torch.nn.Sigmoid(), "Tanh": torch.nn.Tanh()}
@@ -24,20 +23,18 @@ _Pair = tuple[list[int], list[int]]  # token ids, and the type of each
 class Reranker:
     """An `Embedder` whose vectors have one element, the score. Computes in float32. `embed` blocks."""
 
-    def __init__(self, path: Path, threads: int | None = None, device: str = "cpu") -> None:
-        if threads:
-            torch.set_num_threads(threads)
+    def __init__(self, path: Path, threads: int | None = None, kernels: str = "cpu") -> None:
         with as_start_error(f"cannot load the reranker {path}"):
             self._activation = _ACTIVATIONS[_activation_name(path)]
-            self._encoder = load_encoder(path, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING).to(
-                device
-            )
-            if (labels := self._encoder.config.num_labels) != 1:
+            model = load_encoder(path, transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING)
+            if (labels := model.config.num_labels) != 1:
                 raise StartError(f"{path} is a classifier with {labels} labels, and a reranker has one")
             pretrained = read_pretrained(path)
-            self._tokenizer, self._pad_id = pretrained.backend_tokenizer, pretrained.pad_token_id or 0
-            self._takes_types = "token_type_ids" in inspect.signature(self._encoder.forward).parameters
-            self.max_tokens = longest_input(path, self._encoder, pretrained)
+            self._tokenizer, self.max_tokens = (
+                pretrained.backend_tokenizer,
+                longest_input(path, model, pretrained),
+            )
+            self._encoder = Encoder(model, path, pretrained.pad_token_id or 0, kernels, threads)
             # How the tokenizer frames a pair: runs of (token, type), each of special tokens (None) or of a
             # text.
             probe = self._tokenizer.encode("a", "b")
@@ -54,13 +51,11 @@ class Reranker:
     @torch.no_grad()
     def embed(self, inputs: Inputs, options: PoolingOptions) -> tuple[NDArray[np.float32], int]:
         """The scores [inputs, 1], and the tokens read."""
-        pairs, device = self._pairs(inputs, options), self._encoder.device
+        pairs = self._pairs(inputs, options)
         scores = torch.empty(len(pairs), 1)
-        for batch in batches([ids for ids, _ in pairs]):
-            arguments = encoder_inputs([pairs[index][0] for index in batch], self._pad_id, device)
-            if self._takes_types:
-                arguments["token_type_ids"] = padded([pairs[index][1] for index in batch], 0, device)
-            scores[batch] = self._activation(self._encoder(**arguments).logits).cpu()
+        for batch in self._encoder.batches([ids for ids, _ in pairs]):
+            sequences, types = zip(*(pairs[index] for index in batch), strict=True)
+            scores[batch] = self._activation(self._encoder(sequences, types).logits).cpu()
         return scores.numpy(), sum(len(ids) for ids, _ in pairs)
 
     def count(self, inputs: Inputs, options: PoolingOptions) -> int:

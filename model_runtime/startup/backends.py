@@ -4,24 +4,24 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from model_runtime.errors import StartError
 from model_runtime.models.loading import Checkpoint
 from model_runtime.options import RuntimeOptions
 from model_runtime.parallel.decoder import GroupDecoder
 from model_runtime.parallel.rank import GroupPlan
+from model_runtime.startup.host import has_gpu
 from slotwise_kernels.backend import Decoder, DecoderOptions, RankDecoder
+from slotwise_kernels.deferred import torch
 from slotwise_kernels.layers.spec import DecoderSpec, WeightFormat, Weights
 from slotwise_kernels.layers.splitting import Indivisible, possible_splits, split
 from slotwise_kernels.progress import Progress
 
 
 def choose_kernels(options: RuntimeOptions) -> str:
-    asked, has_gpu = options.kernels, torch.cuda.is_available()
-    if asked == "gpu" and not has_gpu and os.environ.get("TRITON_INTERPRET") != "1":
+    asked = options.kernels
+    if asked == "gpu" and not has_gpu() and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartError("--kernels gpu needs an NVIDIA GPU and a CUDA build of PyTorch, and finds no GPU")
-    kernels = ("gpu" if has_gpu else "cpu") if asked == "auto" else asked
+    kernels = ("gpu" if has_gpu() else "cpu") if asked == "auto" else asked
     if kernels == "cpu" and (ranks := options.tensor_parallel_size) > 1:
         raise StartError(
             f"--tensor-parallel-size {ranks} needs {ranks} GPUs. On a CPU only 1 works, since one rank "

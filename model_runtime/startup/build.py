@@ -5,8 +5,6 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
 from model_runtime.engine.engine import Engine
@@ -21,12 +19,12 @@ from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
 from model_runtime.startup import host, sizing
 from model_runtime.startup.backends import check_ranks, choose_kernels, default_weights, open_decoder
-from model_runtime.startup.draft import open_draft_model
+from model_runtime.startup.draft import open_draft_head, open_draft_model, wants_head
 from model_runtime.startup.offload import open_tiers
 from model_runtime.startup.pools import CacheShape, choose_pools
 from model_runtime.startup.vision import GPU_TOWER_BYTES, load_tower
 from model_runtime.text.vocabulary import Vocabulary
-from slotwise_kernels.backend import BackendError, DecoderOptions
+from slotwise_kernels.backend import BackendError, Decoder, DecoderOptions
 from slotwise_kernels.layers.spec import Adapter
 from slotwise_kernels.progress import Progress, no_progress
 
@@ -57,7 +55,7 @@ def assemble_core(
 ) -> EngineCore:
     """Like `build_core`, for a model that is already open. A vision tower is read from `path`."""
     kernels = choose_kernels(options)
-    on_gpu = kernels == "gpu" and torch.cuda.is_available()
+    on_gpu = kernels == "gpu" and host.has_gpu()
     spec, ranks = checkpoint.spec, options.tensor_parallel_size
     check_ranks(options, spec, kernels)
     window = sizing.wanted_window(options, spec.trained_tokens)
@@ -77,6 +75,7 @@ def assemble_core(
         cuda_graphs=options.cuda_graphs,
         gpu_fraction=options.gpu_fraction,
         small_cache=options.kv_cache_dtype != "auto",
+        keeps_states=wants_head(options, checkpoint),
         host_bytes=host.available_bytes() if kernels == "cpu" else None,
     )
     if checkpoint.notice and decoder_options.weights == "published":
@@ -89,11 +88,12 @@ def assemble_core(
                 on_failure.callback(draft_model.decoder.close)
             decoder = open_decoder(options, checkpoint, kernels, decoder_options, progress)
             on_failure.callback(decoder.close)
-            free = (
-                decoder.free_bytes()
-                if kernels == "gpu"
-                else min(decoder.free_bytes(), host.available_bytes())
-            )
+            free = _free_bytes(decoder, kernels)
+            if decoder_options.keeps_states and (
+                draft_model := open_draft_head(options, checkpoint, kernels, decoder_options, free, progress)
+            ):
+                on_failure.callback(draft_model.decoder.close)
+                free = _free_bytes(decoder, kernels)
             free -= ranks * GPU_TOWER_BYTES if tower and on_gpu else 0
             free = max(free - (ranks * adapter_bytes if options.adapters else 0), 0)
             widest = max(kind.window for kind in spec.kinds)
@@ -104,8 +104,8 @@ def assemble_core(
             raise StartError(str(error)) from error
         except MemoryError as error:
             raise StartError(f"Too little memory to load {options.model}") from error
-        if kernels == "cpu":  # PyTorch's idle threads would spin on the kernels' cores after each recheck
-            torch.set_num_threads(1)
+        if kernels == "cpu":
+            host.keep_torch_off_the_cores(needed=bool(options.adapters))
         guard = SamplerGuard(options.dump_dir, options.reference_sampler)
         if kernels != "reference":
             guard.check_at_start(sample_function(kernels, spec.vocab_size), spec.vocab_size)
@@ -135,10 +135,14 @@ def assemble_core(
             f"({decoder.weight_bytes / 2**20:,.0f} MB), {pools.slots} slots, "
             f"a window of {pools.window:,} tokens, {pools.describe(shape)}"
             + ", in 8 bits" * decoder_options.small_cache
-            + f", and drafts by {options.draft_model}" * bool(draft_model)
+            + f", and drafts by {options.draft_model or 'its multi-token head'}" * bool(draft_model)
         ),
     )
     adapters = AdapterStore(decoder, options.adapters, read, adapter_bytes)
     return EngineCore(
         config, decoder, guard, vocabulary, adapters, tiers=tiers, tower=tower, draft_model=draft_model
     )
+
+
+def _free_bytes(decoder: Decoder, kernels: str) -> int:
+    return decoder.free_bytes() if kernels == "gpu" else min(decoder.free_bytes(), host.available_bytes())

@@ -1,8 +1,12 @@
 """The cores and memory that this process may use, within its container's cgroup limits."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from slotwise_kernels.deferred import torch
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -50,3 +54,24 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def has_gpu() -> bool:
+    """On a machine without NVIDIA's driver, this does not import PyTorch."""
+    if "torch" not in sys.modules:
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return False
+    return torch.cuda.is_available()
+
+
+def keep_torch_off_the_cores(needed: bool) -> None:
+    """PyTorch's idle threads would spin on the CPU kernels' cores.
+
+    If it will be `needed`, it is imported now, when that delays no request.
+    """
+    if needed or "torch" in sys.modules:
+        torch.set_num_threads(1)
+    else:
+        os.environ["OMP_NUM_THREADS"] = "1"  # for an adapter that an edit of the config adds

@@ -5,8 +5,6 @@ import sys
 from hashlib import sha256
 from pathlib import Path
 
-import torch
-
 import slotwise_kernels
 from model_runtime.engine.kv.offload.folder import FolderTier
 from model_runtime.engine.kv.offload.tiers import HostTier, Tier
@@ -14,6 +12,7 @@ from model_runtime.models.files import as_start_error
 from model_runtime.models.loading import Checkpoint
 from model_runtime.options import RuntimeOptions
 from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.deferred import torch
 
 logger = logging.getLogger(__name__)
 

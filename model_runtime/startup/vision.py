@@ -4,10 +4,9 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from model_runtime.models.vision.layouts import read_vision
 from model_runtime.options import RuntimeOptions
+from slotwise_kernels.deferred import torch
 
 if TYPE_CHECKING:
     from model_runtime.models.vision.tower import Tower

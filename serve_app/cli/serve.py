@@ -11,6 +11,7 @@ from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.files import as_start_error
 from model_runtime.models.kind import ModelKind
+from model_runtime.options import NO_DRAFT_MODEL
 from serve_app.cli.adapters import check_adapters, check_kind
 from serve_app.cli.database import with_database
 from serve_app.cli.embedded import serve_embedded
@@ -85,7 +86,7 @@ def _fetch_models(models: list[ModelConfig], terminal: Terminal) -> None:
         try:
             progress = partial(terminal.progress, model.name)
             check_kind(model, resolve(model.model, model.revision, progress))
-            if model.draft_model and model.speculation:
+            if model.draft_model and model.speculation and model.draft_model != NO_DRAFT_MODEL:
                 resolve(model.draft_model, None, progress)
         except StartError as error:
             failures.append(str(error))

@@ -82,7 +82,8 @@ class ModelReplica:
             on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
             if model.kernels == "gpu" and not on_gpu:
                 raise StartError("--kernels gpu needs a GPU, and PyTorch finds none")
-            embedder = load_pooling_model(path, threads, "cuda" if on_gpu else "cpu")
+            kernels = "gpu" if on_gpu else "cpu" if model.kernels == "auto" else model.kernels
+            embedder = load_pooling_model(path, threads, kernels)
             progress(READY, 1, 1)
             logger.info("%s: replica %s is ready, as %s", model.name, self._id, kind.noun)
             return EmbeddingReplica(

@@ -1,12 +1,13 @@
 """One embedding model or reranker as an `EmbeddingService`."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +26,11 @@ from serve_app.config.price import Price
 from serve_app.observability import metrics
 from serve_app.replica.base import Replica, stall
 from serve_app.replica.service import EmbeddingRequest, Embeddings
-from serve_app.replica.turns import Ticket, TurnMissed, Turns
+from serve_app.replica.turns import Part, Ticket, TurnMissed, Turns
 
-Result = TypeVar("Result")
+_Embedded = tuple[NDArray[np.float32], int]  # the vectors, and the tokens read
 
-# The size of a turn. It depends on no measured time, since a vector's last bits depend on its batch.
+# The size of a turn.
 CPU_TURN_TOKENS, GPU_TURN_TOKENS = 512, 16384
 _INPUTS_PER_TURN = 32
 _CHARACTERS_PER_TOKEN = 4  # roughly, since a text is tokenized only in its turn
@@ -123,7 +124,7 @@ class EmbeddingReplica(Replica):
                     if await self._grants.reserve(meter, ticket.abandoned):
                         raise TurnMissed if ticket.abandoned.done() else Overloaded("tenant")
                 for part in turns_of(request.inputs, request.options, self._turn_tokens):
-                    rows, used = await self._take_turn(ticket, self._embedder.embed, request, part)
+                    rows, used = await self._embed_part(ticket, request, part)
                     vectors.update(
                         zip(part, map(np.ndarray.tobytes, rows.astype("<f4", copy=False)), strict=True)
                     )
@@ -152,25 +153,41 @@ class EmbeddingReplica(Replica):
         """All inputs are counted first, since a part of the vectors would be of no use."""
         tokens = 0
         for part in turns_of(request.inputs, request.options, _COUNTED_TURNS * self._turn_tokens):
-            tokens += await self._take_turn(ticket, self._embedder.count, request, part)
+            count = partial(self._embedder.count, [request.inputs[index] for index in part], request.options)
+            with _placing_refusals(request, part):
+                tokens += await self._turns.run(ticket, count)
         deadline = time.time() + _WAIT_FOR_BUDGET_S
         return Meter(
             request.request_id, request.share, self._price, deadline, prompt_tokens=tokens, cached_tokens=0
         )
 
-    async def _take_turn(
-        self,
-        ticket: Ticket,
-        call: Callable[[Inputs, PoolingOptions], Result],
-        request: EmbeddingRequest,
-        part: list[int],
-    ) -> Result:
-        inputs = [request.inputs[index] for index in part]
-        try:
-            return await self._turns.run(ticket, partial(call, inputs, request.options))
-        except RefusedInput as refusal:
-            offset = request.first_index + part[refusal.index] - refusal.index
-            raise refusal.in_request(request.param, offset) from None
+    async def _embed_part(self, ticket: Ticket, request: EmbeddingRequest, indices: list[int]) -> _Embedded:
+        inputs, options = [request.inputs[index] for index in indices], request.options
+        size = max(sum(_sizes(inputs, options)) / self._turn_tokens, len(inputs) / _INPUTS_PER_TURN)
+        with _placing_refusals(request, indices):
+            return await self._turns.run_together(
+                ticket, Part(options, size, inputs), partial(self._embed_together, options)
+            )
+
+    def _embed_together(self, options: PoolingOptions, parts: list[Part]) -> list[_Embedded | Exception]:
+        """Each part is counted first, so that an input which is refused ends only its own request."""
+        if len(parts) == 1:
+            return [self._embedder.embed(parts[0].inputs, options)]
+        outcomes: dict[int, _Embedded | Exception] = {}
+        tokens = {}
+        for index, part in enumerate(parts):
+            try:
+                tokens[index] = self._embedder.count(part.inputs, options)
+            except Exception as error:
+                outcomes[index] = error
+        if tokens:
+            rows, _ = self._embedder.embed(
+                [each for index in tokens for each in parts[index].inputs], options
+            )
+            for index, used in tokens.items():
+                own, rows = np.split(rows, [len(parts[index].inputs)])
+                outcomes[index] = own, used
+        return [outcomes[index] for index in range(len(parts))]
 
     def current_state(self) -> tuple[ReplicaState, dict[str, SlotDemand]]:
         self._reporter.counts.add(metrics.BUSY, (self._model,), self._turns.busy_s - self._reported_busy_s)
@@ -191,10 +208,7 @@ def turns_of(inputs: Inputs, options: PoolingOptions, most_tokens: int) -> Itera
 
     They go by length, so that little is padded. The longest come first, since those may be refused.
     """
-    sizes = [
-        (len(options.query) + len(entry)) / (_CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1)
-        for entry in inputs
-    ]
+    sizes = _sizes(inputs, options)
     part, tokens = list[int](), 0.0
     for index in sorted(range(len(inputs)), key=sizes.__getitem__, reverse=True):
         if part and (tokens + sizes[index] > most_tokens or len(part) == _INPUTS_PER_TURN):
@@ -203,3 +217,21 @@ def turns_of(inputs: Inputs, options: PoolingOptions, most_tokens: int) -> Itera
         part.append(index)
         tokens += sizes[index]
     yield sorted(part)
+
+
+def _sizes(inputs: Inputs, options: PoolingOptions) -> list[float]:
+    """In tokens, roughly."""
+    return [
+        (len(options.query) + len(entry)) / (_CHARACTERS_PER_TOKEN if isinstance(entry, str) else 1)
+        for entry in inputs
+    ]
+
+
+@contextlib.contextmanager
+def _placing_refusals(request: EmbeddingRequest, indices: list[int]) -> Iterator[None]:
+    """Name a refused input by its place in the request."""
+    try:
+        yield
+    except RefusedInput as refusal:
+        offset = request.first_index + indices[refusal.index] - refusal.index
+        raise refusal.in_request(request.param, offset) from None

@@ -11,7 +11,6 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 
 from model_runtime.engine.adapters import AdapterStore
 from model_runtime.engine.core import EngineConfig, EngineCore
@@ -261,7 +260,7 @@ class SamplingDecoder(HashingDecoder):
     def sample(self, cells, draws):
         spreads = [np.random.default_rng(cell % 2**64).standard_normal(len(self.model)) for cell in cells]
         self.logits = [(self.model + spread).astype(np.float32) for spread in spreads]
-        return [sample_row(torch.from_numpy(self.logits[row]), draw) for row, draw in enumerate(draws)]
+        return [sample_row(self.logits[row], draw) for row, draw in enumerate(draws)]
 
 
 def small_cpu_cost(tokens):

@@ -19,8 +19,8 @@ from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.self_check import Rehearsal, refuse_mismatch
 from slotwise_kernels.gpu.tiles import ProductTile, Tiles
 from slotwise_kernels.layers.model import TorchModel
-from slotwise_kernels.layers.ops import Matrix
-from slotwise_kernels.layers.quantized import FP8, round_to_8_bits
+from slotwise_kernels.layers.ops import FP8, Matrix
+from slotwise_kernels.layers.quantized import round_to_8_bits
 from slotwise_kernels.layers.spec import Experts
 from slotwise_kernels.reference import ops as reference
 from slotwise_kernels.reference.decoder import ReferenceDecoder

@@ -28,11 +28,16 @@ def minilm():
     return EmbeddingModel(resolve(MINILM))
 
 
-def write_tiny_embedder(folder, pooling="mean", heads=(), **options):
-    config = transformers.BertConfig(
-        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+def write_tiny_embedder(folder, pooling="mean", heads=(), family="bert", **options):
+    config = transformers.AutoConfig.for_model(
+        family,
+        vocab_size=30522,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=2,
     )
-    randomize(transformers.BertModel(config)).save_pretrained(folder / "encoder")
+    randomize(transformers.AutoModel.from_config(config)).save_pretrained(folder / "encoder")
     transformers.AutoTokenizer.from_pretrained(resolve(MINILM)).save_pretrained(folder / "encoder")
     stages = [modules.Transformer(str(folder / "encoder")), modules.Pooling(16, pooling), *heads]
     model = SentenceTransformer(modules=stages, device="cpu", **options)
@@ -51,6 +56,22 @@ def test_minilm_equals_sentence_transformers(minilm, monkeypatch):
     np.testing.assert_array_equal(minilm.embed(token_ids, PoolingOptions())[0], vectors)
     shortened = library.encode(TEXTS, truncate_dim=32, normalize_embeddings=True)
     np.testing.assert_allclose(minilm.embed(TEXTS, PoolingOptions(32))[0], shortened, atol=1e-5)
+
+
+def test_a_vector_does_not_depend_on_its_batch(minilm):
+    many = [real_text()[at : at + at % 700] for at in range(37, 4000, 97)]  # more than one step's tokens
+    together = minilm.embed(many, PoolingOptions())[0]
+    for index in 0, 7, -1:
+        np.testing.assert_array_equal(minilm.embed([many[index]], PoolingOptions())[0][0], together[index])
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "mpnet"])
+def test_the_cpu_kernels_equal_transformers(tmp_path, family):
+    path, library = write_tiny_embedder(tmp_path, family=family)
+    for kernels in "cpu", "reference":
+        model = EmbeddingModel(path, kernels=kernels)
+        assert bool(model._encoder._layers) == (kernels == "cpu" and family != "mpnet")
+        np.testing.assert_allclose(model.embed(TEXTS, PoolingOptions())[0], library.encode(TEXTS), atol=1e-4)
 
 
 def test_every_pooling_a_dense_head_and_a_default_prompt_equal_sentence_transformers(tmp_path):
@@ -104,7 +125,7 @@ def test_code_pickles_and_missing_weights_are_refused(tmp_path):
         (path / "model.safetensors").unlink()
 
     for damage, reason in [
-        (lambda: edit_json(path / "config.json", num_hidden_layers=2), r"lacks the tensor encoder\.layer\.1"),
+        (lambda: edit_json(path / "config.json", num_hidden_layers=3), r"lacks the tensor encoder\.layer\.2"),
         (pickle_weights, r"model\.safetensors"),
         (lambda: edit_json(path / "config.json", auto_map={"AutoModel": "own.Model"}), "never run"),
         (

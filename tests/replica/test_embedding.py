@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from model_runtime.errors import InvalidRequest, Overloaded
+from model_runtime.pooling.inputs import PoolingOptions
 from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.usage import MeteredShare
 from serve_app.replica.embedding import CPU_TURN_TOKENS, EmbeddingReplica
@@ -27,13 +28,17 @@ class Rig:
 
     max_tokens = 512
 
-    def embed(self, inputs, options):
-        self.before_turn()
+    def count(self, inputs, options):
         if "" in inputs:
             raise InvalidRequest("An input is empty.", "input")
+        return 2 * len(inputs)
+
+    def embed(self, inputs, options):
+        self.before_turn()
+        tokens = self.count(inputs, options)
         self.turns.append(inputs[0][0])
         self.now += len(inputs)
-        return np.array([[float(text[1:])] for text in inputs], np.float32), 2 * len(inputs)
+        return np.array([[float(text[1:])] for text in inputs], np.float32), tokens
 
     def send(self, tenant, inputs, weight=1, **fields):
         fields = {"request_id": inputs[0], "deadline": time.time() + 3600} | fields
@@ -81,6 +86,26 @@ async def test_priority_orders_a_tenants_requests_and_flex_ones_come_after_all_o
         rig.send("a", texts("u", 2), priority=-1),
     )
     assert "".join(rig.turns) == "uullff"
+
+
+@asynchronous
+async def test_small_requests_share_a_turn_and_its_time_and_a_refused_one_harms_no_other(rig):
+    first, refused, second, *_ = await asyncio.gather(
+        rig.send("a", ["a1"]),
+        rig.send("b", ["b2", ""]),
+        rig.send("c", ["c3", "c4", "c5"]),
+        rig.send("d", ["d6"], options=PoolingOptions(dimensions=1)),
+        rig.send("e", ["e7"], flex=True),
+        return_exceptions=True,
+    )
+    assert rig.turns == ["a", "d", "e"] and isinstance(refused, InvalidRequest)
+    assert [np.frombuffer(b"".join(each.vectors), "<f4").tolist() for each in (first, second)] == [
+        [1],
+        [3, 4, 5],
+    ]
+    assert (first.prompt_tokens, second.prompt_tokens) == (2, 6)
+    seconds = {record["tenant"]: record["device_seconds"] for record in records(rig.usage_log)}
+    assert seconds["c"] == pytest.approx(3 * seconds["a"], rel=1e-4)
 
 
 @asynchronous

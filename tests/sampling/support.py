@@ -145,7 +145,7 @@ def random_cases(count, size, seed):
 def assert_agrees(sample, logits, draws):
     results = sample(logits, draws)
     for row, draw, drawn in zip(logits, draws, results, strict=True):
-        assert disagreement(torch.from_numpy(row), draw, drawn) is None, (draw.chain, drawn)
+        assert disagreement(row, draw, drawn) is None, (draw.chain, drawn)
     return results
 
 
@@ -181,9 +181,9 @@ def softmax(logits, temperature=1):
 
 
 def reference_distribution(logits, draw):
-    *_, final = run_chain(model_candidates(torch.from_numpy(logits)), draw)
+    *_, final = run_chain(model_candidates(logits), draw)
     probabilities = np.zeros(len(logits))
-    probabilities[final.tokens] = final.logprobs().exp()
+    probabilities[final.tokens] = np.exp(final.logprobs())
     return probabilities
 
 

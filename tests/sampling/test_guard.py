@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
@@ -146,11 +145,11 @@ def test_a_folder_that_cannot_be_written_does_not_stop_the_fallback(fused, tmp_p
 @pytest.mark.parametrize(("distance", "forgiven"), [(1e-7, True), (1e-3, False)])
 def test_only_rounding_at_a_boundary_is_forgiven(distance, forgiven):
     chance = uniform(1, 0, 0, 0)
-    logits = torch.tensor([chance + distance, 1 - chance - distance]).log()
+    logits = np.log([chance + distance, 1 - chance - distance], dtype=np.float32)
     assert sample_row(logits, Draw(1, 0, 0)).token == 0
     assert (disagreement(logits, Draw(1, 0, 0), Drawn(1, candidates=2)) is None) == forgiven
 
-    logits = torch.tensor([0.2, 0.5, 0.3]).log()
+    logits = np.log([0.2, 0.5, 0.3], dtype=np.float32)
     narrow, broad = (Draw(1, 0, 0, Chain((Stage(Kind.TOP_P, 0.8 + side * distance),))) for side in (-1, 1))
     assert (disagreement(logits, narrow, sample_row(logits, broad)) is None) == forgiven
 
@@ -158,7 +157,7 @@ def test_only_rounding_at_a_boundary_is_forgiven(distance, forgiven):
 @pytest.mark.parametrize("token", [-1, 0, SIZE])
 def test_a_banned_or_impossible_token_is_never_forgiven(token):
     draw = first_draw(SIZE, ignore_eos=True)
-    assert "banned" in disagreement(torch.zeros(SIZE), draw, Drawn(token, candidates=SIZE - 1))
+    assert "banned" in disagreement(np.zeros(SIZE, np.float32), draw, Drawn(token, candidates=SIZE - 1))
 
 
 def test_dumps_keep_the_whole_draw_and_are_bounded(fused, tmp_path):

@@ -3,7 +3,6 @@
 import numba
 import numpy as np
 import pytest
-import torch
 
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
@@ -37,9 +36,9 @@ def test_draws_follow_the_softmax(size, temperature, shape):
     draw = first_draw(size, temperature=temperature, seed=seed)
     fused = draw_many(sample_function("cpu", size), logits, draw, 1000)
     # The reference's distribution is the same for every position, so it is computed once.
-    *_, final = run_chain(model_candidates(torch.from_numpy(logits)), draw)
-    chances = torch.tensor([uniform(seed, 0, position, 0) for position in range(1000)], dtype=torch.float64)
-    plain = final.tokens[final.pick(chances)].numpy()
+    *_, final = run_chain(model_candidates(logits), draw)
+    chances = np.array([uniform(seed, 0, position, 0) for position in range(1000)])
+    plain = final.tokens[final.pick(chances)]
     assert (fused != plain).mean() < 0.02
     assert chi_square(np.stack([fused, plain]), softmax(logits, temperature)) > SIGNIFICANCE
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from slotwise_kernels.cpu.formats import FORMAT_CODES, GROUP, PANEL
 from slotwise_kernels.cpu.packing import interleaved, pack_panels, padded
 from slotwise_kernels.cpu.program import LoraTarget
 from slotwise_kernels.cpu.records import LORA, address_of
+from slotwise_kernels.deferred import torch
 from slotwise_kernels.layers.spec import Adapter, WeightFormat
 
 

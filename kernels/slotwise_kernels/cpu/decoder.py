@@ -1,6 +1,6 @@
 """The CPU backend: checks a step, describes it in records, and runs it in one native call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from slotwise_kernels.backend import BackendError, DecoderOptions
+from slotwise_kernels.backend import BackendError, DecoderOptions, StatesReader
 from slotwise_kernels.batch import NO_STATE, Chunk, PoolPart, join_pictures, output_rows, state_slots
 from slotwise_kernels.cpu import attention, delta_net, experts, products
 from slotwise_kernels.cpu import records as r
@@ -36,12 +36,17 @@ _SMALLEST_CACHED_BYTES = 16 << 20  # smaller models pack so quickly that they ar
 class _FinishedStep:
     drawn: list[Drawn]
     all_logits: NDArray[np.float32]
+    last_states: Callable[[int], NDArray[np.float32]]
 
     def result(self) -> list[Drawn]:
         return self.drawn
 
     def logits(self, output: int) -> NDArray[np.float32]:
         return np.array(self.all_logits[output])
+
+    def states(self) -> StatesReader:
+        states = self.last_states(len(self.all_logits))
+        return lambda: states
 
 
 def _chunk_runs(chunks: Sequence[Chunk]) -> list[int]:
@@ -92,7 +97,7 @@ class CpuDecoder:
         compiled_step()
         self._program = Program(spec, self._packed, options, pools, r.address_of(self._record))
         progress("compiling", 1, 2)
-        self._sampler = CpuSampler(spec.vocab_size, options.threads)
+        self._sampler = None if spec.role == "encoder" else CpuSampler(spec.vocab_size, options.threads)
         progress("compiling", 2, 2)
 
         self._logits = self._program.logits.values[:, : spec.vocab_size]
@@ -132,7 +137,7 @@ class CpuDecoder:
             cache_format=FP32 if self._options.weights == "fp32" and not self._options.small_cache else FP16,
             int8_cache=self._options.small_cache,
             state_bytes=self.state_bytes,
-            sampler=self._sampler.address,
+            sampler=self._sampler.address if self._sampler else 0,
             **routing,
         )
 
@@ -214,9 +219,14 @@ class CpuDecoder:
         state["num_outputs"], state["output_rows"] = len(outputs), arrays.add(outputs)
         state["num_adapter_runs"], state["adapter_runs"] = 8 * len(runs) // r.RUN_BYTES, arrays.add(runs)
         state["num_draws"] = len(draws)
-        state["sampler_argument"] = self._sampler.prepare(logits, draws) if draws else 0
+        sampler = self._sampler if draws else None
+        state["sampler_argument"] = sampler.prepare(logits, draws) if sampler else 0
         self._threads.run()
-        return _FinishedStep(self._sampler.collect() if draws else [], logits)
+        return _FinishedStep(sampler.collect() if sampler else [], logits, self.last_states)
+
+    def last_states(self, count: int) -> NDArray[np.float32]:
+        """A copy of the last step's final states: of a decoder's outputs, or of an encoder's rows."""
+        return self._program.states.values[:count, : self._spec.hidden_size].copy()
 
     def _describe_pictures(self, chunks: Sequence[Chunk], arrays: r.StepArrays) -> None:
         spec, state, joined = self._spec.pictures, self._state, join_pictures(chunks)

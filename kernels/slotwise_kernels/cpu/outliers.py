@@ -9,11 +9,9 @@ whose result is added to that of the rest.
 
 from collections.abc import Iterator, Mapping
 
-import torch
-from torch import Tensor
-
 from slotwise_kernels.cpu.formats import GROUP
 from slotwise_kernels.cpu.packing import padded
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, slabs
 from slotwise_kernels.layers.spec import Adapter, Mlp
 
@@ -76,10 +74,11 @@ def split_weights(tensors: Mapping[str, Stored], layer: str, neurons: Tensor) ->
     return split
 
 
-def split_adapter(adapter: Adapter, outliers: Mapping[str, Tensor]) -> Adapter:
+def split_adapter(adapter: Adapter, outliers: Mapping[str, list[int]]) -> Adapter:
     """An adapter for a model that was split at these neurons, which are given by layer."""
     matrices = dict(adapter.matrices)
-    for layer, neurons in outliers.items():
+    for layer, numbers in outliers.items():
+        neurons = torch.tensor(numbers)
         for part in ("gate", "up", "down"):
             name, small = f"{layer}.{part}", f"{outliers_name(layer)}.{part}"
             if name not in matrices:

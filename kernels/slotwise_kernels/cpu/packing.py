@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from slotwise_kernels.cpu.formats import FLIPS, GROUP, INT4_GROUP, PANEL
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.spec import WeightFormat
 
 Bytes = NDArray[np.uint8]
@@ -15,7 +14,7 @@ Section = tuple[str, Iterator[Bytes]]
 
 _INT4_PEAKS = (7.0, 7.5, 8.0, 8.5, 9.0)  # levels tried for a group's largest weight
 _HADAMARD = [[(-1) ** (row & column).bit_count() for column in range(GROUP)] for row in range(GROUP)]
-_TRANSFORM = (torch.tensor(FLIPS)[:, None] * torch.tensor(_HADAMARD)).double().div(GROUP**0.5)
+_TRANSFORM = np.array(FLIPS)[:, None] * np.array(_HADAMARD) / GROUP**0.5
 
 
 def float_format(weights: WeightFormat) -> WeightFormat:
@@ -54,7 +53,7 @@ def hadamard(matrix: Tensor, *, undo: bool = False) -> Tensor:
     In float64, so that the order of a library's sums cannot make two machines round a weight differently.
     """
     groups = matrix.double().reshape(-1, GROUP)
-    return (groups @ (_TRANSFORM.T if undo else _TRANSFORM)).reshape(matrix.shape).float()
+    return (groups @ torch.from_numpy(_TRANSFORM.T if undo else _TRANSFORM)).reshape(matrix.shape).float()
 
 
 def quantize_int8(groups: Tensor) -> tuple[Tensor, Tensor]:

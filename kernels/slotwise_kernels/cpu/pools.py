@@ -93,6 +93,8 @@ class Pools:
                 self.offsets.append(self.states.add_layer(delta_net.state_bytes(mixer)))
             elif isinstance(cache, SharedCache):
                 self.offsets.append(self.offsets[cache.layer])
+            elif spec.role == "encoder" and self.offsets:  # a layer's keys are of no use after it
+                self.offsets.append(0)
             else:
                 assert not isinstance(cache, RecurrentState)
                 shape = _head_shape(mixer.num_heads, cache, value_bytes)

@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from slotwise_kernels.backend import DecoderOptions
@@ -64,7 +63,7 @@ class Program:
         self._arguments: list[NDArray[np.void]] = []  # of the calls, which hold only their addresses
         self._buffers: dict[f.Array, Rows] = {}
         self.lora_targets: list[LoraTarget] = []
-        self.outliers: dict[str, torch.Tensor] = {}  # by layer: the neurons that were split off its MLP
+        self.outliers: dict[str, list[int]] = {}  # by layer: the neurons that were split off its MLP
 
         operations = f.forward_pass(spec)
         self._residual, self._x, self._branch = (
@@ -74,21 +73,27 @@ class Program:
         self._multiplied = {self._x, *(product.source for product in products)}
         self._last_writer = [op for op in operations if _writes_cache(op)][-1]
         self.logits = self._rows(f.Array("logits", spec.vocab_size), options.max_step_outputs)
+        self.states = self._rows(self._x)
 
         self._op(r.ROTATIONS)
         for operation in operations[:-1]:
             self._translate(operation)
-        assert isinstance(operations[-1], f.AddBranch)
-        self._add_branch(operations[-1], r.OUTPUTS)  # the final norm is only for the tokens that get logits
-        head, bias = "head" if packed.address("head") else "embed", self._address("head.bias")
-        self._product(
-            head, self._rows(self._x), self.logits, dtype=head_format(self._dtype), over=r.OUTPUTS, bias=bias
-        )
-        if spec.logit_softcap:
-            self._call(row_kernels.cap, r.OUTPUTS, target=self.logits, cap=spec.logit_softcap)
-        self._op(r.SAMPLE)
+        if isinstance(operations[-1], f.AddBranch):
+            self._draw(operations[-1])
+        else:
+            self._translate(operations[-1])
         self.ops = np.concatenate(self._ops)
         self.buffers = list(self._buffers.values())
+
+    def _draw(self, last: f.AddBranch) -> None:
+        self._add_branch(last, r.OUTPUTS)  # the final norm is only for the tokens that get logits
+        head, bias = "head" if self._address("head") else "embed", self._address("head.bias")
+        self._product(
+            head, self.states, self.logits, dtype=head_format(self._dtype), over=r.OUTPUTS, bias=bias
+        )
+        if cap := self._spec.logit_softcap:
+            self._call(row_kernels.cap, r.OUTPUTS, target=self.logits, cap=cap)
+        self._op(r.SAMPLE)
 
     def _translate(self, operation: f.Operation) -> None:
         match operation:
@@ -168,7 +173,7 @@ class Program:
 
     def _trim_after(self, operation: f.Operation) -> None:
         """Tokens after the last that gets logits are needed only until the last cache has been written."""
-        if operation is self._last_writer:
+        if operation is self._last_writer and self._spec.role != "encoder":
             self._op(r.TRIM)
 
     def _project(self, operation: f.Project) -> None:
@@ -203,7 +208,7 @@ class Program:
         activated = self._rows(f.Array("activated", mlp.intermediate_size), multiplied=True)
         self._mlp(layer, mlp, self._rows(source), activated, self._rows(target), self._dtype)
         if self._packed.address(small):
-            self.outliers[layer] = torch.tensor(self._packed.integers(small, NUM_OUTLIERS))
+            self.outliers[layer] = self._packed.integers(small, NUM_OUTLIERS)
             activated = self._rows(f.Array("outliers_activated", NUM_OUTLIERS))
             results = self._rows(f.Array("outliers_results", target.width))
             self._mlp(small, mlp, self._rows(source), activated, results, outliers_format(self._dtype))

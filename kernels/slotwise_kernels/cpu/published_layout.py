@@ -19,15 +19,14 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-from torch.nn import functional
 
 from slotwise_kernels.cpu.formats import GROUP, PANEL, round_up
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Quantized, Role, slabs
 
 _LONGEST_BLOCK = 256
+_VALUE_BYTES = {"int8": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4}
 
 
 class FactorLayout(NamedTuple):
@@ -38,7 +37,7 @@ class FactorLayout(NamedTuple):
     @property
     def vector_bytes(self) -> int:
         """Of one group's values for a panel."""
-        return PANEL * int(getattr(torch, self.dtype).itemsize)
+        return PANEL * _VALUE_BYTES[self.dtype]
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,4 +140,4 @@ def _merged(quads: Tensor, bits: int) -> Tensor:
 
 def _padded(tensor: Tensor, rows: int, columns: int) -> Tensor:
     extra = (0, columns - tensor.shape[1], 0, rows - len(tensor))
-    return (functional.pad(tensor, extra) if any(extra) else tensor).contiguous()
+    return (torch.nn.functional.pad(tensor, extra) if any(extra) else tensor).contiguous()

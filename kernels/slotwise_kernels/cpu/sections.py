@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from slotwise_kernels.cpu.formats import GROUP, INT4_GROUP, PANEL, round_up
 from slotwise_kernels.cpu.outliers import find_outliers, outliers_name, split_weights
@@ -24,6 +22,7 @@ from slotwise_kernels.cpu.packing import (
     unquantized_format,
 )
 from slotwise_kernels.cpu.published_layout import Layout, pack_quantized
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers import forward as f
 from slotwise_kernels.layers.quantized import (
     Quantized,
@@ -187,7 +186,7 @@ def _convolution(conv: Tensor, net: DeltaNet) -> Iterator[Bytes]:
 def _sections(weights: Weights, operation: f.Operation, dtype: WeightFormat) -> Iterator[Section]:
     """What one operation reads. Fused matrices go by the name of the first, and an MLP's inputs by `up`."""
     match operation:
-        case f.Embed(table=table):
+        case f.Embed(target, table) if target.name != f.STATES:  # a draft head reads its table twice
             yield from _embedding(weights, table, dtype)
         case f.Normalize(norm=norm):
             yield from _vectors(weights, norm)
@@ -249,7 +248,7 @@ def pack_model(
             packed.add(section[0])
             yield section
     progress("packing", spec.num_layers, spec.num_layers + 1)
-    if not (spec.tied_head and "embed.layout" in packed):
+    if spec.role != "encoder" and not (spec.tied_head and "embed.layout" in packed):
         head = _read(weights, "embed" if spec.tied_head else "head", dtype)
         yield from _matrices("head", [head], head_format(dtype))
     if "head.bias" in weights:

@@ -11,8 +11,8 @@ from slotwise_kernels.batch import REGION_END, REGION_START, Chunk
 from slotwise_kernels.gpu.layout import GpuStep
 from slotwise_kernels.gpu.matmul import widen
 from slotwise_kernels.gpu.ops import GpuOps
-from slotwise_kernels.layers.ops import Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
-from slotwise_kernels.layers.quantized import FP8, LARGEST_FP8
+from slotwise_kernels.layers.ops import FP8, Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
+from slotwise_kernels.layers.quantized import LARGEST_FP8
 from slotwise_kernels.layers.spec import Activation, Adapter, DecoderSpec
 from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.reference import ops as reference

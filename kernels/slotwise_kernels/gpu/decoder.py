@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.backend import DecoderOptions, StatesReader
 from slotwise_kernels.batch import Chunk, PoolPart
 from slotwise_kernels.gpu.device import explain_exhaustion, find_device, gibibytes
 from slotwise_kernels.gpu.language import INTERPRETED
@@ -39,6 +39,7 @@ class _RunningStep:
     sampler: GpuSampler
     drawn: Tensor  # where the next step looks up its placeholder tokens
     wait: Callable[[], list[Drawn] | None]
+    hidden: Tensor | None
 
     def sample(self, draws: Sequence[Draw]) -> None:
         """Launch the sampler for a step that was launched without draws. Call it before the next launch."""
@@ -49,6 +50,11 @@ class _RunningStep:
 
     def logits(self, output: int) -> NDArray[np.float32]:
         return self.rows[output].to("cpu", copy=True).numpy()
+
+    def states(self) -> StatesReader:
+        hidden = self.hidden
+        assert hidden is not None
+        return lambda: hidden.float().cpu().numpy()
 
 
 class GpuDecoder:
@@ -112,7 +118,8 @@ class GpuDecoder:
             used = {chunk.adapter for chunk in chunks} if packed.shape.adapter_tiles else ()
             self.announce((packed, {addresses[name]: name for name in used if name}))
         logits = self._runner.run(packed, self._options.cuda_graphs)
-        step = _RunningStep(logits, self._sampler, self._layout.drawn, self._device.mark())
+        hidden = self._runner.copy_states(len(logits)) if self._options.keeps_states else None
+        step = _RunningStep(logits, self._sampler, self._layout.drawn, self._device.mark(), hidden)
         if draws:
             step.sample(draws)
         return step

@@ -16,8 +16,8 @@ from torch.nn import functional
 from slotwise_kernels.cpu.formats import INT4_GROUP
 from slotwise_kernels.cpu.packing import padded, quantize_int4
 from slotwise_kernels.gpu.language import ceil_div, has_fp8
-from slotwise_kernels.layers.ops import INPUT_GROUP, Coding, Matrix
-from slotwise_kernels.layers.quantized import FP8, Factor, Quantized, Role, join, round_to_fp8
+from slotwise_kernels.layers.ops import FP8, INPUT_GROUP, Coding, Matrix
+from slotwise_kernels.layers.quantized import Factor, Quantized, Role, join, round_to_fp8
 from slotwise_kernels.layers.spec import WeightFormat
 
 STEP = INPUT_GROUP

@@ -87,6 +87,10 @@ class Runner:
         # The head stays outside the graphs: it is spared the padding, and no graph holds logits.
         return self.model.logits(hidden[:outputs])
 
+    def copy_states(self, outputs: int) -> Tensor:
+        """The last step's final states."""
+        return self._outputs[:outputs].clone()
+
     def _may_replay(self, shape: StepShape) -> bool:
         """Whether this step's graph exists, or may be captured now."""
         self._steps_until_capture -= 1

@@ -28,8 +28,8 @@ from slotwise_kernels.gpu.ops import GpuOps
 from slotwise_kernels.gpu.runner import Runner
 from slotwise_kernels.gpu.step import DECODE_CHUNK_TOKENS
 from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.layers.ops import FP8
 from slotwise_kernels.layers.pool import PoolSize, cache_layout
-from slotwise_kernels.layers.quantized import FP8
 from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec, PictureSpec
 
 # Of `relative_error`: several times what rounding causes, and far below what a wrong kernel does.

@@ -5,8 +5,7 @@ import socket
 from datetime import timedelta
 from pathlib import Path
 
-import torch
-from torch import Tensor, distributed
+from slotwise_kernels.deferred import Tensor, torch
 
 # For one rank to wait for another. The replica's --stall-timeout ends a hang sooner.
 _TIMEOUT = timedelta(minutes=10)
@@ -29,9 +28,9 @@ class Collectives:
         os.environ.update(
             GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback, NCCL_NET="Socket", NCCL_RAS_ENABLE="0"
         )
-        distributed.init_process_group(
+        torch.distributed.init_process_group(
             backend,
-            store=distributed.FileStore(str(rendezvous), self.size),  # type: ignore[attr-defined]
+            store=torch.distributed.FileStore(str(rendezvous), self.size),  # type: ignore[attr-defined]
             rank=self.rank,
             world_size=self.size,
             timeout=_TIMEOUT,
@@ -42,14 +41,14 @@ class Collectives:
 
     def abort(self) -> None:
         """Release a call that waits for a dead rank. Any thread may call it; gloo notices by itself."""
-        if self._backend == "nccl" and distributed.group.WORLD is not None:
-            distributed.group.WORLD.abort()
+        if self._backend == "nccl" and torch.distributed.group.WORLD is not None:
+            torch.distributed.group.WORLD.abort()
 
     def leave(self) -> None:
         """Every CUDA graph with a collective must be gone by now."""
         if self._backend is not None:
             self.abort()  # an orderly end would wait for the other ranks
-            distributed.destroy_process_group()
+            torch.distributed.destroy_process_group()
         self._backend = None
 
     def sum(self, x: Tensor) -> Tensor:
@@ -62,7 +61,7 @@ class Collectives:
             return total.to(x.dtype)
         if self._backend is None:
             return x
-        distributed.all_reduce(carried := self._carried(x))
+        torch.distributed.all_reduce(carried := self._carried(x))
         return carried.to(x.device)
 
     def gather(self, x: Tensor) -> Tensor:
@@ -71,13 +70,13 @@ class Collectives:
             return x.repeat(self.size, *[1] * x.ndim)
         carried = self._carried(x)
         parts = carried.new_empty(self.size, *x.shape)
-        distributed.all_gather(list(parts), carried)
+        torch.distributed.all_gather(list(parts), carried)
         return parts.to(x.device)
 
     def broadcast(self, x: Tensor) -> None:
         """Overwrite `x` with that of rank 0."""
         if self._backend is not None:
-            distributed.broadcast(carried := self._carried(x), 0)
+            torch.distributed.broadcast(carried := self._carried(x), 0)
             x.copy_(carried)
 
     def _carried(self, x: Tensor) -> Tensor:

@@ -175,15 +175,19 @@ class SumRanks(NamedTuple):
 Operation = (
     Embed | Normalize | AddBranch | Project | ProjectHeads | Attend | Recur | Gate | Add | FeedForward | Mix
 ) | (SumRanks | Inject)
-RESIDUAL, X, BRANCH = "residual", "x", "branch"
+RESIDUAL, X, BRANCH, STATES = "residual", "x", "branch", "states"
 _INPUTS = "layer_inputs"
 
 
 def forward_pass(spec: DecoderSpec) -> list[Operation]:
-    """Everything before the head, which reads `x`. It ends with an `AddBranch` that has the final norm."""
+    """Everything before the head, which reads `x`. A decoder's last `AddBranch` has the final norm."""
     layers = [_Layer(spec, number) for number in range(spec.num_layers)]
+    if spec.role == "encoder":
+        return [Inject(Array(X, spec.hidden_size), 0), *(op for layer in layers for op in layer.of_encoder())]
     operations: list[Operation] = [Embed(layers[0].residual, "embed", spec.embedding_scale)]
-    if spec.pictures:
+    if spec.role == "draft head":
+        operations += _join_states(spec)
+    elif spec.pictures:
         operations.append(Inject(layers[0].residual, 0))
     operations += _layer_inputs(spec)
     if first_norm := layers[0].name("attn_norm"):
@@ -192,6 +196,18 @@ def forward_pass(spec: DecoderSpec) -> list[Operation]:
     for layer, next_norm in zip(layers, next_norms, strict=True):
         operations += layer.operations(next_norm)
     return operations
+
+
+def _join_states(spec: DecoderSpec) -> Iterator[Operation]:
+    """Replace a token's embedding by the sum of two projections: its own, and its state's."""
+    width = spec.hidden_size
+    residual, states, normalized = (Array(name, width) for name in (RESIDUAL, STATES, X))
+    yield Embed(states, "embed", 1.0)  # for the rows that pad a step
+    yield Inject(states, 0)
+    for name, source in ("embed", residual), ("state", states):
+        yield Normalize(source.columns(), normalized, f"{name}_norm", width, spec.norm_eps)
+        yield Project(normalized, Array(f"{name}_projected", width), {f"{name}_projection": width})
+    yield Add(Array("embed_projected", width), Array("state_projected", width), residual)
 
 
 def _layer_inputs(spec: DecoderSpec) -> Iterator[Operation]:
@@ -263,6 +279,18 @@ class _Layer:
             self._project(self._gate(gate, own, "input_gated", self._spec.activation), BRANCH, "input_up")
             post_norm = name("post_input_norm")
         emit(AddBranch(post_norm, next_norm, name("scale")))
+        return self._operations
+
+    def of_encoder(self) -> list[Operation]:
+        layer, x, emit = self._layer, self._x, self._operations.append
+        assert isinstance(layer.mixer, Attention) and isinstance(layer.feed_forward, Mlp)
+        assert not isinstance(layer.cache, RecurrentState)
+        self._project(self._attend(layer.mixer, layer.cache, x), BRANCH, "o")
+        emit(Add(x, self._branch, self.residual))
+        emit(self.normalize_residual(self._at("attn_norm"), X))
+        emit(FeedForward(self._number, layer.feed_forward, x, self._branch))
+        emit(Add(x, self._branch, self.residual))
+        emit(self.normalize_residual(self._at("mlp_norm"), X))
         return self._operations
 
     def _attend(self, attention: Attention, cache: AttentionCache, source: Array) -> Array:

@@ -10,6 +10,7 @@ from torch import Tensor
 from slotwise_kernels.layers.quantized import Stored
 from slotwise_kernels.layers.spec import Activation, DeltaNet, Experts, WeightFormat
 
+FP8 = torch.float8_e4m3fn
 INPUT_GROUP = 128
 
 

@@ -66,7 +66,7 @@ class Parameters:
 
     def load(self, operation: f.Operation) -> None:
         match operation:
-            case f.Embed(_, table, _):
+            case f.Embed(_, table, _) if table not in self.matrices:
                 self._load_table(table)
             case f.Normalize(_, _, norm, _, eps):
                 self._load_norms(norm, eps=eps, copies=self._spec.ranks if operation.across_ranks else 1)

@@ -13,13 +13,11 @@ from functools import reduce
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from slotwise_kernels.deferred import Tensor, torch
 
 Role = Literal["scale", "zero", "min"]
 FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
-FP8, LARGEST_FP8 = torch.float8_e4m3fn, 448.0
+LARGEST_FP8 = 448.0
 _WIDENED_GROUP, _FP8_GROUP = 32, 128
 _SLAB_VALUES = 1 << 19  # converted at a time: fits the cache, and bounds temporary memory
 
@@ -49,7 +47,7 @@ class Quantized:
     rounds_inputs: bool = False  # the checkpoint was made for activations of its weights' type
 
     @property
-    def shape(self) -> torch.Size:
+    def shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
     def __len__(self) -> int:
@@ -79,11 +77,11 @@ class Quantized:
         if not self.floating:
             levels = self.codes.float()
         elif self.bits == 8:
-            levels = self.codes.view(FP8).float()
+            levels = self.codes.view(torch.float8_e4m3fn).float()
         else:
             levels = _from_fp4(self.codes)
         if inputs % group:
-            levels = functional.pad(levels, (0, -inputs % group))
+            levels = torch.nn.functional.pad(levels, (0, -inputs % group))
         groups = levels.unflatten(1, (-1, group))
         if self.zero:
             groups -= self.zero
@@ -121,10 +119,11 @@ def slabs(matrix: Stored, multiple: int = 1) -> Iterator[Stored]:
     return (matrix[first : first + step] for first in range(0, len(matrix), step))
 
 
-def join(parts: Sequence[Stored], rows: Callable[[list[Tensor]], Tensor] = torch.cat) -> Stored:
+def join(parts: Sequence[Stored], rows: Callable[[list[Tensor]], Tensor] | None = None) -> Stored:
     """One matrix from the rows of several. If they are of different kinds, they are widened first."""
-    if len(parts) == 1 and rows is torch.cat:
+    if len(parts) == 1 and rows is None:
         return parts[0]
+    rows = rows or torch.cat
     if len(runs_of(parts)) > 1:
         parts = _widened_alike(parts)
     quantized = [part for part in parts if isinstance(part, Quantized)]
@@ -190,18 +189,18 @@ def widen_to_int8(matrix: Stored) -> Quantized:
     return widened
 
 
-def round_to_8_bits(x: Tensor, dtype: torch.dtype, group: int) -> tuple[Tensor, Tensor]:
+def round_to_8_bits(x: Tensor, dtype: "torch.dtype", group: int) -> tuple[Tensor, Tensor]:
     """[rows, inputs] -> levels of that shape in int8 or FP8, and float32 scales [rows, groups]."""
     groups = _groups(x.float(), group)
-    scales = groups.abs().amax(-1).clamp_(min=1e-30) / (LARGEST_FP8 if dtype == FP8 else 127)
+    scales = groups.abs().amax(-1).clamp_(min=1e-30) / (LARGEST_FP8 if dtype.is_floating_point else 127)
     levels = groups / scales[..., None]
-    levels = levels.clamp_(-LARGEST_FP8, LARGEST_FP8) if dtype == FP8 else levels.round_()
+    levels = levels.clamp_(-LARGEST_FP8, LARGEST_FP8) if dtype.is_floating_point else levels.round_()
     return levels.flatten(1)[:, : x.shape[1]].to(dtype), scales
 
 
 def round_to_fp8(matrix: Tensor) -> Quantized:
     """`--weights fp8`"""
-    levels, scales = round_to_8_bits(matrix, FP8, _FP8_GROUP)
+    levels, scales = round_to_8_bits(matrix, torch.float8_e4m3fn, _FP8_GROUP)
     factors = (Factor("scale", _FP8_GROUP, scales),)
     return Quantized(levels.view(torch.uint8), 8, factors, floating=True, rounds_inputs=True)
 
@@ -213,4 +212,4 @@ def _from_fp4(codes: Tensor) -> Tensor:
 
 
 def _groups(matrix: Tensor, group: int) -> Tensor:
-    return functional.pad(matrix, (0, -matrix.shape[1] % group)).reshape(len(matrix), -1, group)
+    return torch.nn.functional.pad(matrix, (0, -matrix.shape[1] % group)).reshape(len(matrix), -1, group)

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 WeightFormat = Literal["int4", "int8", "fp8", "bf16", "fp32", "published"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"]
 BothWays = Literal["", "sliding", "all"]  # the layers in which a picture's tokens also see its later ones
+# An encoder has no tables: it takes each row as a picture's embedding, and its two norms follow their parts.
+# A draft head takes each token with a state, which comes as a picture's embedding does.
+Role = Literal["decoder", "encoder", "draft head"]
 # By tensor name. Matrices are [outputs, inputs], or [heads, outputs, inputs] where each head has its own.
 Shapes = dict[str, tuple[int, ...]]
 
@@ -357,6 +360,7 @@ class DecoderSpec:
     folded: Folded = Folded()
     pictures: PictureSpec | None = None
     ranks: int = 1  # with more, the layers are one rank's (`splitting.py`), and the tables are divided too
+    role: Role = "decoder"
 
     def __post_init__(self) -> None:
         heads = {(mixer.kind, mixer.num_heads, of.num_kv_heads, of.head_dim) for mixer, of in self.attention}
@@ -421,6 +425,9 @@ class DecoderSpec:
         shapes: Shapes = {"embed": table, "final_norm": table[1:]} | (
             {} if self.tied_head else {"head": table}
         )
+        if self.role == "draft head":
+            shapes |= dict.fromkeys(("embed_norm", "state_norm"), table[1:])
+            shapes |= dict.fromkeys(("embed_projection", "state_projection"), (self.hidden_size,) * 2)
         if inputs := sum(layer.input_size for layer in self.layers):
             shapes["input_embed"] = (self.table_rows, inputs)
             shapes["input_projection"] = (inputs, self.hidden_size)

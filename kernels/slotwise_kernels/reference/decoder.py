@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from slotwise_kernels.backend import DecoderOptions
+from slotwise_kernels.backend import DecoderOptions, StatesReader
 from slotwise_kernels.batch import Chunk, PoolPart
 from slotwise_kernels.layers.model import TorchModel
+from slotwise_kernels.layers.ops import FP8
 from slotwise_kernels.layers.pool import PoolSize, new_pool, pool_bytes, read_entry, write_entry
-from slotwise_kernels.layers.quantized import FP8
 from slotwise_kernels.layers.spec import Adapter, DecoderSpec, Weights
 from slotwise_kernels.layers.step_tensors import step_tensors
 from slotwise_kernels.progress import Progress, no_progress
@@ -23,6 +23,7 @@ from slotwise_kernels.sampling import Draw, Drawn
 
 @dataclass(frozen=True, slots=True)
 class _FinishedStep:
+    hidden: Tensor
     rows: Tensor
     drawn: list[Drawn]
 
@@ -31,6 +32,9 @@ class _FinishedStep:
 
     def logits(self, output: int) -> NDArray[np.float32]:
         return self.rows[output].numpy().copy()
+
+    def states(self) -> StatesReader:
+        return self.hidden.numpy
 
 
 class ReferenceDecoder:
@@ -73,16 +77,17 @@ class ReferenceDecoder:
     def launch(self, chunks: Sequence[Chunk], draws: Sequence[Draw]) -> _FinishedStep:
         if self.announce:
             self.announce(chunks)
-        logits = self._logits(chunks)
-        return _FinishedStep(logits, sample(logits, draws) if draws else [])
+        hidden, logits = self._forward(chunks)
+        return _FinishedStep(hidden, logits, sample(logits.float().numpy(), draws) if draws else [])
 
     def follow(self, step: Sequence[Chunk]) -> None:
-        self._logits(step)
+        self._forward(step)
 
     @torch.no_grad()
-    def _logits(self, chunks: Sequence[Chunk]) -> Tensor:
+    def _forward(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Tensor]:
         step = step_tensors(chunks, self._spec.kinds, "cpu", self._adapters)
-        return self._model.logits(self._model.forward(step, self._pool)[step.output_rows])
+        hidden = self._model.forward(step, self._pool)[step.output_rows]
+        return hidden, self._model.logits(hidden)
 
     def read_entry(self, parts: Sequence[PoolPart], entry: int) -> NDArray[np.uint8]:
         return read_entry(self._spec, self._pool, parts, entry)

@@ -12,8 +12,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from slotwise_kernels.batch import BLOCK_TOKENS, KEPT_TURN, NO_STATE, REGION_QUERY_POSITION, WINDOW_REGION
-from slotwise_kernels.layers.ops import INPUT_GROUP, Heads, Matrix, Mixture, Norm, Recurrence, Rotary, Scoring
-from slotwise_kernels.layers.quantized import FP8, LARGEST_FP8, Stored, as_floats, round_to_8_bits
+from slotwise_kernels.layers.ops import (
+    FP8,
+    INPUT_GROUP,
+    Heads,
+    Matrix,
+    Mixture,
+    Norm,
+    Recurrence,
+    Rotary,
+    Scoring,
+)
+from slotwise_kernels.layers.quantized import LARGEST_FP8, Stored, as_floats, round_to_8_bits
 from slotwise_kernels.layers.spec import Activation, ClampedSwiglu, WeightFormat
 from slotwise_kernels.layers.step_tensors import StepTensors
 from slotwise_kernels.reference.rounding import round_to_format

@@ -1,12 +1,15 @@
-"""The reference sampler, which defines every stage. It favours clarity: it sorts, and computes in float64."""
+"""The reference sampler, which defines every stage. It favours clarity: it sorts, and computes in float64.
+
+It is in NumPy, so that checking another sampler against it needs no PyTorch.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from slotwise_kernels.philox import uniform
 from slotwise_kernels.sampling import (
@@ -25,65 +28,77 @@ from slotwise_kernels.sampling import (
     next_mu,
 )
 
+Array = NDArray[Any]
+
 
 @dataclass(frozen=True)
 class Candidates:
     """The tokens still in play, in order of id. A token's logit counts as `logits * scale`."""
 
-    tokens: Tensor
-    logits: Tensor  # float64, holding float32 values
+    tokens: Array
+    logits: Array  # float64, holding float32 values
     vocab_size: int
     scale: float = 1.0
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def log_weights(self) -> Tensor:
+    def log_weights(self) -> Array:
         """Unnormalized log probabilities, shifted so that the largest is 0."""
-        return (self.logits - self.logits.max()) * self.scale
+        shifted: Array = self.logits - self.logits.max()
+        return shifted * self.scale
 
-    def logprobs(self) -> Tensor:
-        return self.log_weights().log_softmax(0)
+    def logprobs(self) -> Array:
+        log_weights = self.log_weights()
+        return log_weights - math.log(np.exp(log_weights).sum())
 
-    def ranking(self) -> Tensor:
+    def weights(self) -> Array:
+        weights: Array = np.exp(self.log_weights())
+        return weights
+
+    def ranking(self) -> Array:
         """Indices, likeliest first. Ties go to the lower id."""
-        return self.logits.argsort(descending=True, stable=True)
+        return np.argsort(-self.logits, kind="stable")
 
-    def where(self, kept: Tensor) -> "Candidates":
+    def where(self, kept: Array) -> "Candidates":
         return replace(self, tokens=self.tokens[kept], logits=self.logits[kept])
 
-    def at(self, indices: Tensor) -> "Candidates":
-        return self.where(torch.zeros(len(self), dtype=torch.bool).index_fill(0, indices, True))
+    def at(self, indices: Array) -> "Candidates":
+        kept = np.zeros(len(self), bool)
+        kept[indices] = True
+        return self.where(kept)
 
     def likeliest(self, count: int) -> "Candidates":
         if count >= len(self):
             return self
-        return self.at(self.logits.argmax()[None] if count == 1 else self.ranking()[:count])
+        return self.at(self.logits.argmax(0, keepdims=True) if count == 1 else self.ranking()[:count])
 
-    def values_of(self, edits: Edits) -> tuple[Tensor, Tensor]:
+    def values_of(self, edits: Edits) -> tuple[Array, Array]:
         """Which candidates `edits` lists, and its value for each (0 for the others)."""
-        values = torch.full((self.vocab_size,), math.nan, dtype=torch.float64)
-        values[torch.tensor(edits.tokens, dtype=torch.int64)] = torch.tensor(edits.values).double()
-        listed = ~values[self.tokens].isnan()
-        return listed, values[self.tokens].where(listed, 0.0)
+        values = np.full(self.vocab_size, math.nan)
+        values[edits.tokens] = edits.values
+        listed = ~np.isnan(values[self.tokens])
+        return listed, np.where(listed, values[self.tokens], 0.0)
 
-    def with_logits(self, logits: Tensor) -> "Candidates":
-        return replace(self, logits=logits.clamp(-LOGIT_LIMIT, LOGIT_LIMIT).float().double())
+    def with_logits(self, logits: Array) -> "Candidates":
+        return replace(
+            self, logits=logits.clip(-LOGIT_LIMIT, LOGIT_LIMIT).astype(np.float32).astype(np.float64)
+        )
 
-    def pick(self, uniforms: Tensor) -> Tensor:
+    def pick(self, uniforms: Array) -> Array:
         """The inverse of the distribution function, in token order: an index for each uniform."""
-        running = self.log_weights().exp().cumsum(0)
-        return torch.searchsorted(running, uniforms * running[-1], right=True).clamp(max=len(self) - 1)
+        running = self.weights().cumsum()
+        return np.searchsorted(running[:-1], uniforms * running[-1], side="right")
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+def sample(logits: Array, draws: Sequence[Draw]) -> list[Drawn]:
     """One token for each row of `logits` [rows, vocab]."""
     if not draws:
         return []
-    return [sample_row(row, draw) for row, draw in zip(logits.float().cpu(), draws, strict=True)]
+    return [sample_row(row, draw) for row, draw in zip(logits, draws, strict=True)]
 
 
-def sample_row(logits: Tensor, draw: Draw) -> Drawn:
+def sample_row(logits: Array, draw: Draw) -> Drawn:
     if not (logits <= LOGIT_LIMIT).all():
         return Drawn(0, error=NOT_FINITE)
     model = model_candidates(logits)
@@ -96,7 +111,7 @@ def sample_row(logits: Tensor, draw: Draw) -> Drawn:
     if not len(final):
         return Drawn(0, error=draw.dead_end)
     chance = uniform(draw.seed, draw.choice, draw.position, DRAW_PURPOSE)
-    index = int(final.pick(torch.tensor(chance, dtype=torch.float64)))
+    index = int(final.pick(np.array(chance)))
     mu = next_mu(draw, float(final.logprobs()[index]))
     drawn = Drawn(int(final.tokens[index]), mirostat_mu=mu, candidates=len(final))
     if draw.chain.top_logprobs is None:
@@ -104,8 +119,10 @@ def sample_row(logits: Tensor, draw: Draw) -> Drawn:
     return _report(drawn, final if draw.chain.post_sampling else model, draw.chain.top_logprobs)
 
 
-def model_candidates(logits: Tensor) -> Candidates:
-    return Candidates(torch.arange(len(logits)), logits.double(), len(logits)).where(logits >= -LOGIT_LIMIT)
+def model_candidates(logits: Array) -> Candidates:
+    return Candidates(np.arange(len(logits)), logits.astype(np.float64), len(logits)).where(
+        logits >= -LOGIT_LIMIT
+    )
 
 
 def run_chain(model: Candidates, draw: Draw, slack: float = 0.0) -> Iterator[Candidates]:
@@ -122,17 +139,17 @@ def run_chain(model: Candidates, draw: Draw, slack: float = 0.0) -> Iterator[Can
 
 
 def _report(drawn: Drawn, candidates: Candidates, count: int) -> Drawn:
-    logprobs = candidates.logprobs().clamp(min=LOWEST_LOGPROB)
+    logprobs = candidates.logprobs().clip(min=LOWEST_LOGPROB)
     own = logprobs[candidates.tokens == drawn.token]
-    best = candidates.ranking()[:count] if count else torch.arange(0)
+    best = candidates.ranking()[:count] if count else np.arange(0)
     top = tuple(zip(candidates.tokens[best].tolist(), logprobs[best].tolist(), strict=True))
-    return replace(drawn, logprob=float(own) if len(own) else LOWEST_LOGPROB, top=top)
+    return replace(drawn, logprob=float(own[0]) if len(own) else LOWEST_LOGPROB, top=top)
 
 
 def _mask_and_bias(candidates: Candidates, draw: Draw) -> Candidates:
     if draw.mask is not None:
         allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), bitorder="little").astype(bool)
-        candidates = candidates.where(torch.from_numpy(allowed)[candidates.tokens])
+        candidates = candidates.where(allowed[candidates.tokens])
     if draw.bias is not None:
         _, bias = candidates.values_of(draw.bias)
         candidates = candidates.with_logits(candidates.logits + bias).where(bias > -math.inf)
@@ -151,7 +168,7 @@ def _apply(candidates: Candidates, stage: Stage, draw: Draw, slack: float) -> Ca
             return _temperature(candidates, first, second, third, slack)
         case Kind.TOP_N_SIGMA:
             below_top = candidates.logits.max() - candidates.logits
-            return candidates.where(below_top <= first * (1 + slack) * below_top.std(correction=0))
+            return candidates.where(below_top <= first * (1 + slack) * below_top.std())
         case Kind.TOP_K:
             return candidates.likeliest(int(first))
         case Kind.TFS_Z:
@@ -160,7 +177,7 @@ def _apply(candidates: Candidates, stage: Stage, draw: Draw, slack: float) -> Ca
             return _typical(candidates, first + slack, min_keep, slack)
         case Kind.TOP_P:
             order = candidates.ranking()
-            running = candidates.log_weights()[order].exp().cumsum(0)
+            running = candidates.weights()[order].cumsum()
             count = int((running < (first + slack) * running[-1]).sum()) + 1
             return candidates.at(order[: max(count, min_keep)])
         case Kind.MIN_P:
@@ -178,7 +195,7 @@ def _apply(candidates: Candidates, stage: Stage, draw: Draw, slack: float) -> Ca
             return _at_least(candidates, surprise_bits <= draw.mirostat_mu + slack, 1)
 
 
-def _at_least(candidates: Candidates, kept: Tensor, min_keep: int) -> Candidates:
+def _at_least(candidates: Candidates, kept: Array, min_keep: int) -> Candidates:
     return candidates.where(kept) if kept.sum() >= min_keep else candidates.likeliest(min_keep)
 
 
@@ -189,9 +206,9 @@ def _penalise(
         return candidates
     listed, counts = candidates.values_of(edits)
     logits = candidates.logits
-    scaled = torch.where(logits > 0, logits / repeat, logits * repeat)
-    subtracted = counts * frequency + (counts > 0).double() * presence
-    return candidates.with_logits(torch.where(listed, scaled - subtracted / candidates.scale, logits))
+    scaled = np.where(logits > 0, logits / repeat, logits * repeat)
+    subtracted = counts * frequency + (counts > 0) * presence
+    return candidates.with_logits(np.where(listed, scaled - subtracted / candidates.scale, logits))
 
 
 def _temperature(
@@ -199,7 +216,7 @@ def _temperature(
 ) -> Candidates:
     if spread > 0:
         logprobs = candidates.logprobs()
-        entropy = -float((logprobs.exp() * logprobs).sum())
+        entropy = -float((np.exp(logprobs) * logprobs).sum())
         entropy += slack * (1 + entropy) / 10
         relative = min(max(entropy / math.log(len(candidates)), 0.0), 1.0)
         low = max(0.0, temperature - spread)
@@ -213,27 +230,27 @@ def _tail_free(candidates: Candidates, z: float, min_keep: int, slack: float) ->
     if len(candidates) <= 2:
         return candidates
     order = candidates.ranking()
-    curvature = candidates.logprobs()[order].exp().diff(n=2).abs()
+    curvature = np.abs(np.diff(np.exp(candidates.logprobs()[order]), n=2))
     if curvature.sum() < TAIL_FREE_FLAT * (1 + slack):
-        curvature = torch.ones_like(curvature)
-    running = curvature.cumsum(0)
+        curvature = np.ones_like(curvature)
+    running = curvature.cumsum()
     count = max(int((running <= z * running[-1]).sum()), min_keep)
     return candidates.at(order[:count]) if count < len(running) else candidates
 
 
 def _typical(candidates: Candidates, mass: float, min_keep: int, slack: float) -> Candidates:
     # Ranking by |-log p - entropy| is the same as ranking by |logit - expected logit|.
-    weights, top = candidates.log_weights().exp(), candidates.logits.max()
+    weights, top = candidates.weights(), candidates.logits.max()
     expected = top + (weights * (candidates.logits - top)).sum() / weights.sum()
-    expected += slack * (top - expected + expected.abs() / 100)
-    order = (candidates.logits - expected.float()).abs().float().argsort(stable=True)
-    running = weights[order].cumsum(0)
+    expected += slack * (top - expected + abs(expected) / 100)
+    order = np.abs(candidates.logits - np.float32(expected)).astype(np.float32).argsort(kind="stable")
+    running = weights[order].cumsum()
     count = int((running <= mass * running[-1]).sum()) + 1
     return candidates.at(order[: max(count, min_keep)])
 
 
 def _exclude_top(candidates: Candidates, threshold: float, min_keep: int) -> Candidates:
-    weights = candidates.log_weights().exp()
+    weights = candidates.weights()
     dropped = int((weights >= threshold * weights.sum()).sum()) - 1
     if dropped < 1 or len(candidates) - dropped < min_keep:
         return candidates
@@ -242,8 +259,8 @@ def _exclude_top(candidates: Candidates, threshold: float, min_keep: int) -> Can
 
 def _mirostat_1(candidates: Candidates, mu: float, slack: float) -> Candidates:
     order = candidates.ranking()
-    drops = -candidates.logits[order[:MIROSTAT_SAMPLE]].diff() * candidates.scale
-    steps = torch.arange(1, len(drops) + 2, dtype=torch.float64).log().diff()
+    drops = -np.diff(candidates.logits[order[:MIROSTAT_SAMPLE]]) * candidates.scale
+    steps = np.diff(np.log(np.arange(1, len(drops) + 2)))
     zipf = max(float((steps * drops).sum() / (steps * steps).sum()), 1e-9)
     # k ** zipf = 2 ** mu * excess / (1 - vocab ** -excess), taken in logarithms
     excess, log_vocab = zipf - 1, math.log(candidates.vocab_size)

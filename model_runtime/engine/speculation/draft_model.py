@@ -8,13 +8,14 @@ import math
 import time
 from bisect import bisect_right
 from collections import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from model_runtime.engine.kv.block_pool import blocks_for
+from model_runtime.engine.plan import StepPlan
 from model_runtime.engine.sequence import Sequence
 from model_runtime.engine.speculation.tally import MAX_DRAFTS, Tally
-from slotwise_kernels.backend import Decoder
+from slotwise_kernels.backend import Decoder, Step
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.sampling import Chain, Draw
 
@@ -30,12 +31,13 @@ RECOVERY_RATE = 0.002  # each step without guesses lowers their estimated cost, 
 
 
 @dataclass(slots=True)
-class _Context:
+class Context:
     """What the draft model holds of one sequence."""
 
     blocks: range
     chain: Chain | None = None
     first: int = 0  # the sequence's position that lies at the start of the blocks
+    length: int = 0  # for a draft head, in place of `first`: the tokens in the blocks, without guesses
     num_read: int = 0  # the tokens before this position are in the blocks, as are all guesses but the last
     guesses: list[tuple[int, int]] = field(default_factory=list)  # (token, band), from `num_read` on
     hit_rate: float = FIRST_HIT_RATE
@@ -64,7 +66,7 @@ class DraftModel:
         size = blocks_for(self._window)
         decoder.allocate(MOST_STREAMS * size)
         self._free = [range(index * size, (index + 1) * size) for index in range(MOST_STREAMS)]
-        self._contexts: dict[Sequence, _Context] = {}
+        self._contexts: dict[Sequence, Context] = {}
         self._step_s = 0.0
         self._unreported_s = 0.0
 
@@ -72,6 +74,9 @@ class DraftModel:
         """The time of its steps since the last call."""
         seconds, self._unreported_s = self._unreported_s, 0.0
         return seconds
+
+    def observe(self, plan: StepPlan, step: Step, lengths: Mapping[Sequence, int]) -> None:
+        """Called after each of the engine's steps, with the former lengths of the sequences that drew."""
 
     def could_pay(self, sequences: list[Sequence], tally: Tally) -> bool:
         """Whether a first guess for each would earn its time. Each refusal makes the next less likely."""
@@ -104,13 +109,13 @@ class DraftModel:
                         chances[sequence] = chance
         return proposals
 
-    def _assign(self, rooms: dict[Sequence, int]) -> dict[Sequence, _Context]:
+    def _assign(self, rooms: dict[Sequence, int]) -> dict[Sequence, Context]:
         for sequence in rooms:
             if sequence not in self._contexts:
                 if not self._free:
                     idle = [each for each in self._contexts if each not in rooms]
                     self._free.append(self._contexts.pop(max(idle, key=lambda each: each.ended)).blocks)
-                self._contexts[sequence] = _Context(self._free.pop())
+                self._contexts[sequence] = Context(self._free.pop())
         return {sequence: self._contexts[sequence] for sequence in rooms}
 
     def _guess(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -118,13 +123,13 @@ class DraftModel:
         began, chunks, draws = self._clock(), [], {}
         for sequence in sequences:
             context = self._contexts[sequence]
-            start, tokens = self._unread(sequence, context, STEP_TOKENS // len(sequences))
+            chunks.append(self._chunk(sequence, context, STEP_TOKENS // len(sequences)))
             draw = self._draw(sequence, context) if context.num_read == len(sequence.tokens) else None
             if draw:
-                draws[sequence] = draw
-            known = [token if token < self._vocab_size else 0 for token in tokens]
-            chunks.append(Chunk(known, start - context.first, list(context.blocks), int(bool(draw))))
-        results = self.decoder.launch(chunks, list(draws.values())).result()
+                draws[sequence], chunks[-1].num_outputs = draw, 1
+        step = self.decoder.launch(chunks, list(draws.values()))
+        results = step.result()
+        self._after_step(step, list(draws))
         seconds = self._clock() - began
         self._unreported_s += seconds
         if all(len(chunk.token_ids) <= 2 for chunk in chunks):
@@ -137,7 +142,15 @@ class DraftModel:
                 guessed.append(sequence)
         return guessed
 
-    def _unread(self, sequence: Sequence, context: _Context, most: int) -> tuple[int, abc.Sequence[int]]:
+    def _chunk(self, sequence: Sequence, context: Context, most: int) -> Chunk:
+        start, tokens = self._unread(sequence, context, most)
+        known = [token if token < self._vocab_size else 0 for token in tokens]
+        return Chunk(known, start - context.first, list(context.blocks))
+
+    def _after_step(self, step: Step, drawing: list[Sequence]) -> None:
+        """A draft head needs more of its step than the draws."""
+
+    def _unread(self, sequence: Sequence, context: Context, most: int) -> tuple[int, abc.Sequence[int]]:
         """The position and the tokens of its next chunk, which then count as read."""
         if context.guesses:
             return context.num_read + len(context.guesses) - 1, [context.guesses[-1][0]]
@@ -147,7 +160,7 @@ class DraftModel:
         context.num_read = min(start + most, len(sequence.tokens))
         return start, sequence.tokens[start : context.num_read]
 
-    def _draw(self, sequence: Sequence, context: _Context) -> Draw | None:
+    def _draw(self, sequence: Sequence, context: Context) -> Draw | None:
         try:
             draw = sequence.sampler.draws([token for token, _ in context.guesses])[-1]
         except Exception:  # the step's own draw fails too, and ends that request alone

@@ -5,14 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import Tensor
-
 from model_runtime.errors import AdapterError
 from model_runtime.models.adapters.files import WEIGHTS, as_adapter_error, open_adapter
 from model_runtime.models.decoder_tensors import text_name
 from model_runtime.models.families import FAMILIES
 from model_runtime.models.parts import Part, layer_parts
 from model_runtime.models.safetensors_source import SafetensorsSource
+from slotwise_kernels.deferred import Tensor
 from slotwise_kernels.layers.spec import ADAPTABLE, Adapter, DecoderSpec
 
 _FACTOR = re.compile(

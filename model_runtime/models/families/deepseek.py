@@ -11,6 +11,7 @@ from model_runtime.models.families.family import (
     STACKED,
     ByHead,
     Config,
+    DraftModules,
     Family,
     Modules,
     Parameter,
@@ -93,6 +94,9 @@ _GLM4_MOE = Family(
     stacked=STACKED,
     biases=lambda config: QKV_PROJECTIONS if config.attention_bias else (),
     unused=_drafting_layers,
+    draft_head=DraftModules(
+        *("model.layers.{}" + part for part in ("", ".enorm", ".hnorm", ".eh_proj", ".shared_head.norm"))
+    ),
     experts=lambda config, number: (
         _sigmoid_experts(config) if number >= config.first_k_dense_replace else None
     ),

@@ -53,6 +53,16 @@ def flagged_biases(config: Config) -> list[str]:
     return [module for flag in on for module in flags[flag]]
 
 
+class DraftModules(NamedTuple):
+    """Where a checkpoint keeps its multi-token head. {} stands for the number of the model's own layers."""
+
+    layer: str
+    embed_norm: str
+    state_norm: str
+    projection: str
+    final_norm: str
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
     """How to read one architecture's config, and where its tensors are."""
@@ -69,7 +79,10 @@ class Family:
     stacked: StackedExperts | None = None  # another layout of the experts, which a checkpoint may have
     # The modules with a bias, by the last part of their names. A LayerNorm always has one.
     biases: Callable[[Config], Collection[str]] = flagged_biases
-    unused: Callable[[Config], tuple[str, ...]] = lambda config: ()  # prefixes of tensors that we never run
+    unused: Callable[[Config], tuple[str, ...]] = (
+        lambda config: ()
+    )  # prefixes of tensors that are not its own
+    draft_head: DraftModules | None = None
     norm_offset: float = 0.0  # added to each norm's weight
     log_decay: bool = True  # a recurrent layer's `decay_rate` is stored as its logarithm
 

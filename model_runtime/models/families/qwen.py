@@ -11,6 +11,7 @@ from model_runtime.models.families.family import (
     STACKED,
     ByHead,
     Config,
+    DraftModules,
     Family,
     Modules,
     Parameter,
@@ -83,7 +84,10 @@ _QWEN3_5 = Family(
         | {"recall_gate": "linear_attn.in_proj_z"}
         | {"beta": "linear_attn.in_proj_b", "decay": "linear_attn.in_proj_a"}
     ),
-    unused=lambda config: ("mtp.",),  # a head that drafts further tokens
+    unused=lambda config: ("mtp.",),
+    draft_head=DraftModules(
+        "mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+    ),
     norm_offset=1.0,
     adjust_layer=_hybrid_layer,
     partial_rotary=True,

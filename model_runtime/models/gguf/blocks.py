@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Factor, Quantized, Role, power_of_two
 
 Bytes = NDArray[np.uint8]  # [rows, blocks, some of a block's bytes]

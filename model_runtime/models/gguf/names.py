@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from model_runtime.models.families.family import ByHead, Config, Family, Modules, Parameter
+from model_runtime.models.families.family import ByHead, Family, Modules, Parameter
 from model_runtime.models.gguf.architectures import architecture_of
 from model_runtime.models.gguf.file import GgufFile
 from model_runtime.models.gguf.keys import Keys
-from slotwise_kernels.layers.spec import DeltaNet, Experts, LayerSpec
+from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet, Experts, LayerSpec
 
 _OUTER = {
     "embed": "token_embd",
@@ -65,7 +65,7 @@ _FUSED_PROJECTIONS = {
 }
 
 
-def gguf_family(file: GgufFile, family: Family, config: Config) -> Family:
+def gguf_family(file: GgufFile, family: Family, spec: DecoderSpec) -> Family:
     """`family` under GGUF's names."""
     keys, modules = Keys(file), _LAYER | dict(architecture_of(file).modules)
     if "attn_gate" in family.layer:
@@ -73,7 +73,8 @@ def gguf_family(file: GgufFile, family: Family, config: Config) -> Family:
     elif keys.has_tensor("attn_qkv.weight"):
         modules |= dict.fromkeys("qkv", "attn_qkv")
     if "latent" in family.layer:
-        modules |= {"k": modules["latent"], "q": "attn_q_b" if config.q_lora_rank else "attn_q"}
+        reduced = any(mixer.latent and mixer.latent.query_rank for mixer, _ in spec.attention)
+        modules |= {"k": modules["latent"], "q": "attn_q_b" if reduced else "attn_q"}
     if family.layer.get("gate") == family.layer["up"]:
         modules["gate"] = modules["up"]
     recurrent = dict(_DELTA_NET)
@@ -88,7 +89,6 @@ def gguf_family(file: GgufFile, family: Family, config: Config) -> Family:
         mixer = recurrent if isinstance(layer.mixer, DeltaNet) else {}
         return mixer | (shared if isinstance(layer.feed_forward, Experts) else {})
 
-    unused = _unused(keys)
     return replace(
         family,
         outer=_OUTER,
@@ -98,12 +98,12 @@ def gguf_family(file: GgufFile, family: Family, config: Config) -> Family:
         expert={name: _MLP[name] + ".{}" for name in family.expert},
         norm_offset=0.0,
         log_decay=False,
-        unused=lambda config: unused,
     )
 
 
-def _unused(keys: Keys) -> tuple[str, ...]:
+def unused_tensors(file: GgufFile) -> tuple[str, ...]:
     """Rotary tables, layers that draft further tokens, and the keys of layers that share another's."""
+    keys = Keys(file)
     layers = keys.num_layers
     sharing = range(layers - keys.get("attention.shared_kv_layers", 0), layers)
     return (

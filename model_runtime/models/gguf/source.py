@@ -3,15 +3,14 @@
 import re
 from dataclasses import replace
 
-import torch
-from torch import Tensor
-
 from model_runtime.models.families.family import Family
 from model_runtime.models.files import as_start_error
 from model_runtime.models.gguf.architectures import architecture_of
 from model_runtime.models.gguf.blocks import BLOCK_TYPES
 from model_runtime.models.gguf.file import GgufFile, GgufTensor
+from model_runtime.models.gguf.names import unused_tensors
 from model_runtime.models.weights import CheckpointWeights
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Quantized, Stored, as_floats, join, map_rows, widen_to_int8
 from slotwise_kernels.layers.spec import DecoderSpec, DeltaNet
 
@@ -62,7 +61,7 @@ class GgufWeights(CheckpointWeights):
     """Undoes the changes that llama.cpp's converter makes to the order and the sign of values."""
 
     def __init__(self, file: GgufFile, spec: DecoderSpec, family: Family, fingerprint: str) -> None:
-        super().__init__(GgufSource(file), spec, family, fingerprint)
+        super().__init__(GgufSource(file), spec, family, fingerprint, None, unused_tensors(file))
         self._spec, self._architecture = spec, architecture_of(file)
         self.stored_bytes = sum(map(_held_bytes, file.tensors.values()))
 

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
 from model_runtime.models.quantized.schemes import Scheme
+from slotwise_kernels.deferred import Tensor, torch
 from slotwise_kernels.layers.quantized import Factor, Quantized, power_of_two
 
 FLOATS = ("F32", "F16", "BF16")

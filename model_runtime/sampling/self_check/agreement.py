@@ -2,11 +2,10 @@
 
 import math
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from slotwise_kernels.philox import uniform
-from slotwise_kernels.reference.sampler import Candidates, model_candidates, run_chain, sample_row
+from slotwise_kernels.reference.sampler import Array, Candidates, model_candidates, run_chain, sample_row
 from slotwise_kernels.sampling import DRAW_PURPOSE, LOWEST_LOGPROB, Draw, Drawn, next_mu
 
 # Fused samplers take exponentials in float32, and are off by a few parts in 10**7.
@@ -14,7 +13,7 @@ SLACK = 1e-5
 LOGPROB_TOLERANCE = 1e-3
 
 
-def disagreement(logits: Tensor, draw: Draw, drawn: Drawn) -> str | None:
+def disagreement(logits: Array, draw: Draw, drawn: Drawn) -> str | None:
     """What is wrong with `drawn` as the result of `draw` on this row of logits, or None.
 
     A token that differs is not yet a fault. Rounding may move a filter's boundary past a token, and so
@@ -35,7 +34,7 @@ def disagreement(logits: Tensor, draw: Draw, drawn: Drawn) -> str | None:
         return "it drew a token that is banned or outside the vocabulary"
     finals = [list(run_chain(model, draw, slack))[-1] for slack in (0.0, -SLACK, SLACK)]
     exact, *moved = map(_probabilities, finals)
-    tolerance = sum(float((exact - other).abs().sum()) for other in moved)  # twice the total variation
+    tolerance = sum(float(np.abs(exact - other).sum()) for other in moved)  # twice the total variation
     if tolerance < 0.01 and not any(drawn.token in final.tokens for final in finals):
         return "it drew a token that the chain cuts"
     chance = uniform(draw.seed, draw.choice, draw.position, DRAW_PURPOSE)
@@ -43,7 +42,7 @@ def disagreement(logits: Tensor, draw: Draw, drawn: Drawn) -> str | None:
     if not before - tolerance - SLACK <= chance <= before + float(exact[drawn.token]) + tolerance + SLACK:
         return "it drew another token than the reference"
 
-    same_candidates = all(torch.equal(final.tokens, finals[0].tokens) for final in finals)
+    same_candidates = all(np.array_equal(final.tokens, finals[0].tokens) for final in finals)
     if same_candidates and drawn.candidates != expected.candidates:
         return f"it kept {drawn.candidates} candidates, and the reference {expected.candidates}"
     if (
@@ -59,13 +58,14 @@ def disagreement(logits: Tensor, draw: Draw, drawn: Drawn) -> str | None:
     return None
 
 
-def _probabilities(candidates: Candidates) -> Tensor:
-    everywhere = torch.zeros(candidates.vocab_size, dtype=torch.float64)
-    return everywhere.index_copy(0, candidates.tokens, candidates.logprobs().exp())
+def _probabilities(candidates: Candidates) -> Array:
+    everywhere = np.zeros(candidates.vocab_size)
+    everywhere[candidates.tokens] = np.exp(candidates.logprobs())
+    return everywhere
 
 
 def _final_values_agree(final: Candidates, draw: Draw, drawn: Drawn, expected: Drawn) -> bool:
-    logprob = float(final.logprobs()[final.tokens == drawn.token])
+    logprob = final.logprobs()[final.tokens == drawn.token].item()
     if not _close(drawn.mirostat_mu, next_mu(draw, logprob)):
         return False
     if draw.chain.top_logprobs is None or not draw.chain.post_sampling:

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
+from slotwise_kernels.deferred import torch
 from slotwise_kernels.reference import sampler as reference
 from slotwise_kernels.sampling import Draw, Drawn
 
@@ -25,4 +25,4 @@ def sample_function(kernels: str, vocab_size: int) -> SampleFunction:
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         sampler = GpuSampler(vocab_size, 16, device)
         return lambda logits, draws: sampler.launch(torch.tensor(logits, device=device), draws).result()
-    return lambda logits, draws: reference.sample(torch.tensor(logits), draws)
+    return reference.sample

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TypeGuard
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from model_runtime.sampling.self_check.agreement import disagreement
 from model_runtime.sampling.self_check.backends import SampleFunction
 from model_runtime.sampling.self_check.dumps import Fault, save_fault
 from model_runtime.sampling.self_check.probes import probes
-from slotwise_kernels.backend import Decoder, OverlappingDecoder, Step, UnsampledStep
+from slotwise_kernels.backend import Decoder, OverlappingDecoder, StatesReader, Step, UnsampledStep
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.reference.sampler import sample_row
 from slotwise_kernels.sampling import Draw, Drawn
@@ -97,7 +96,7 @@ class SamplerGuard:
         self._next_recheck_at = started + (time.thread_time() - started_cpu) / self._recheck_share
 
     def _check_draw(self, logits: NDArray[np.float32], draw: Draw, drawn: Drawn) -> None:
-        reason = disagreement(torch.from_numpy(logits), draw, drawn)
+        reason = disagreement(logits, draw, drawn)
         if reason is None:
             return
         evidence = self._dump(Fault(logits, draw, drawn, reason))
@@ -128,6 +127,9 @@ class _FusedStep:
     def logits(self, output: int) -> NDArray[np.float32]:
         return self._step.logits(output)
 
+    def states(self) -> StatesReader:
+        return self._step.states()
+
 
 class _ReferenceStep:
     def __init__(self, step: Step, draws: Sequence[Draw]) -> None:
@@ -135,7 +137,10 @@ class _ReferenceStep:
 
     def result(self) -> list[Drawn]:
         self._step.result()
-        return [sample_row(torch.from_numpy(self.logits(row)), draw) for row, draw in enumerate(self._draws)]
+        return [sample_row(self.logits(row), draw) for row, draw in enumerate(self._draws)]
 
     def logits(self, output: int) -> NDArray[np.float32]:
         return self._step.logits(output)
+
+    def states(self) -> StatesReader:
+        return self._step.states()

@@ -17,7 +17,7 @@ from slotwise_kernels.sampling import Chain, Draw, Drawn, Stage
 def replay_file(path: str | Path) -> str:
     """The report. Raises BadDump, a ValueError."""
     fault = load_fault(Path(path))
-    draw, logits = fault.draw, torch.from_numpy(fault.logits)
+    draw, logits = fault.draw, fault.logits
     stages = draw.chain.stages
     columns = [["after", "masks and biases", *map(_name, stages)]]
     verdicts = [["in service", _outcome(fault.drawn), fault.reason]]
