@@ -14,14 +14,10 @@ from model_runtime.models.families import family_of
 from model_runtime.models.files import as_start_error, fingerprint, gguf_paths, read_json, safetensors_paths
 from model_runtime.models.quantized.schemes import schemes_of
 from model_runtime.models.quantized.tensors import QuantizedTensors
-from model_runtime.models.remembered import remembered
+from model_runtime.models.remembered import key_of, remembered
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.weights import CheckpointWeights
 from slotwise_kernels.layers.spec import DecoderSpec, Weights
-
-_SMALLEST_REMEMBERED_BYTES = (
-    16 << 20
-)  # a smaller model is packed anew at each start, which needs PyTorch anyway
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +46,10 @@ def describe_checkpoint(path: Path) -> DecoderSpec:
         return describe_settings(settings, family_of(settings)).spec
 
 
-def _worth_remembering(stamp: str, paths: list[Path]) -> str | None:
-    return stamp if sum(path.stat().st_size for path in paths) >= _SMALLEST_REMEMBERED_BYTES else None
-
-
-def _describe(settings: dict[str, Any], ctx_size: int | None, stamp: str | None) -> Description:
+def _describe(settings: dict[str, Any], ctx_size: int | None, key: str | None) -> Description:
     """transformers' configs import PyTorch, so a later start does without them."""
     return remembered(
-        stamp and f"description {stamp} {ctx_size}",
+        key and f"description {key} {ctx_size}",
         lambda: describe_settings(settings, family_of(settings), ctx_size),
     )
 
@@ -67,8 +59,8 @@ def _open_folder(folder: Path, ctx_size: int | None) -> Checkpoint:
     family, schemes = family_of(settings), schemes_of(settings)
     files = SafetensorsSource(paths, quantized=bool(schemes))
     quantized = QuantizedTensors(files, schemes) if schemes else None
-    stamp = fingerprint([folder / "config.json", *paths])
-    key = _worth_remembering(stamp, paths)
+    paths = [folder / "config.json", *paths]
+    stamp, key = fingerprint(paths), key_of(paths)
     spec, biased, unused = _describe(settings, ctx_size, key)
     source = DecoderTensors(quantized or files, family)
     if spec.tied_head:
@@ -99,6 +91,6 @@ def _open_gguf(path: Path, ctx_size: int | None) -> Checkpoint:
     file = read_gguf(path)
     settings = gguf_settings(file)
     stamp = fingerprint(paths := gguf_paths(path))
-    spec = _describe(settings, ctx_size, _worth_remembering(stamp, paths)).spec
+    spec = _describe(settings, ctx_size, key_of(paths)).spec
     weights = GgufWeights(file, spec, gguf_family(file, family_of(settings), spec), stamp)
     return Checkpoint(with_stored_frequencies(spec, file), weights, is_quantized(file), widening_notice(file))

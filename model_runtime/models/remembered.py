@@ -1,21 +1,28 @@
-"""Keeps small facts about a checkpoint in the cache folder, where working them out would import PyTorch."""
+"""Keeps facts about a checkpoint in the cache folder, since working them out takes slow imports."""
 
 import contextlib
 import hashlib
 import pickle
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import TypeVar
 
+from model_runtime.models.files import fingerprint
 from slotwise_kernels.cpu.cache_folder import cache_root, using
 from slotwise_kernels.layers import spec
 
 Fact = TypeVar("Fact")
 
 _FORMAT_VERSION = 1  # a file is the CRC-32 of a pickle, and then that pickle
+_SMALLEST_BYTES = 16 << 20  # a smaller model is packed anew at each start, which needs PyTorch anyway
+
+
+def key_of(paths: Sequence[Path]) -> str | None:
+    """For facts about these files. None if they are too small for any to be worth keeping."""
+    return fingerprint(paths) if sum(path.stat().st_size for path in paths) >= _SMALLEST_BYTES else None
 
 
 def remembered(key: str | None, work_out: Callable[[], Fact]) -> Fact:
@@ -46,7 +53,7 @@ def _checksum(data: bytes) -> bytes:
 @cache
 def _code_version() -> str:
     """Of all the code that the facts come from."""
-    code = hashlib.sha256(version("transformers").encode())
+    code = hashlib.sha256(repr([version("transformers"), version("tokenizers")]).encode())
     for path in (*sorted(Path(__file__).parent.rglob("*.py")), Path(spec.__file__)):
         code.update(path.read_bytes())
     return code.hexdigest()

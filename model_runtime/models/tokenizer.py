@@ -1,12 +1,13 @@
 """A model's tokenizer, chat template and end tokens. With a tokenizer.json, PyTorch is not imported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import is_gguf
-from model_runtime.models.files import as_start_error, read_json
+from model_runtime.models.files import as_start_error, gguf_paths, read_json
+from model_runtime.models.remembered import key_of, remembered
 
 # Checkpoints often list only the end of a text, and then a chat would run on past the end of its turn.
 _END_TOKENS = (
@@ -39,6 +40,13 @@ class ModelTokenizer:
     generation_defaults: dict[str, Any]  # generation_config.json
 
 
+@dataclass(frozen=True, slots=True)
+class _Bare:
+    """The one part of transformers' tokenizer that a replica uses."""
+
+    backend_tokenizer: Any
+
+
 def read_chat_template(file: Path | str | None) -> str | None:
     if file is None:
         return None
@@ -63,6 +71,18 @@ def load_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokeniz
         vocab_size = text_config.get("vocab_size") or _default_vocab_size(config)
         declared = [defaults.get("eos_token_id"), config.get("eos_token_id"), text_config.get("eos_token_id")]
         return _complete(pretrained, declared, vocab_size, defaults, chat_template)
+
+
+def load_bare_tokenizer(path: Path, chat_template: str | None = None) -> ModelTokenizer:
+    """Like `load_tokenizer`, but it cannot render a chat, and a later start needs no transformers."""
+
+    def load() -> ModelTokenizer:
+        whole = load_tokenizer(path, chat_template)
+        return replace(whole, pretrained=_Bare(whole.pretrained.backend_tokenizer))
+
+    with as_start_error(f"cannot load the tokenizer of {path}"):
+        key = key_of(gguf_paths(path) if is_gguf(path) else sorted(filter(Path.is_file, path.iterdir())))
+    return remembered(key and f"tokenizer {key} {chat_template!r}", load)
 
 
 def read_pretrained(folder: Path) -> Any:

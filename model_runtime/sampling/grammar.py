@@ -87,15 +87,16 @@ class GrammarCompiler:
         return _run_with_large_stack(build, grammar)
 
     def _shared_tokenizer(self, grammar: Grammar) -> "LLTokenizer":
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
         vocabulary = self._vocabulary
         with self._lock:
             if self._tokenizer is None:
                 began = time.thread_time()
-                size = max(vocabulary.size, len(vocabulary.pretrained))
+                backend = vocabulary.pretrained.backend_tokenizer
+                size = max(vocabulary.size, backend.get_vocab_size())
                 try:
-                    self._tokenizer = from_tokenizer(vocabulary.pretrained, size, sorted(vocabulary.eos_ids))
+                    self._tokenizer = LLTokenizer(backend.to_str(), size, sorted(vocabulary.eos_ids))
                 except ValueError as error:
                     message = f"this model's tokenizer cannot follow a grammar: {error}"
                     raise InvalidRequest(message, _FIELDS[grammar.kind]) from error

@@ -13,7 +13,7 @@ from model_runtime.models.adapters.files import check_local_adapters
 from model_runtime.models.adapters.lora import read_adapter
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.loading import Checkpoint, open_checkpoint
-from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer, read_chat_template
+from model_runtime.models.tokenizer import ModelTokenizer, load_bare_tokenizer, read_chat_template
 from model_runtime.options import RuntimeOptions
 from model_runtime.sampling.self_check.backends import sample_function
 from model_runtime.sampling.self_check.guard import SamplerGuard
@@ -43,7 +43,7 @@ def build_core(options: RuntimeOptions, progress: Progress = no_progress) -> Eng
     chat_template = read_chat_template(options.chat_template)
     path = resolve(options.model, options.revision, progress)
     checkpoint = open_checkpoint(path, options.ctx_size)
-    return assemble_core(options, checkpoint, load_tokenizer(path, chat_template), progress, path)
+    return assemble_core(options, checkpoint, load_bare_tokenizer(path, chat_template), progress, path)
 
 
 def assemble_core(

@@ -10,7 +10,7 @@ from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.files import as_start_error
 from model_runtime.models.loading import Checkpoint, open_checkpoint
-from model_runtime.models.tokenizer import ModelTokenizer, load_tokenizer
+from model_runtime.models.tokenizer import ModelTokenizer, load_bare_tokenizer
 from model_runtime.options import NO_DRAFT_MODEL, RuntimeOptions
 from model_runtime.startup.backends import default_weights, open_decoder
 from slotwise_kernels.backend import DecoderOptions
@@ -33,7 +33,9 @@ def open_draft_model(
     spec, refusal = checkpoint.spec, f"--draft-model {options.draft_model} cannot draft for {options.model}"
     if any(isinstance(layer.mixer, DeltaNet) for layer in spec.layers):
         raise StartError(f"{refusal}: its recurrent layers cannot take a wrong guess back")
-    ours, theirs = tokenizer.pretrained.get_vocab(), load_tokenizer(path).pretrained.get_vocab()
+    ours, theirs = (
+        each.pretrained.backend_tokenizer.get_vocab() for each in (tokenizer, load_bare_tokenizer(path))
+    )
     if sum(theirs.get(text) == token for text, token in ours.items()) < 0.99 * len(ours):
         raise StartError(f"{refusal}: their vocabularies differ")
     chosen = replace(

@@ -10,7 +10,8 @@ from ray.serve.config import AutoscalingPolicy, RequestRouterConfig
 
 from serve_app.cluster import scaling
 from serve_app.cluster.embedded.ray_internals import Running, with_version
-from serve_app.cluster.ingress import Ingress, LedgerReplica, ListeningIngress
+from serve_app.cluster.ingress import Ingress, ListeningIngress
+from serve_app.cluster.ledger_replica import LedgerReplica
 from serve_app.cluster.model_replica import ModelReplica
 from serve_app.cluster.router import PrefixRouter
 from serve_app.cluster.settings import (

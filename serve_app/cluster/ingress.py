@@ -1,21 +1,17 @@
-"""The HTTP application and the ledger, as Ray Serve deployments."""
+"""The HTTP application, as a Ray Serve deployment."""
 
 import asyncio
 import contextlib
 import logging
 import socket
 import sys
-import threading
-from typing import Any
 
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
 from serve_app.accounting.background import in_background
-from serve_app.accounting.ledger import Ledger
 from serve_app.accounting.retention import keep_deleting_expired
-from serve_app.accounting.saved_buckets import SavedBuckets
 from serve_app.accounting.store.database import DatabaseUnavailable, open_database
 from serve_app.cluster.console import Console
 from serve_app.cluster.failed_starts import FailedStarts
@@ -32,26 +28,6 @@ from serve_app.tenants.access import AccessControl
 
 _STOP_GRACE_S = 3  # for open requests, after Ctrl-C
 _GIL_TURN_S = 0.0005  # how long the event loop waits for a busy thread, after each of its system calls
-
-
-class LedgerReplica:
-    async def __init__(self, config: ServerConfig, target: DeployTarget) -> None:  # type: ignore[misc]
-        Console(target.console, config)
-        self._ledger = Ledger()
-        if target.watch:
-            threading.Thread(
-                target=target.watch, args=(target, self._ledger), name="config", daemon=True
-            ).start()
-        if database := open_database(config.database if config.has_keys else None):
-            saved = SavedBuckets(self._ledger, database)
-            await saved.sync()
-            in_background(saved.run())
-
-    async def reconfigure(self, user_config: dict[str, str]) -> None:
-        """Ray demands this of a deployment with a `user_config`. The ledger's holds only its key."""
-
-    async def call(self, method: str, *arguments: object) -> Any:
-        return await getattr(self._ledger, method)(*arguments)
 
 
 class Ingress:

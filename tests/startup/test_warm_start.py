@@ -19,7 +19,7 @@ from tests.engine.rig import Rig
 
 core = build_core(RuntimeOptions(model=sys.argv[1], threads=1, ctx_size=64, kv_tokens=256))
 tokens = Rig(core).generate([5, 6, 7], max_tokens=8, seed=1).tokens
-print(json.dumps([list(tokens), core.guard.faults, "torch" in sys.modules]))
+print(json.dumps([list(tokens), core.guard.faults, bool({"torch", "transformers"} & set(sys.modules))]))
 core.close()
 """
 
@@ -38,7 +38,7 @@ def test_a_second_start_gives_the_same_answer_without_pytorch(tmp_path):
 
 def test_an_edited_config_or_another_window_is_described_anew(tmp_path, monkeypatch):
     monkeypatch.setenv("SLOTWISE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(loading, "_SMALLEST_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr("model_runtime.models.remembered._SMALLEST_BYTES", 0)
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = write_tiny_model(tmp_path / "model", rope_parameters=rope)
     plain = loading.open_checkpoint(model).spec

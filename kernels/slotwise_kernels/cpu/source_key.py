@@ -1,12 +1,14 @@
 """The key under which a module's machine code is cached. Finding it does not import Numba."""
 
-import ast
 import hashlib
+import re
 import sys
 from importlib.util import resolve_name
 from pathlib import Path
 
 _STORAGE = (__name__, "slotwise_kernels.cpu.compile_cache")  # how code is stored does not change the code
+# Parsing the files would add half a second to each start. A word that names no module is passed over.
+_IMPORT = re.compile(r"^ *(?:from ([\w.]+) )?import (\([^)]*|.*)", re.MULTILINE)
 
 
 def source_key(module: str) -> str:
@@ -27,11 +29,10 @@ def source_key(module: str) -> str:
         if name in sources or name.partition(".")[0] != package or not path.exists():
             continue
         sources[name] = path.read_bytes()
-        for node in ast.walk(ast.parse(sources[name])):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):  # each name may be a submodule
-                parent = ".".join(path.relative_to(root).parent.parts)
-                origin = resolve_name("." * node.level + (node.module or ""), parent)
-                names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
+        for origin, imported in _IMPORT.findall(sources[name].decode()):
+            words = re.findall(r"\w[\w.]*", imported)
+            if origin:  # each name may be a submodule
+                origin = resolve_name(origin, ".".join(path.relative_to(root).parent.parts))
+                words = [origin, *(f"{origin}.{word}" for word in words)]
+            names += words
     return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
