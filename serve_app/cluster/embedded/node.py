@@ -44,9 +44,11 @@ class EmbeddedRay:
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         os.environ["no_proxy"] = "*" if bypassed == "*" else ",".join(filter(None, (bypassed, LOOPBACK)))
 
-        self._node = EmbeddedNode(folder, workers)  # this imports Ray, which reads the variables above
+        import_module("ray")  # which reads the variables above
+        # Starting a node is mostly waiting for its processes.
         serve_import = threading.Thread(target=import_module, args=("ray.serve",), daemon=True)
         serve_import.start()
+        self._node = EmbeddedNode(folder, workers)
         self._node.connect()
         serve_import.join()
 
