@@ -8,7 +8,7 @@ from model_runtime.startup.build import start_engine
 from tests.vision.models import MODELS, noise, write_seeing_model
 from tests.vision.prompts import answer, error_against_transformers, options_for, request_with
 
-QUICK = ("gemma3", "qwen3_vl")
+QUICK = ("gemma3", "qwen3_vl", "qwen3_5")
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def recur(
 ) -> Tensor:
     assert states.is_contiguous() and beta.stride(0) == decay.stride(0)
     net, shape, tokens = recurrence.net, step.shape, len(qkv)
-    slots, sources = step.packed[shape.states_at : shape.tokens_at].view(2, -1)
+    slots, sources = step.packed[shape.states_at : shape.pictures_at].view(2, -1)
     layout, chunks = (step.packed, slots, sources, shape.tokens_at + tokens), min(tokens + 1, _GRID_CHUNKS)
     mixed = qkv.new_empty(tokens, net.channels, dtype=torch.float32)
     _conv_kernel[chunks, ceil_div(net.channels, _CONV_CHANNELS)](
