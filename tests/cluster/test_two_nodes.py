@@ -170,6 +170,22 @@ def test_later_turns_of_chats_hit_the_cache_on_either_of_two_replicas(service):
     assert len({turns[0]["slotwise"]["replica"] for turns in chats}) == 2
 
 
+def test_conversations_over_the_window_stay_on_their_replicas_through_both_ingresses(service):
+    def turns(number):
+        tokens = random.Random(number).choices(range(3, 300), k=400)
+        for length in range(200, 400, 40):
+            body = {"prompt": tokens[:length], "max_tokens": 1, "truncation": "shift", "n_ctx": 128}
+            # On a new connection, so that either ingress may get it.
+            yield service.client.post("/v1/completions", json=body, headers={"Connection": "close"}).json()
+
+    with ThreadPoolExecutor(4) as pool:
+        conversations = list(pool.map(lambda number: list(turns(number)), range(16)))
+    replicas = [{turn["slotwise"]["replica"] for turn in each} for each in conversations]
+    assert set(map(len, replicas)) == {1} and len(set.union(*replicas)) == 2
+    for usage in (turn["usage"] for each in conversations for turn in each[1:]):
+        assert usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"] <= 40 + 32
+
+
 @pytest.mark.slow
 def test_requests_that_were_sent_to_a_frozen_replica_move_to_the_other(service):
     if service.size() != (2, 2):  # the tests before it were not selected
