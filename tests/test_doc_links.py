@@ -51,6 +51,10 @@ def test_a_page_points_only_to_what_exists(page):
     assert [*broken_links(page), *missing_files(page)] == []
 
 
+def test_no_page_has_the_marks_of_a_merge_conflict():
+    assert [page for page in PAGES if re.search(r"^(<{7}|>{7}) ", page.read_text(), re.MULTILINE)] == []
+
+
 def test_what_does_not_exist_is_found(tmp_path):
     page = tmp_path / "page.md"
     page.write_text(
