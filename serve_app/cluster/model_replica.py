@@ -95,6 +95,7 @@ class ModelReplica:
                 database=database,
                 price=model.price,
                 turn_tokens=GPU_TURN_TOKENS if on_gpu else CPU_TURN_TOKENS,
+                deterministic=model.deterministic,
             )
 
         from model_runtime.startup.build import start_engine

@@ -62,10 +62,12 @@ class EmbeddingReplica(Replica):
         database: Database | None = None,
         price: Price | None = None,
         turn_tokens: int = CPU_TURN_TOKENS,
+        deterministic: bool = False,
     ) -> None:
+        """If `deterministic`, requests share no turn, since a vector's last bits may depend on its batch."""
         super().__init__(model, replica, ledger, usage_log, database, price)
         self._embedder, self._turn_tokens = embedder, turn_tokens
-        self._turns = Turns()
+        self._deterministic, self._turns = deterministic, Turns()
         self._open: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}  # by `flex` and tenant
         self._reported_busy_s = 0.0
 
@@ -164,10 +166,9 @@ class EmbeddingReplica(Replica):
     async def _embed_part(self, ticket: Ticket, request: EmbeddingRequest, indices: list[int]) -> _Embedded:
         inputs, options = [request.inputs[index] for index in indices], request.options
         size = max(sum(_sizes(inputs, options)) / self._turn_tokens, len(inputs) / _INPUTS_PER_TURN)
+        part = Part(ticket if self._deterministic else options, size, inputs)
         with _placing_refusals(request, indices):
-            return await self._turns.run_together(
-                ticket, Part(options, size, inputs), partial(self._embed_together, options)
-            )
+            return await self._turns.run_together(ticket, part, partial(self._embed_together, options))
 
     def _embed_together(self, options: PoolingOptions, parts: list[Part]) -> list[_Embedded | Exception]:
         """Each part is counted first, so that an input which is refused ends only its own request."""

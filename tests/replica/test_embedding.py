@@ -20,10 +20,10 @@ from tests.accounting.parts import Clock, asynchronous, records, total, until
 class Rig:
     """It is also the model. An input is a letter and a number, and takes a second."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **options):
         self.turns, self.now, self.before_turn = [], 0.0, lambda: None
         self.ledger, self.usage_log = Ledger(Clock()), folder / "usage"
-        self.replica = EmbeddingReplica(self, "embed", "a", self.ledger, usage_log=self.usage_log)
+        self.replica = EmbeddingReplica(self, "embed", "a", self.ledger, usage_log=self.usage_log, **options)
         self.replica._turns = Turns(lambda: self.now)
 
     max_tokens = 512
@@ -106,6 +106,13 @@ async def test_small_requests_share_a_turn_and_its_time_and_a_refused_one_harms_
     assert (first.prompt_tokens, second.prompt_tokens) == (2, 6)
     seconds = {record["tenant"]: record["device_seconds"] for record in records(rig.usage_log)}
     assert seconds["c"] == pytest.approx(3 * seconds["a"], rel=1e-4)
+
+
+@asynchronous
+async def test_a_deterministic_replica_gives_each_request_its_own_turn(tmp_path):
+    rig = Rig(tmp_path, deterministic=True)
+    await asyncio.gather(rig.send("a", ["a1"]), rig.send("b", ["b2"]))
+    assert rig.turns == ["a", "b"]
 
 
 @asynchronous
