@@ -88,7 +88,8 @@ class Candidates:
     def pick(self, uniforms: Array) -> Array:
         """The inverse of the distribution function, in token order: an index for each uniform."""
         running = self.weights().cumsum()
-        return np.searchsorted(running[:-1], uniforms * running[-1], side="right")
+        indices: Array = np.searchsorted(running[:-1], uniforms * running[-1], side="right")
+        return indices
 
 
 def sample(logits: Array, draws: Sequence[Draw]) -> list[Drawn]:
