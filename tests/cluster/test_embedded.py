@@ -18,6 +18,7 @@ import pytest
 
 from benchmarks.tenant_load import write_tenants
 from model_runtime.startup.host import allowed_cores
+from slotwise_kernels.cpu.cache_folder import cache_root
 from tests.accounting.parts import bearer
 from tests.cluster.levers import Stream
 from tests.resources import ROOT, SMOL
@@ -51,7 +52,12 @@ def trace(tmp_path_factory):
 
 
 @pytest.fixture(scope="class")
-def server(levers, trace):
+def server(levers, trace, tmp_path_factory):
+    # A model's first start, whatever ran before, since a later one loads no PyTorch. Kernels are shared.
+    cache, kernels = tmp_path_factory.mktemp("cache"), cache_root() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
+    (cache / "kernels").symlink_to(kernels.resolve())
+    environment = levers.environment | {"SLOTWISE_CACHE_DIR": str(cache)}
     # -DD leaves the CLI as our child and strace out of its process group, so signals arrive as usual.
     strace = (
         "strace",
@@ -65,7 +71,7 @@ def server(levers, trace):
     )
     # As llama-server's users type it.
     flags = ("-t", 16, "-m", SMOL, "-c", 6120, "--timeout", 30, "-ngl", 65)
-    with Server(*flags, command=(*strace, *SLOTWISE), env=levers.environment) as server:
+    with Server(*flags, command=(*strace, *SLOTWISE), env=environment) as server:
         yield server
 
 
