@@ -15,7 +15,7 @@ from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.tokenizer import read_pretrained
-from model_runtime.pooling.encoder import Encoder, load_encoder, longest_input
+from model_runtime.pooling.encoder import Encoder, batches, load_encoder, longest_input
 from model_runtime.pooling.inputs import IDS_ADVICE, Inputs, PoolingOptions, RefusedInput
 
 Stage = Callable[[Tensor], Tensor]
@@ -78,7 +78,7 @@ class EmbeddingModel:
             raise InvalidRequest(f"dimensions must be between 1 and {self.dimensions}", param="dimensions")
         sequences = [self._tokenize(index, entry, options) for index, entry in enumerate(inputs)]
         vectors = torch.empty(len(sequences), self.dimensions)
-        for batch in self._encoder.batches(sequences):
+        for batch in batches(sequences):
             vectors[batch] = self._encode([sequences[index] for index in batch])
         if dimensions is not None and dimensions < self.dimensions:
             vectors = vectors[:, :dimensions]

@@ -53,6 +53,18 @@ def longest_input(path: Path, encoder: Any, pretrained: Any) -> int:
     return int(declared or min(positions, pretrained.model_max_length))
 
 
+def batches(sequences: Sequences) -> Iterator[list[int]]:
+    """Indices, grouped by length so that little is padded."""
+    batch: list[int] = []
+    for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
+        if batch and (len(batch) + 1) * len(sequences[index]) > _BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch
+
+
 class Encoder:
     """A model of transformers. With the `cpu` kernels, those run its layers if they are BERT's."""
 
@@ -65,17 +77,6 @@ class Encoder:
         if threads:
             torch.set_num_threads(threads)
         self._takes_types = "token_type_ids" in inspect.signature(model.forward).parameters
-
-    def batches(self, sequences: Sequences) -> Iterator[list[int]]:
-        """Indices, grouped by length so that little is padded."""
-        batch: list[int] = []
-        for index in sorted(range(len(sequences)), key=lambda index: len(sequences[index])):
-            if batch and (len(batch) + 1) * len(sequences[index]) > _BATCH_TOKENS:
-                yield batch
-                batch = []
-            batch.append(index)
-        if batch:
-            yield batch
 
     @torch.no_grad()
     def __call__(self, sequences: Sequences, types: Sequences | None = None) -> Any:

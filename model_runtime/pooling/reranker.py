@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from model_runtime.errors import StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.tokenizer import read_pretrained
-from model_runtime.pooling.encoder import Encoder, load_encoder, longest_input
+from model_runtime.pooling.encoder import Encoder, batches, load_encoder, longest_input
 from model_runtime.pooling.inputs import Inputs, PoolingOptions, RefusedInput
 
 _ACTIVATIONS = {"Identity": torch.nn.Identity(), "Sigmoid": torch.nn.Sigmoid(), "Tanh": torch.nn.Tanh()}
@@ -30,10 +30,8 @@ class Reranker:
             if (labels := model.config.num_labels) != 1:
                 raise StartError(f"{path} is a classifier with {labels} labels, and a reranker has one")
             pretrained = read_pretrained(path)
-            self._tokenizer, self.max_tokens = (
-                pretrained.backend_tokenizer,
-                longest_input(path, model, pretrained),
-            )
+            self._tokenizer = pretrained.backend_tokenizer
+            self.max_tokens = longest_input(path, model, pretrained)
             self._encoder = Encoder(model, path, pretrained.pad_token_id or 0, kernels, threads)
             # How the tokenizer frames a pair: runs of (token, type), each of special tokens (None) or of a
             # text.
@@ -53,7 +51,7 @@ class Reranker:
         """The scores [inputs, 1], and the tokens read."""
         pairs = self._pairs(inputs, options)
         scores = torch.empty(len(pairs), 1)
-        for batch in self._encoder.batches([ids for ids, _ in pairs]):
+        for batch in batches([ids for ids, _ in pairs]):
             sequences, types = zip(*(pairs[index] for index in batch), strict=True)
             scores[batch] = self._activation(self._encoder(sequences, types).logits).cpu()
         return scores.numpy(), sum(len(ids) for ids, _ in pairs)

@@ -19,7 +19,7 @@ from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.kind import ModelKind, checkpoint_kind
 from model_runtime.request import GenerationRequest
-from model_runtime.startup.host import allowed_cores
+from model_runtime.startup.host import allowed_cores, has_gpu
 from serve_app.accounting.background import in_background
 from serve_app.accounting.store.database import open_database
 from serve_app.accounting.usage import UsageCounter
@@ -75,11 +75,9 @@ class ModelReplica:
         model.check_kind(kind)
         database = open_database(config.database)
         if kind is not ModelKind.GENERATING:
-            import torch
-
             from model_runtime.pooling.loading import load_pooling_model
 
-            on_gpu = model.kernels in ("auto", "gpu") and torch.cuda.is_available()
+            on_gpu = model.kernels in ("auto", "gpu") and has_gpu()
             if model.kernels == "gpu" and not on_gpu:
                 raise StartError("--kernels gpu needs a GPU, and PyTorch finds none")
             kernels = "gpu" if on_gpu else "cpu" if model.kernels == "auto" else model.kernels

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import torch
 
 from benchmarks.gpu_check.models import SHAPES
-from model_runtime.models.description import describe, parse_config
+from model_runtime.models.description import describe_settings
 from model_runtime.models.families import FAMILIES
 from slotwise_kernels.batch import BLOCK_TOKENS, Chunk
 from slotwise_kernels.gpu.layout import LIST_HEADER, MERGE_WORDS, StepLayout
@@ -70,7 +70,7 @@ def narrow_settings(name, vocab_size=96):
 def narrow_spec(name, vocab_size=96):
     settings = narrow_settings(name, vocab_size)
     family = FAMILIES[settings["model_type"]]
-    return describe(parse_config(settings, family), family)
+    return describe_settings(settings, family).spec
 
 
 def shuffled_blocks(count, seed=0):
