@@ -12,6 +12,8 @@ from model_runtime.context import ContextPolicy
 from slotwise_kernels.backend import DecoderOptions
 from slotwise_kernels.batch import Chunk
 from slotwise_kernels.cpu.decoder import CpuDecoder
+from slotwise_kernels.cpu.formats import FP16, INT16
+from slotwise_kernels.cpu.target import host
 from slotwise_kernels.layers import spec as s
 from slotwise_kernels.reference.decoder import ReferenceDecoder
 from tests.decoders import NUM_BLOCKS, NUM_STATES, Feed, mean_kl, random_tokens, run_sequence, run_together
@@ -118,6 +120,26 @@ def test_float32_equals_the_reference_through_shifts_and_with_an_adapter(spec):
         np.testing.assert_allclose(logits, expected, atol=3e-4)
 
 
+@pytest.mark.parametrize("name", ["hybrid", "shared_caches", "sinks"])
+@pytest.mark.parametrize(("dtype", "error"), [(FP16, 2e-3), (INT16, 5e-4)], ids=["fp16", "int16"])
+def test_a_16_bit_cache_stays_near_float32_through_shifts_and_gives_the_same_bits_in_any_batch(
+    monkeypatch, name, dtype, error
+):
+    if dtype == INT16 and not host().multiplies_words:
+        pytest.skip("this processor keeps float16")
+    with opened(CpuDecoder, SPECS[name]) as decoder:
+        expected = run_sequence(decoder, TOKENS, POLICY, [200])
+    monkeypatch.setattr("slotwise_kernels.cpu.decoder.cache_format", lambda *_: dtype)
+    with opened(CpuDecoder, SPECS[name], threads=3) as decoder:
+        alone = run_sequence(decoder, TOKENS, POLICY, [200])
+        _, beside = run_together(
+            decoder, [Feed(TOKENS[::-2]), Feed(TOKENS, POLICY)], [1, 7, 2, 33, 1], seed=5
+        )
+    # Not the largest error, since rounding now and then tips the choice of an expert.
+    assert 0 < np.quantile(np.abs(alone - expected).mean(axis=1), 0.9) < error
+    np.testing.assert_array_equal(beside, alone)
+
+
 @each_spec
 @pytest.mark.parametrize("weights", ["int8", "int4", "bf16"])
 def test_a_packed_format_stays_near_the_reference_with_the_same_rounded_weights(spec, weights):
@@ -194,5 +216,7 @@ def test_a_block_holds_the_latent_once_and_nothing_for_a_shared_cache():
     with opened(CpuDecoder, SPECS["latent"], "int8") as decoder:
         assert decoder.block_bytes == 2 * 16 * (10 + 80) * 2  # layers, tokens, the padded vector, float16
     with opened(CpuDecoder, SPECS["shared_caches"], "int8") as decoder:
-        assert decoder.sliding_block_bytes == 3 * 2 * 16 * 16 * 2  # heads, keys and values, tokens, padded
-        assert decoder.block_bytes - decoder.sliding_block_bytes == 2 * 16 * 48 * 2
+        scale = 4 * host().multiplies_words
+        # Heads, keys and values, tokens, and the padded vector.
+        assert decoder.sliding_block_bytes == 3 * 2 * 16 * (16 * 2 + scale)
+        assert decoder.block_bytes - decoder.sliding_block_bytes == 2 * 16 * (48 * 2 + scale)

@@ -193,4 +193,7 @@ def test_the_8_bit_cache_holds_nearly_twice_the_tokens(tmp_path):
         closing(open_decoder(path, "cpu", "int8", small_cache=True)) as small,
         closing(open_decoder(path, "cpu", "int8")) as usual,
     ):
-        assert usual.block_bytes / small.block_bytes == 32 / 17
+        assert usual.block_bytes / small.block_bytes in (
+            32 / 17,
+            33 / 17,
+        )  # to float16, or int16 and its scales

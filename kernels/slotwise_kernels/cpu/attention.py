@@ -18,9 +18,9 @@ from slotwise_kernels.batch import (
     REGION_QUERY_POSITION,
     REGION_START,
 )
-from slotwise_kernels.cpu import int8_cache, simd, wide_attention
-from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
-from slotwise_kernels.cpu.formats import FP16, FP32
+from slotwise_kernels.cpu import attention_tile, int8_cache, int16_cache, simd
+from slotwise_kernels.cpu.float_tile import vector_bytes
+from slotwise_kernels.cpu.formats import FP32, INT16
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.nonlinear import bounded_exp, soft_cap
 from slotwise_kernels.cpu.records import (
@@ -32,7 +32,7 @@ from slotwise_kernels.cpu.records import (
     tile_at,
 )
 from slotwise_kernels.cpu.rotary import (
-    head_address,
+    keys_address,
     kind_of,
     latent_as_values,
     region_of,
@@ -41,13 +41,13 @@ from slotwise_kernels.cpu.rotary import (
 )
 from slotwise_kernels.cpu.rows import quantize_row, row_address
 from slotwise_kernels.cpu.simd import LANES
-from slotwise_kernels.cpu.target import host
 
 PARTIAL_EXTRA = LANES  # floats after a partial result's values
 _SEGMENT_BLOCKS = SEGMENT_TOKENS // BLOCK_TOKENS
 _SCORES_STRIDE = 4 * SEGMENT_TOKENS + 64  # not a power of two, which would map all rows to one cache set
 # Scratch memory: two lists of block addresses, scores, then what depends on the head's size: results,
 # a segment's ungrouped keys, its latents as values, its keys and values decoded from int8, and the queries.
+# Each row of scores and each query has a spare float before it, for the scale of its 16-bit form.
 _KEYS, _VALUES, _SCORES = 0, 16 * _SEGMENT_BLOCKS, 32 * _SEGMENT_BLOCKS
 _RESULTS = _SCORES + FLOAT_TILE_ROWS * _SCORES_STRIDE
 
@@ -68,77 +68,54 @@ def _partial(state: Any, kind: Any, part: int, head: int) -> int:
     return int(state.partials + (part * kind.num_heads + head) * 4 * (kind.padded_value_dim + PARTIAL_EXTRA))
 
 
-@inline
-def _score_body(
-    rows: int, dtype: int, queries: int, stride: int, head_dim: int, keys: int, count: int, out: int
-) -> None:
-    blocks = simd.int64_at(keys)
-    for block in range(count):
-        # Blocks are scattered over the pool, so the hardware cannot prefetch them. This loop prefetches the
-        # next block's keys and the first slice of values; `_sum_values_body` prefetches each further slice.
-        values = simd.int64_at(keys - _KEYS + _VALUES)[block]
-        for offset in range(0, BLOCK_TOKENS * vector_bytes(dtype), 64):
-            simd.prefetch(values + offset)
-        sums = accumulate(
-            rows, dtype, zero_sums(), queries, stride, blocks[block], head_dim, blocks[block + 1]
-        )
-        store_sums(rows, sums, out + 64 * block, _SCORES_STRIDE)
-
-
-@inline
-def _sum_values_body(
-    rows: int, dtype: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
-) -> None:
-    for lane in range(0, head_dim, LANES):
-        sums, ahead = zero_sums(), BLOCK_TOKENS * vector_bytes(dtype) if lane + LANES < head_dim else 0
-        for block in range(count):
-            columns, inputs = simd.int64_at(values)[block] + lane * vector_bytes(dtype), weights + 64 * block
-            sums = accumulate(
-                rows, dtype, sums, inputs, _SCORES_STRIDE, columns, BLOCK_TOKENS, columns + ahead
-            )
-        store_sums(rows, sums, out + 4 * lane, stride)
-
-
 @helper
-def _score_wide(
+def _score(
     rows: int, dtype: int, queries: int, stride: int, head_dim: int, keys: int, count: int, out: int
 ) -> None:
     values = keys - _KEYS + _VALUES
-    wide_attention.score(rows, dtype, queries, stride, head_dim, keys, values, count, out, _SCORES_STRIDE)
+    attention_tile.score(rows, dtype, queries, stride, head_dim, keys, values, count, out, _SCORES_STRIDE)
 
 
 @helper
-def _sum_values_wide(
+def _sum_values(
     rows: int, dtype: int, weights: int, head_dim: int, values: int, count: int, out: int, stride: int
 ) -> None:
-    wide_attention.sum_values(rows, dtype, weights, _SCORES_STRIDE, head_dim, values, count, out, stride)
-
-
-_score = _score_wide if host().is_wide else specialized(_score_body, FP16)
-_sum_values = _sum_values_wide if host().is_wide else specialized(_sum_values_body, FP16)
+    attention_tile.sum_values(rows, dtype, weights, _SCORES_STRIDE, head_dim, values, count, out, stride)
 
 
 @inline
-def _softmax(scores: int, count: int, start: int, end: int, statistics: Any) -> None:
-    """Turn `count` vectors of scores into unnormalized weights, zero outside [start, end)."""
-    hidden = simd.splat(-math.inf)
-    peaks = hidden
+def _mask(scores: int, count: int, start: int, end: int) -> None:
+    """Of `count` vectors of scores, hide those outside [start, end)."""
     for first in range(0, count * LANES, LANES):
-        value = simd.load(scores + 4 * first)
         if first < start or first + LANES > end:
             lanes = simd.lane_numbers() + simd.splat_int(first)
             after_start = simd.greater_ints(lanes, simd.splat_int(start - 1))
-            value = simd.select(
-                simd.both(after_start, simd.greater_ints(simd.splat_int(end), lanes)), value, hidden
+            seen = simd.both(after_start, simd.greater_ints(simd.splat_int(end), lanes))
+            simd.store(
+                scores + 4 * first, simd.select(seen, simd.load(scores + 4 * first), simd.splat(-math.inf))
             )
-            simd.store(scores + 4 * first, value)
-        peaks = simd.maximum(value, peaks)
-    peak = simd.splat(max(simd.lane_max(peaks), -3e38))
-    total = simd.splat(0.0)
-    for at in range(scores, scores + 64 * count, 64):
-        weights = simd.exp(simd.load(at) - peak)
-        simd.store(at, weights)
-        total = total + weights
+
+
+@inline
+def _softmax(scores: int, count: int, dtype: int, values: int, statistics: Any) -> None:
+    """Turn `count` vectors of scores into unnormalized weights for `values`, whose format is `dtype`."""
+    peaks = simd.splat(-3e38)
+    for index in range(count):
+        peaks = simd.maximum(simd.load(scores + 64 * index), peaks)
+    peak, total = simd.splat(simd.lane_max(peaks)), simd.splat(0.0)
+    if dtype == INT16:
+        scaled_total = simd.splat(0.0)
+        for index in range(count):
+            weights = simd.rough_exp(simd.load(scores + 64 * index) - peak)
+            scaled = weights * simd.load(simd.int64_at(values)[index] - int16_cache.SCALES_BYTES)
+            simd.store(scores + 64 * index, scaled)
+            total, scaled_total = total + weights, scaled_total + scaled
+        int16_cache.round_weights(scores, count, simd.lane_sum(scaled_total))
+    else:
+        for index in range(count):
+            weights = simd.exp(simd.load(scores + 64 * index) - peak)
+            simd.store(scores + 64 * index, weights)
+            total = total + weights
     statistics[0], statistics[1] = simd.first_lane(peak), simd.lane_sum(total)
 
 
@@ -187,7 +164,7 @@ def _list_blocks(
             number if number < tile.kept_blocks else number - tile.gap_blocks,
             number % _SEGMENT_BLOCKS,
         )
-        keys[index] = head_address(kind, op, simd.int64_at(tile.blocks)[entry], kv_head)
+        keys[index] = keys_address(state, kind, op, simd.int64_at(tile.blocks)[entry], kv_head)
         values[index] = keys[index] + kind.head_bytes // 2
         if state.int8_cache:
             part_bytes = 2 * BLOCK_TOKENS * (kind.padded_head_dim + 2)
@@ -203,7 +180,6 @@ def _list_blocks(
             out = ungrouped + 64 * kind.head_dim * index
             ungroup_keys(state, kind, keys[index], simd.int64_at(tile.near_tables)[entry], out)
             keys[index] = out
-        keys[index + 1] = keys[index]  # the last block prefetches itself
 
 
 @helper
@@ -243,7 +219,9 @@ def _attend_segment(
             if op.cap:
                 for at in range(own, own + 64 * blocks, 64):
                     simd.store(at, soft_cap(simd.load(at), op.cap))
-            _softmax(own, blocks, seen_start, seen_end, statistics)
+            if seen_start > 0 or seen_end < blocks * BLOCK_TOKENS:
+                _mask(own, blocks, seen_start, seen_end)
+            _softmax(own, blocks, state.cache_format, values, statistics)
         _sum_values(count, state.cache_format, scores, kind.value_dim, values, blocks, results, size)
         for index in range(count):
             row, head = (
@@ -290,15 +268,17 @@ def attend(state: Any, op: Any, task: int, scratch: int) -> None:
         start, end = _visible_range(kind, region, first_row, end_row, low, high)
         if start >= end:
             continue
+        near = region_of(kind, first_row, region)[REGION_NEAR]
+        key_dtype = FP32 if near else state.cache_format
         for query in range(tile.num_rows * group_size):
             row, head = first_row + query // group_size, kv_head * group_size + query % group_size
             scale = _query_scale(kind, op, row)
             rotate_head(state, op, row, head, kind.head_dim, region, scale, queries + query * size)
-        near = region_of(kind, first_row, region)[REGION_NEAR]
+            if key_dtype == INT16:
+                int16_cache.round_query(queries + query * size, kind.head_dim)
         for low in range(start - start % SEGMENT_TOKENS, end, SEGMENT_TOKENS):
             first, last = max(start, low), min(end, low + SEGMENT_TOKENS)
             _list_blocks(state, op, tile, kv_head, first, last, near, scratch)
-            key_dtype = FP32 if near else state.cache_format
             _attend_segment(state, op, tile, kv_head, region, low, key_dtype, queries, scratch)
 
 

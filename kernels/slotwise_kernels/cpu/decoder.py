@@ -16,10 +16,10 @@ from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.adapters import PackedAdapter, PreparedAdapter
 from slotwise_kernels.cpu.attention_plan import AttentionPlanner
 from slotwise_kernels.cpu.buffers import aligned_zeros
-from slotwise_kernels.cpu.formats import FP16, FP32, round_up
+from slotwise_kernels.cpu.formats import FP16, INT8, round_up
 from slotwise_kernels.cpu.outliers import split_adapter
 from slotwise_kernels.cpu.packing import float_format
-from slotwise_kernels.cpu.pools import Pools
+from slotwise_kernels.cpu.pools import Pools, cache_format
 from slotwise_kernels.cpu.program import Program
 from slotwise_kernels.cpu.sampler.fused import CpuSampler
 from slotwise_kernels.cpu.sections import pack_model, packed_bytes
@@ -87,7 +87,8 @@ class CpuDecoder:
             lambda: pack_model(spec, weights, options.weights, progress, options.threads),
         )
         self.weight_bytes = self._packed.size_bytes
-        pools = self._pools = Pools(spec, 1 if options.small_cache else 4 if options.weights == "fp32" else 2)
+        self._cache_format = cache_format(spec, options)
+        pools = self._pools = Pools(spec, self._cache_format)
         self.block_bytes = pools.full.entry_bytes + pools.sliding.entry_bytes
         self.sliding_block_bytes, self.state_bytes = pools.sliding.entry_bytes, pools.states.entry_bytes
         self._record = r.make(r.STATE)
@@ -134,7 +135,7 @@ class CpuDecoder:
             threads=self._options.threads,
             max_tokens=self._options.max_step_tokens,
             centered=self._spec.norm == "layer",
-            cache_format=FP32 if self._options.weights == "fp32" and not self._options.small_cache else FP16,
+            cache_format=FP16 if self._cache_format == INT8 else self._cache_format,  # as attention reads it
             int8_cache=self._options.small_cache,
             state_bytes=self.state_bytes,
             sampler=self._sampler.address if self._sampler else 0,

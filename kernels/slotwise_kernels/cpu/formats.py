@@ -20,7 +20,7 @@ A checkpoint's own quantization is kept as `published_layout` describes. Its pro
 activations: 64 int8 levels, a float32 scale for each 32, and the float32 sums of each 32 and of each 16.
 """
 
-FP32, BF16, INT8, INT4, FP16, PUBLISHED = range(6)
+FP32, BF16, INT8, INT4, FP16, PUBLISHED, INT16 = range(7)
 FORMAT_CODES = {"fp32": FP32, "bf16": BF16, "int8": INT8, "int4": INT4}
 
 PANEL = 16

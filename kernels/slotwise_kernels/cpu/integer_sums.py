@@ -18,7 +18,7 @@ QUADS = ir.VectorType(I8, QUAD_BYTES)
 
 
 class X86Products:
-    """x86's instructions for unsigned bytes times signed ones, on vectors of one or two registers."""
+    """x86's integer products, on vectors of one or two registers. Of bytes, the weights are unsigned."""
 
     def __init__(self, builder: Any, target: Target) -> None:
         self._builder, self._wide = builder, target.integer_path.startswith("avx512")
@@ -49,14 +49,29 @@ class X86Products:
         """Add a multiple of the result of `add_pairs` to 32-bit sums, or to None."""
         return self._by_register(lambda total, pairs: self._widened(total, pairs, factor), total, pairs)
 
+    def add_words(self, total: Any, first: Any, second: Any) -> Any:
+        """To 32-bit sums, which must not overflow. Each lane of a factor holds two signed 16-bit integers."""
+
+        def emit(total: Any, *factors: Any) -> Any:
+            words = [self._builder.bitcast(each, ir.VectorType(I16, 2 * each.type.count)) for each in factors]
+            if not self.has_vnni:
+                return self._builder.add(total, self._word_pairs(*words))
+            # The saturating form, since for Intel's processors LLVM splits the plain one in two again.
+            name = f"llvm.x86.avx512.vpdpwssds.{512 if self._wide else 256}"
+            return llvm.call(self._builder, name, total.type, total, *factors)
+
+        return self._by_register(emit, total, first, second)
+
+    def _word_pairs(self, first: Any, second: Any) -> Any:
+        name = "llvm.x86.avx512.pmaddw.d.512" if self._wide else "llvm.x86.avx2.pmadd.wd"
+        return llvm.call(self._builder, name, ir.VectorType(I32, first.type.count // 2), first, second)
+
     def _pairs(self, weights: Any, inputs: Any) -> Any:
         name = "llvm.x86.avx512.pmaddubs.w.512" if self._wide else "llvm.x86.avx2.pmadd.ub.sw"
         return llvm.call(self._builder, name, ir.VectorType(I16, weights.type.count // 2), weights, inputs)
 
     def _widened(self, total: Any, pairs: Any, factor: int) -> Any:
-        name = "llvm.x86.avx512.pmaddw.d.512" if self._wide else "llvm.x86.avx2.pmadd.wd"
-        kind = ir.VectorType(I32, pairs.type.count // 2)
-        sums = llvm.call(self._builder, name, kind, pairs, filled(pairs.type, factor))
+        sums = self._word_pairs(pairs, filled(pairs.type, factor))
         return sums if total is None else self._builder.add(total, sums)
 
     def _by_register(self, emit: Callable[..., Any], *values: Any) -> Any:

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slotwise_kernels.backend import BackendError
+from slotwise_kernels.backend import BackendError, DecoderOptions
 from slotwise_kernels.batch import BLOCK_TOKENS
-from slotwise_kernels.cpu import delta_net, int8_cache
-from slotwise_kernels.cpu.formats import round_up
+from slotwise_kernels.cpu import delta_net, int8_cache, int16_cache
+from slotwise_kernels.cpu.formats import FP16, FP32, INT8, INT16, round_up
 from slotwise_kernels.cpu.records import address_of
 from slotwise_kernels.cpu.simd import LANES
+from slotwise_kernels.cpu.target import host
 from slotwise_kernels.cpu.weight_cache import prefer_huge_pages
 from slotwise_kernels.layers.spec import (
     AttentionCache,
@@ -37,12 +38,25 @@ class HeadShape(NamedTuple):
     padded_value_dim: int
 
 
-def _head_shape(num_heads: int, cache: AttentionCache, value_bytes: int) -> HeadShape:
+def cache_format(spec: DecoderSpec, options: DecoderOptions) -> int:
+    """How keys and values are stored."""
+    if options.small_cache:
+        return INT8
+    if options.weights == "fp32":
+        return FP32
+    # A latent serves as both keys and values, which INT16 scales differently.
+    has_latent = any(isinstance(layer.cache, Latent) for layer in spec.layers)
+    return INT16 if host().multiplies_words and not has_latent else FP16
+
+
+def _head_shape(num_heads: int, cache: AttentionCache, dtype: int) -> HeadShape:
     value_dim = cache.rank if isinstance(cache, Latent) else cache.head_dim
     padded_head, padded_value = round_up(cache.head_dim, LANES), round_up(value_dim, LANES)
     stored = padded_value + (cache.rotary_dim if isinstance(cache, Latent) else padded_head)
-    head_bytes = BLOCK_TOKENS * stored * value_bytes
-    if value_bytes == 1:
+    head_bytes = BLOCK_TOKENS * stored * (4 if dtype == FP32 else 2)
+    if dtype == INT16:
+        head_bytes = 2 * int16_cache.part_bytes(padded_head)
+    elif dtype == INT8:
         head_bytes = int8_cache.part_bytes(padded_head) * (1 if isinstance(cache, Latent) else 2)
     return HeadShape(
         num_heads, cache.num_kv_heads, cache.head_dim, value_dim, isinstance(cache, Latent),
@@ -83,7 +97,7 @@ class Pool:
 
 
 class Pools:
-    def __init__(self, spec: DecoderSpec, value_bytes: int) -> None:
+    def __init__(self, spec: DecoderSpec, dtype: int) -> None:
         self.full, self.sliding, self.states = Pool(), Pool(), Pool()
         self.kinds: dict[int, tuple[HeadShape, Pool]] = {}  # by index in the spec: those that some layer has
         self.offsets: list[int] = []  # by layer, within an entry of its pool
@@ -97,7 +111,7 @@ class Pools:
                 self.offsets.append(0)
             else:
                 assert not isinstance(cache, RecurrentState)
-                shape = _head_shape(mixer.num_heads, cache, value_bytes)
+                shape = _head_shape(mixer.num_heads, cache, dtype)
                 pool = self.sliding if spec.kinds[mixer.kind].window else self.full
                 self.kinds[mixer.kind] = shape, pool
                 self.offsets.append(pool.add_layer(shape.num_kv_heads * shape.head_bytes))

@@ -2,6 +2,7 @@
 
 A block is [layer][kv head][keys, values]. Keys are [dimension][16 tokens], so that a vector holds one
 score for each token; values are [dimension / 16][16 tokens][16]. A latent cache has only the keys.
+`int8_cache` and `int16_cache` describe how those formats differ.
 """
 
 import math
@@ -19,9 +20,9 @@ from slotwise_kernels.batch import (
     REGION_START,
     WINDOW_REGION,
 )
-from slotwise_kernels.cpu import int8_cache, llvm, simd
+from slotwise_kernels.cpu import int8_cache, int16_cache, llvm, simd
 from slotwise_kernels.cpu.float_tile import load_as, vector_bytes
-from slotwise_kernels.cpu.formats import FP32
+from slotwise_kernels.cpu.formats import FP32, INT16
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.records import KIND_BYTES, kind_at, rows_at
 from slotwise_kernels.cpu.rows import normalize, row_address
@@ -48,8 +49,10 @@ def kind_of(state: Any, op: Any) -> Any:
 
 
 @inline
-def head_address(kind: Any, op: Any, block: int, kv_head: int) -> int:
-    return int(kind.cache + block * kind.block_bytes + op.cache_offset + kv_head * kind.head_bytes)
+def keys_address(state: Any, kind: Any, op: Any, block: int, kv_head: int) -> int:
+    """Of one head in one block. Its values follow at half of `head_bytes`."""
+    head = kind.cache + block * kind.block_bytes + op.cache_offset + kv_head * kind.head_bytes
+    return int(head + (int16_cache.SCALES_BYTES if state.cache_format == INT16 else 0))
 
 
 @helper
@@ -113,7 +116,7 @@ def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
     key_dim = kind.head_dim - kind.value_dim if kind.latent else kind.head_dim
     halves = scratch + 4 * (kind.padded_head_dim + LANES)
     for kv_head in range(kind.num_kv_heads):
-        keys = head_address(kind, op, block, kv_head)
+        keys = keys_address(state, kind, op, block, kv_head)
         rotate_head(state, op, row, kv_head, key_dim, MAX_REGIONS, 1.0, scratch)
         source = row_address(rows_at(op.second), row) + 4 * kv_head * kind.value_dim
         for lane in range(0, kind.value_dim, LANES):
@@ -122,7 +125,7 @@ def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
             at = keys + kind.head_bytes // 2 + (lane + token) * size
             if kind.latent:
                 simd.store(scratch + 4 * (key_dim + lane), value)
-            elif state.int8_cache:
+            elif state.int8_cache or state.cache_format == INT16:
                 simd.store(halves + 4 * lane, value)
             elif wide:
                 simd.store(at, value)
@@ -133,6 +136,9 @@ def write_cache(state: Any, op: Any, row: int, scratch: int) -> None:
             int8_cache.write_keys(scratch, kind.head_dim, token, keys)
             if not kind.latent:
                 int8_cache.write_values(halves, kind.value_dim, token, keys + kind.head_bytes // 2)
+        elif state.cache_format == INT16:
+            int16_cache.write_keys(scratch, kind.head_dim, token, keys)
+            int16_cache.write_values(halves, kind.value_dim, token, keys + kind.head_bytes // 2)
         elif wide:
             for dimension in range(kind.head_dim):
                 simd.float32_at(keys)[dimension * BLOCK_TOKENS + token] = simd.float32_at(scratch)[dimension]
@@ -182,7 +188,11 @@ def ungroup_keys(state: Any, kind: Any, keys: int, table: int, out: int) -> None
 
     table: [cos, sin][pairs][16 tokens]
     """
-    dtype, size, pairs = state.cache_format, vector_bytes(state.cache_format), kind.pairs
+    dtype = state.cache_format
+    if dtype == INT16:
+        int16_cache.read_keys(keys, kind.head_dim, out)
+        dtype, keys = FP32, out
+    size, pairs = vector_bytes(dtype), kind.pairs
     for pair in range(pairs):
         cos, sin = simd.load(table + 64 * pair), simd.load(table + 64 * (pairs + pair))
         first, second = load_as(dtype, keys + size * pair), load_as(dtype, keys + size * (pairs + pair))

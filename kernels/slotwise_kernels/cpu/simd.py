@@ -108,6 +108,7 @@ load_bf16 = operation(floats, _ADDRESS)(lambda b, at: llvm.widen_bf16(b, llvm.lo
 store = operation(_VOID, _ADDRESS, floats)(llvm.store)
 store_ints = operation(_VOID, _ADDRESS, ints)(llvm.store)
 store_int8 = operation(_VOID, _ADDRESS, ints)(lambda b, at, value: llvm.store(b, at, b.trunc(value, _BYTES)))
+store_int16 = operation(_VOID, _ADDRESS, ints)(lambda b, at, value: llvm.store(b, at, b.trunc(value, SHORTS)))
 prefetch = operation(_VOID, _ADDRESS)(llvm.prefetch)
 
 splat = operation(floats, types.float32)(llvm.broadcast)
@@ -196,3 +197,22 @@ def exp(x: Any) -> Any:
     series = fma(fma(fma(series, rest, splat(0.5)), rest, splat(1.0)), rest, splat(1.0))
     power = as_floats((as_ints(shifted) + splat_int(127)) << splat_int(23))
     return select(greater(splat(-87.0), x), splat(0.0), series * power)
+
+
+# The coefficients of 2**x for x from -0.5 to 0.5, times 2**63.
+_X4, _X3, _X2, _X1, _X0 = (2.0**63 * each for each in (0.00958285, 0.05590643, 0.24024099, 0.69312419, 1))
+
+
+@inline
+def rough_exp(x: Any) -> Any:
+    """Within 4e-6 relative, for x from -44 to 0. Below -44.1 it is exactly 0; NaN stays NaN.
+
+    It ends that early so that its results, even when scaled down, are never slow subnormal floats.
+    """
+    x, log2_e, rounder = maximum(splat(-44.3), x), splat(1.4426950408889634), splat(ROUNDER + 64)
+    shifted = fma(x, log2_e, rounder)  # its low bits become a float's exponent field, in which 0 means zero
+    rest = fma(x, log2_e, rounder - shifted)
+    series = fma(
+        fma(fma(fma(splat(_X4), rest, splat(_X3)), rest, splat(_X2)), rest, splat(_X1)), rest, splat(_X0)
+    )
+    return series * as_floats(as_ints(shifted) << splat_int(23))

@@ -34,6 +34,11 @@ class Target:
         return "avx512bw" in self.features
 
     @property
+    def multiplies_words(self) -> bool:
+        """Whether one instruction multiplies pairs of 16-bit integers and adds each pair's products."""
+        return self.integer_path.startswith("avx")
+
+    @property
     def integer_path(self) -> str:
         """Which instructions multiply quantized weights."""
         if "avx512bw" in self.features:
