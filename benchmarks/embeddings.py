@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import sentence_transformers
+import torch
 
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.tokenizer import read_pretrained
@@ -67,6 +68,9 @@ def compare(title: str, contenders: dict[str, Contender], texts: list[str], size
     results = []
     for _ in range(rounds):
         for name, run in contenders.items():
+            # PyTorch's thread count is one setting for the process, and a replica on our kernels makes it 1.
+            torch.set_num_threads(1 if name == "Slotwise" else allowed_cores())
+            time.sleep(0.5)  # the last contender's idle threads stop spinning
             run(texts[:2])
             began = time.perf_counter()
             results.append(np.concatenate([run(texts[at : at + size]) for at in range(0, len(texts), size)]))

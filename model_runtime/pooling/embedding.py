@@ -15,6 +15,7 @@ from model_runtime.errors import InvalidRequest, StartError
 from model_runtime.models.files import as_start_error, read_json, read_json_value
 from model_runtime.models.safetensors_source import SafetensorsSource
 from model_runtime.models.tokenizer import read_pretrained
+from model_runtime.pooling.bert import has_bert_layers
 from model_runtime.pooling.encoder import Encoder, batches, load_encoder, longest_input
 from model_runtime.pooling.inputs import IDS_ADVICE, Inputs, PoolingOptions, RefusedInput
 
@@ -56,6 +57,8 @@ class EmbeddingModel:
             settings = read_json(path / "sentence_bert_config.json", required=False)
             _refuse_options(settings, _ENCODER_OPTIONS, transformer_task="feature-extraction")
             model = load_encoder(path, transformers.MODEL_MAPPING)
+            if has_bert_layers(model.config):
+                model.pooler = None  # only a classifier reads its result
             pretrained = read_pretrained(path)
             self._tokenizer, pad_id = pretrained.backend_tokenizer, pretrained.pad_token_id or 0
             self._known_tokens: int = model.get_input_embeddings().num_embeddings

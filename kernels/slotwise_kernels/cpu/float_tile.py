@@ -1,13 +1,18 @@
-"""The inner loop of float products: up to six rows against 16 columns.
+"""Products with matrices of floats, and loading a vector in any float format."""
 
-Each sum is one chain of multiply-adds in input order, whatever the number of rows.
-"""
-
+from functools import partial
 from typing import Any
 
 from slotwise_kernels.cpu import simd
 from slotwise_kernels.cpu.formats import BF16, FP16, FP32
 from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.llvm import I64, spaced
+from slotwise_kernels.cpu.records import FLOAT_TILE_ROWS
+from slotwise_kernels.cpu.target import host
+from slotwise_kernels.cpu.tile import WIDE_COLUMNS, Tile, specialized
+
+_WIDE_ROWS = FLOAT_TILE_ROWS if host().is_wide else 1  # the most that have registers for four panels' sums
+_AHEAD_BYTES = 2048
 
 
 @inline
@@ -24,73 +29,45 @@ def load_as(dtype: int, address: int) -> Any:
     return simd.load(address)
 
 
-@inline
-def zero_sums() -> Any:
-    zero = simd.splat(0.0)
-    return zero, zero, zero, zero, zero, zero
+def emit_panels(
+    num_panels: int, tile: Tile, inputs: Any, stride: Any, panel: Any, count: Any,
+    out: Any, out_stride: Any, ahead: Any, ahead_stride: Any,
+) -> None:  # fmt: skip
+    """Multiply rows by `num_panels` successive panels of `count` inputs, a multiple of 4."""
+    builder = tile.builder
+    panel_bytes = builder.mul(count, I64(tile.vector_bytes))
+    panels, later = (spaced(builder, first, panel_bytes, num_panels) for first in (panel, ahead))
+    rows, outs = (
+        spaced(builder, inputs, stride, tile.num_rows),
+        spaced(builder, out, out_stride, tile.num_rows),
+    )
+    sums = tile.accumulate(tile.zeros(num_panels), rows, panels, count, later, ahead_stride, 4 // num_panels)
+    tile.store(sums, outs, [I64(index) for index in range(num_panels)])
 
 
-@inline
-def accumulate(
-    rows: int, dtype: int, sums: Any, inputs: int, stride: int, columns: int, count: int, ahead: int
-) -> Any:
-    """Add inputs[rows][count] @ columns[count][16], and prefetch as many bytes from `ahead` on."""
-    s0, s1, s2, s3, s4, s5 = sums
-    for index in range(count):
-        column = load_as(dtype, columns + index * vector_bytes(dtype))
-        simd.prefetch(ahead + index * vector_bytes(dtype))
-        s0 = simd.fma(simd.splat(simd.float32_at(inputs)[index]), column, s0)
-        if rows > 1:
-            s1 = simd.fma(simd.splat(simd.float32_at(inputs + stride)[index]), column, s1)
-        if rows > 2:
-            s2 = simd.fma(simd.splat(simd.float32_at(inputs + 2 * stride)[index]), column, s2)
-        if rows > 3:
-            s3 = simd.fma(simd.splat(simd.float32_at(inputs + 3 * stride)[index]), column, s3)
-        if rows > 4:
-            s4 = simd.fma(simd.splat(simd.float32_at(inputs + 4 * stride)[index]), column, s4)
-        if rows > 5:
-            s5 = simd.fma(simd.splat(simd.float32_at(inputs + 5 * stride)[index]), column, s5)
-    return s0, s1, s2, s3, s4, s5
+_one_panel = specialized(partial(emit_panels, 1), (FP32, BF16), 8)
+_four_panels = specialized(partial(emit_panels, WIDE_COLUMNS), (FP32, BF16), 8, _WIDE_ROWS)
 
 
-@inline
-def store_sums(rows: int, sums: Any, out: int, stride: int) -> None:
-    simd.store(out, sums[0])
-    if rows > 1:
-        simd.store(out + stride, sums[1])
-    if rows > 2:
-        simd.store(out + 2 * stride, sums[2])
-    if rows > 3:
-        simd.store(out + 3 * stride, sums[3])
-    if rows > 4:
-        simd.store(out + 4 * stride, sums[4])
-    if rows > 5:
-        simd.store(out + 5 * stride, sums[5])
-
-
-def specialized(body: Any, narrow_dtype: int) -> Any:
-    """Compile `body(rows, form, *rest)` once for each tile height, in FP32 and in `narrow_dtype`."""
-
-    @inline
-    def by_rows(rows: int, dtype: int, rest: Any) -> None:
-        if rows == 6:
-            body(6, dtype, *rest)
-        elif rows == 5:
-            body(5, dtype, *rest)
-        elif rows == 4:
-            body(4, dtype, *rest)
-        elif rows == 3:
-            body(3, dtype, *rest)
-        elif rows == 2:
-            body(2, dtype, *rest)
-        else:
-            body(1, dtype, *rest)
-
-    @helper
-    def by_dtype(rows: int, dtype: int, *rest: int) -> None:
-        if dtype == FP32:
-            by_rows(rows, FP32, rest)
-        else:
-            by_rows(rows, narrow_dtype, rest)
-
-    return by_dtype
+@helper
+def multiply_floats(
+    num_rows: int, dtype: int, inputs: int, stride: int,
+    weights: int, num_panels: int, count: int, out: int, out_stride: int,
+) -> None:  # fmt: skip
+    """out = inputs[num_rows][count] @ weights[num_panels][count][16]"""
+    size, passes = vector_bytes(dtype), -(-num_rows // FLOAT_TILE_ROWS)
+    # Of several passes over a panel, only the first would read memory. So each prefetches a part of the next.
+    ahead_stride, index = -(-size // passes), 0
+    while index < num_panels:
+        is_wide = min(num_rows, FLOAT_TILE_ROWS) <= _WIDE_ROWS and index + WIDE_COLUMNS <= num_panels
+        width, panel = WIDE_COLUMNS if is_wide else 1, weights + index * count * size
+        ahead = panel + (width * count * size if passes > 1 else _AHEAD_BYTES)
+        for row in range(0, num_rows, FLOAT_TILE_ROWS):
+            rows, first = min(FLOAT_TILE_ROWS, num_rows - row), inputs + row * stride
+            at = out + row * out_stride + 64 * index
+            if is_wide:
+                _four_panels(rows, dtype, first, stride, panel, count, at, out_stride, ahead, ahead_stride)
+            else:
+                _one_panel(rows, dtype, first, stride, panel, count, at, out_stride, ahead, ahead_stride)
+            ahead += count * ahead_stride
+        index += width

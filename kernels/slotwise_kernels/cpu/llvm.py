@@ -92,6 +92,10 @@ def advance(builder: Any, address: Any, index: Any, stride_bytes: int) -> Any:
     return builder.add(address, builder.mul(index, I64(stride_bytes)))
 
 
+def divide_up(builder: Any, count: Any, unit: int) -> Any:
+    return builder.udiv(builder.add(count, I64(unit - 1)), I64(unit))
+
+
 def spaced(builder: Any, first: Any, stride: Any, count: int) -> list[Any]:
     return [advance(builder, first, stride, index) for index in range(count)]
 

@@ -6,10 +6,9 @@ from numba import types
 
 from slotwise_kernels.cpu import simd
 from slotwise_kernels.cpu.activations import quantize_as
-from slotwise_kernels.cpu.float_tile import accumulate, specialized, store_sums, vector_bytes, zero_sums
+from slotwise_kernels.cpu.float_tile import multiply_floats, vector_bytes
 from slotwise_kernels.cpu.formats import (
     ACTIVATION_GROUP_BYTES,
-    BF16,
     GROUP,
     GROUP_BYTES,
     INT4,
@@ -89,20 +88,6 @@ _multiply_int8, _multiply_int4 = _integer_rows(8), _integer_rows(4)
 _stream_int8, _stream_int4 = _integer_tile(8, 1, TILE_SUMS), _integer_tile(4, 1, TILE_SUMS)
 
 
-@inline
-def _float_tile(
-    rows: int, dtype: int, inputs: int, in_stride: int, panel: int, count: int, out: int, stride: int
-) -> None:
-    sums = zero_sums()
-    for first in range(0, count, PANEL):
-        columns = panel + first * vector_bytes(dtype)
-        sums = accumulate(rows, dtype, sums, inputs + 4 * first, in_stride, columns, PANEL, columns + 2048)
-    store_sums(rows, sums, out, stride)
-
-
-_multiply_floats = specialized(_float_tile, BF16)
-
-
 @helper
 def _multiply_published(
     op: Any, weights: int, count: int, first_row: int, num_rows: int, out: int, stride: int
@@ -130,25 +115,24 @@ def _multiply_panels(
 ) -> None:
     source = rows_at(op.source)
     groups, quantized = source.groups, quantized_address(source, first_row)
-    panel_bytes = op.panel_bytes
-    spacing = count // TILE_SUMS if op.format in (INT8, INT4) and num_rows == 1 else 0
+    if op.format not in (INT8, INT4):
+        inputs = row_address(source, first_row)
+        multiply_floats(
+            num_rows, op.format, inputs, source.stride_bytes, weights, count, groups * GROUP, out, stride
+        )
+        return
+    panel_bytes, spacing = op.panel_bytes, count // TILE_SUMS if num_rows == 1 else 0
     for index in range(spacing):
         if op.format == INT8:
             _stream_int8(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
         else:
             _stream_int4(weights + index * panel_bytes, quantized, groups, out + 64 * index, stride, spacing)
-    for index in range(spacing * TILE_SUMS, count, _TILE_PANELS if op.format in (INT8, INT4) else 1):
+    for index in range(spacing * TILE_SUMS, count, _TILE_PANELS):
         panel, at, second = weights + index * panel_bytes, out + 64 * index, int(index + 1 < count)
         if op.format == INT8:
             _multiply_int8(panel, second, quantized, groups, num_rows, at, stride)
-        elif op.format == INT4:
-            _multiply_int4(panel, second, quantized, groups, num_rows, at, stride)
         else:
-            for row in range(0, num_rows, FLOAT_TILE_ROWS):
-                _multiply_floats(
-                    min(FLOAT_TILE_ROWS, num_rows - row), op.format, row_address(source, first_row + row),
-                    source.stride_bytes, panel, groups * GROUP, at + row * stride, stride,
-                )  # fmt: skip
+            _multiply_int4(panel, second, quantized, groups, num_rows, at, stride)
 
 
 @helper
@@ -158,12 +142,10 @@ def lora_down(state: Any, op: Any, task: int) -> None:
     lora, source = lora_at(run.owner + (op.lora_target + head) * LORA_BYTES), rows_at(op.source)
     first_row = head * state.max_tokens + run.first_row
     out = state.lora_rows + first_row * state.lora_stride_bytes
-    for panel in range(lora.down_panels):
-        _multiply_floats(
-            run.num_rows, lora.format, row_address(source, first_row), source.stride_bytes,
-            lora.down + panel * source.groups * GROUP_BYTES[lora.format], source.groups * GROUP,
-            out + 64 * panel, state.lora_stride_bytes,
-        )  # fmt: skip
+    multiply_floats(
+        run.num_rows, lora.format, row_address(source, first_row), source.stride_bytes,
+        lora.down, lora.down_panels, source.groups * GROUP, out, state.lora_stride_bytes,
+    )  # fmt: skip
 
 
 @helper
@@ -192,8 +174,8 @@ def _add_lora(
                 continue
             inputs = state.lora_rows + start * state.lora_stride_bytes + 4 * offset
             up = lora.up + panel * lora.rank * vector_bytes(lora.format)
-            _multiply_floats(
-                end - start, lora.format, inputs, state.lora_stride_bytes, up, lora.rank, scratch, 64
+            multiply_floats(
+                end - start, lora.format, inputs, state.lora_stride_bytes, up, 1, lora.rank, scratch, 64
             )
             for row in range(start, end):
                 at = out + (row - first_row) * stride + 64 * (panel - first)

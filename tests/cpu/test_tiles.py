@@ -1,24 +1,30 @@
-"""Attention's products and their 16-bit factors: run where this processor can, else compiled."""
+"""Tiles of attention and of float products: run where this processor can, else compiled."""
 
 import ctypes
+import inspect
 import re
+from functools import partial
 
 import llvmlite.binding as binding
 import numba
 import numpy as np
 import pytest
+import torch
 from llvmlite import ir
 
 from slotwise_kernels.cpu import int16_cache, llvm, simd
-from slotwise_kernels.cpu.attention_tile import Tile
-from slotwise_kernels.cpu.formats import FP16, FP32, INT16
+from slotwise_kernels.cpu.attention_tile import emit_score, emit_sum_values
+from slotwise_kernels.cpu.float_tile import emit_panels
+from slotwise_kernels.cpu.formats import BF16, FP16, FP32, INT16
+from slotwise_kernels.cpu.packing import pack_panels
 from slotwise_kernels.cpu.target import Target, host
+from slotwise_kernels.cpu.tile import Tile
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl"
 BLOCKS, ROW_FLOATS = 7, 1024
-ARGUMENTS = {Tile.score: 8, Tile.sum_values: 7}
+each_product = pytest.mark.parametrize("product", [emit_score, emit_sum_values], ids=["score", "sum_values"])
 
 
 class OtherWidth(Target):
@@ -29,7 +35,8 @@ class OtherWidth(Target):
 
 def tile_module(target, product, rows, dtype):
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [llvm.I64] * ARGUMENTS[product]), "tile")
+    arguments = [llvm.I64] * (len(inspect.signature(product).parameters) - 1)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), "tile")
     builder = ir.IRBuilder(function.append_basic_block())
     product(Tile(builder, target, rows, dtype), *function.args)
     builder.ret_void()
@@ -38,25 +45,27 @@ def tile_module(target, product, rows, dtype):
     return parsed
 
 
+def run_tile(target, product, rows, dtype, *arguments):
+    features = binding.get_host_cpu_features().flatten()
+    machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
+    engine = binding.create_mcjit_compiler(tile_module(target, product, rows, dtype), machine)
+    engine.finalize_object()
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))(engine.get_function_address("tile"))(
+        *arguments
+    )
+
+
 def multiply(product, dtype, rows, size, blocks):
     """Run both widths of tile, which must agree. Row r starts at rows[r, 1], after its scale."""
     if dtype == INT16 and not host().multiplies_words:
         pytest.skip("this processor keeps float16")
     table = np.array([block.ctypes.data + int16_cache.SCALES_BYTES * (dtype == INT16) for block in blocks])
-    tables = [table.ctypes.data] * (2 if product is Tile.score else 1)
+    tables = [table.ctypes.data] * (2 if product is emit_score else 1)
     results = []
     for target in host(), OtherWidth(host().triple, host().features):
-        features = binding.get_host_cpu_features().flatten()
-        machine = binding.Target.from_default_triple().create_target_machine(features=features, jit=True)
-        engine = binding.create_mcjit_compiler(tile_module(target, product, len(rows), dtype), machine)
-        engine.finalize_object()
-        tile = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * ARGUMENTS[product])(
-            engine.get_function_address("tile")
-        )
         results.append(out := np.zeros((len(rows), ROW_FLOATS), "f"))
-        tile(
-            rows.ctypes.data + 4, rows.strides[0], size, *tables, len(blocks), out.ctypes.data, out.strides[0]
-        )
+        given = rows.ctypes.data + 4, rows.strides[0], size, *tables, len(blocks)
+        run_tile(target, product, len(rows), dtype, *given, out.ctypes.data, out.strides[0])
     np.testing.assert_array_equal(*results)
     return results[0]
 
@@ -100,10 +109,28 @@ def test_float_products_equal_numpy_s(dtype, height):
     cached = rng.normal(size=(16 * BLOCKS, size)).astype(stored)
     keys = cached.reshape(BLOCKS, 16, size).swapaxes(1, 2).copy()
     values = cached.reshape(BLOCKS, 16, -1, 16).swapaxes(1, 2).copy()
-    scores = multiply(Tile.score, dtype, as_rows(queries), size, keys)
+    scores = multiply(emit_score, dtype, as_rows(queries), size, keys)
     np.testing.assert_allclose(scores[:, : 16 * BLOCKS], queries @ cached.T, atol=1e-4)
-    sums = multiply(Tile.sum_values, dtype, as_rows(weights), size, values)
+    sums = multiply(emit_sum_values, dtype, as_rows(weights), size, values)
     np.testing.assert_allclose(sums[:, :size], weights @ cached, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [(FP32, "fp32"), (BF16, "bf16")])
+@pytest.mark.parametrize("height", [1, 6])
+def test_four_panels_at_once_give_the_same_right_sums_as_one_at_a_time(dtype, name, height):
+    rng = np.random.default_rng(0)
+    matrix, rows = (
+        torch.from_numpy(rng.normal(size=(64, 128))).bfloat16().float(),
+        rng.random((height, 128), "f"),
+    )
+    panels, results = pack_panels(matrix, name).reshape(4, -1), np.zeros((2, height, 64), "f")
+    for width, out in zip((1, 4), results, strict=True):
+        for first in range(0, 4, width):
+            given = rows.ctypes.data, rows.strides[0], panels[first].ctypes.data, 128
+            target = out[:, 16 * first :].ctypes.data, out.strides[0]
+            run_tile(host(), partial(emit_panels, width), height, dtype, *given, *target, 0, 0)
+    np.testing.assert_allclose(results[0], rows @ matrix.numpy().T, atol=1e-4)
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("size", [1, 21, 64, 512])
@@ -112,7 +139,7 @@ def test_16_bit_scores_are_near_the_true_ones_and_never_overflow(size):
     rows = as_rows(queries)
     for row in rows:
         round_query(row.ctypes.data + 4, size)
-    scores = multiply(Tile.score, INT16, rows, size, int16_blocks(write_keys, keys))[:, : len(keys)]
+    scores = multiply(emit_score, INT16, rows, size, int16_blocks(write_keys, keys))[:, : len(keys)]
     lengths = np.outer(np.linalg.norm(queries, axis=1), np.linalg.norm(keys, axis=1))
     # Each factor's error is at most half a level in each dimension.
     assert (np.abs(scores - queries.astype("d") @ keys.T) <= size**0.5 / 32000 * lengths).all()
@@ -127,7 +154,7 @@ def test_16_bit_sums_of_values_are_near_the_true_ones_and_never_overflow(size, a
     rows = as_rows(scaled)
     for row, total in zip(rows, scaled.sum(axis=1), strict=True):
         round_weights(row.ctypes.data + 4, 16, total)
-    sums = multiply(Tile.sum_values, INT16, rows, size, blocks)[:, :size]
+    sums = multiply(emit_sum_values, INT16, rows, size, blocks)[:, :size]
     largest = weights @ np.abs(values).max(axis=1, keepdims=True)
     assert (np.abs(sums - weights.astype("d") @ values) <= 130 / 32000 * largest + 1e-15).all()
 
@@ -154,7 +181,7 @@ def inner_loop(triple, cpu, features, product, dtype, instruction):
     return re.findall(r"\n\t([a-z{].*)", stretch)
 
 
-@pytest.mark.parametrize("product", ARGUMENTS, ids=["score", "sum_values"])
+@each_product
 @pytest.mark.parametrize(
     ("cpu", "features", "instruction", "most"),
     [
@@ -176,8 +203,16 @@ def test_on_each_x86_a_16_bit_product_takes_fewer_instructions_than_a_float_one(
     assert any("zmm" in line for line in words) == ("avx512" in features)
 
 
-@pytest.mark.parametrize("product", ARGUMENTS, ids=["score", "sum_values"])
-def test_on_arm_the_float_products_stay_in_registers(product):
-    loop = inner_loop(ARM, "neoverse-n1", "+neon", product, FP16, "fmla")
-    assert sum("fmla" in line for line in loop) == 24
-    assert not any("[sp" in line for line in loop)
+@pytest.mark.parametrize(
+    ("triple", "cpu", "features", "product", "instruction", "count"),
+    [
+        (ARM, "neoverse-n1", "+neon", emit_score, "fmla", 24),
+        (ARM, "neoverse-n1", "+neon", emit_sum_values, "fmla", 24),
+        (ARM, "neoverse-n1", "+neon", partial(emit_panels, 1), "fmla", 96),
+        (X86, "skylake-avx512", AVX512, partial(emit_panels, 4), "vfmadd", 24),
+    ],
+)
+def test_float_sums_stay_in_registers(triple, cpu, features, product, instruction, count):
+    loop = inner_loop(triple, cpu, features, product, FP32, instruction)
+    assert sum(instruction in line for line in loop) == count
+    assert not any(re.search(r"q\d+, \[sp|zmm.*%rsp|%rsp.*zmm", line) for line in loop)
