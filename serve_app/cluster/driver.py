@@ -38,6 +38,7 @@ from slotwise_kernels.layers.splitting import possible_splits
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.2
+_CONTROL_LOOP_S = 0.5  # once started; more frequent rounds of Serve's controller take time from the model
 _STOP_TIMEOUT_S = 6
 
 
@@ -45,7 +46,9 @@ def deploy_embedded(config: ServerConfig, target: DeployTarget, check: Callable[
     """Returns the models that started. Raises StartError if none did. `check` is called while waiting."""
     _check_gpus(config, target)
     serve.start(proxy_location="Disabled", logging_config=_serve_logging(config))
-    return _deploy(config, target, check)
+    started = _deploy(config, target, check)
+    ray_internals.set_control_loop_interval(_CONTROL_LOOP_S)
+    return started
 
 
 def stop_embedded() -> None:

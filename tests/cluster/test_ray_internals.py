@@ -19,7 +19,7 @@ from ray._private.parameter import RayParams
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray.exceptions import ActorDiedError
 from ray.serve import context
-from ray.serve._private import deployment_state, replica_result
+from ray.serve._private import controller, deployment_state, replica_result
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.router import AsyncioRouter
 from ray.serve.handle import DeploymentHandle
@@ -149,6 +149,19 @@ def test_serves_client_gives_its_http_address(monkeypatch):
         monkeypatch.setattr(context, "_cached_client_from_current_session", lambda: True)
         monkeypatch.setattr(context, "_global_client", found)
         assert ray_internals.serve_http_address() == address
+
+
+def test_the_controller_reads_its_interval_from_the_names_that_we_set(monkeypatch):
+    assert "await asyncio.sleep(CONTROL_LOOP_INTERVAL_S)" in inspect.getsource(controller)
+    assert "max(CONTROL_LOOP_INTERVAL_S" in inspect.getsource(deployment_state)
+    assert "self._controller: " in inspect.getsource(ServeControllerClient.__init__)
+    assert "__ray_call__" in inspect.getsource(ray.actor)
+    handle = SimpleNamespace(__ray_call__=SimpleNamespace(remote=lambda function: function(None)))
+    monkeypatch.setattr(context, "_get_global_client", lambda: SimpleNamespace(_controller=handle))
+    for module in controller, deployment_state:
+        monkeypatch.setattr(module, "CONTROL_LOOP_INTERVAL_S", 0.05)
+    ray_internals.set_control_loop_interval(7)
+    assert controller.CONTROL_LOOP_INTERVAL_S == deployment_state.CONTROL_LOOP_INTERVAL_S == 7
 
 
 def test_a_handle_takes_the_options_for_grpc():

@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import tempfile
-import threading
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +16,6 @@ from serve_app.cluster.embedded.ray_internals import LOOPBACK, EmbeddedNode
 from serve_app.cluster.settings import REPLICA_ENVIRONMENT
 
 _MAX_TEMP_PATH = 24  # Ray's socket paths add 80 bytes, and the limit is 107
-
 EMBEDDED_ENVIRONMENT = {
     **REPLICA_ENVIRONMENT,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: bind to loopback
@@ -28,7 +26,7 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.05",  # for the start, which takes several rounds; see `driver`
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "60",
 }
@@ -44,13 +42,10 @@ class EmbeddedRay:
         bypassed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         os.environ["no_proxy"] = "*" if bypassed == "*" else ",".join(filter(None, (bypassed, LOOPBACK)))
 
-        import_module("ray")  # which reads the variables above
-        # Starting a node is mostly waiting for its processes.
-        serve_import = threading.Thread(target=import_module, args=("ray.serve",), daemon=True)
-        serve_import.start()
         self._node = EmbeddedNode(folder, workers)
         self._node.connect()
-        serve_import.join()
+        # Connecting starts the workers, so the other cores have work during this import.
+        import_module("serve_app.cluster.embedded.preload")
 
     def check(self) -> None:
         """Raise StartError if a process of Ray's own has ended, since nothing would restart it."""

@@ -40,7 +40,7 @@ SYSTEM_CONFIG = {
     "local_fs_monitor_interval_ms": 10000,
     "object_manager_timer_freq_ms": 1000,
     "health_check_period_ms": 30000,
-    "preload_python_modules": ["ray.serve._private.replica", "serve_app.config.server"],
+    "preload_python_modules": ["serve_app.cluster.embedded.preload"],
 }
 
 
@@ -133,6 +133,17 @@ def serve_http_address() -> tuple[str, int] | None:
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return (client.http_config.host, client.http_config.port) if client else None
+
+
+def set_control_loop_interval(seconds: float) -> None:
+    """Change the pause between the rounds of Serve's controller, which has no setting for it once it runs."""
+    from ray.serve.context import _get_global_client
+
+    def set_interval(_: object) -> None:
+        for name in "controller", "deployment_state":  # the second paces its health checks by it
+            vars(import_module(f"ray.serve._private.{name}"))["CONTROL_LOOP_INTERVAL_S"] = seconds
+
+    _get_global_client()._controller.__ray_call__.remote(set_interval)
 
 
 @dataclass(frozen=True)
