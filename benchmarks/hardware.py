@@ -31,12 +31,14 @@ class Limits(NamedTuple):
 
     read_bytes: float
     byte_products: float
+    attention_products: float  # on 16-bit integers where attention uses those, and else on floats
     float_products: float
 
     def __str__(self) -> str:
         return (
             f"{self.read_bytes / 1e9:.0f} GB/s of memory, {self.byte_products / 1e9:.0f} billion "
-            f"multiply-adds a second on bytes, and {self.float_products / 1e9:.0f} billion on floats"
+            f"multiply-adds a second on bytes, {self.attention_products / 1e9:.0f} billion on attention's "
+            f"factors, and {self.float_products / 1e9:.0f} billion on floats"
         )
 
 
@@ -44,6 +46,10 @@ def _add_quads(builder: Any, total: Any, factor: Any) -> Any:
     if host().integer_path.startswith("avx"):
         return X86Products(builder, host()).add_quads(total, factor, builder.bitcast(total, QUADS))
     return add_signed_quads(builder, host(), total, factor, builder.bitcast(total, QUADS))
+
+
+def _add_words(builder: Any, total: Any, factor: Any) -> Any:
+    return X86Products(builder, host()).add_words(total, factor, total)
 
 
 def _arithmetic(sum_type: Any, factor_type: Any, add: Callable[[Any, Any, Any], Any]) -> Any:
@@ -73,7 +79,7 @@ def measure() -> Limits:
 
     def best_rate(function: Any, amount: int) -> float:
         seconds = []
-        for _ in range(8):
+        for _ in range(60):  # about a second, so that a passing load does not lower the limit
             began = time.perf_counter()
             list(pool.map(function, (array.ctypes.data for array in arrays)))
             seconds.append(time.perf_counter() - began)
@@ -81,10 +87,16 @@ def measure() -> Limits:
 
     floats = _arithmetic(llvm.FLOATS, llvm.FLOATS, lambda b, total, x: llvm.multiply_add(b, x, x, total))
     with ThreadPoolExecutor(cores) as pool:
+        float_products = attention_products = best_rate(floats, _ROUNDS * _SUMS * 16)
+        if host().multiplies_words:
+            attention_products = best_rate(
+                _arithmetic(llvm.INTS, llvm.INTS, _add_words), _ROUNDS * _SUMS * 32
+            )
         return Limits(
             best_rate(numba.njit(nogil=True)(_read), _READ_BYTES),
             best_rate(_arithmetic(llvm.INTS, QUADS, _add_quads), _ROUNDS * _SUMS * 64),
-            best_rate(floats, _ROUNDS * _SUMS * 16),
+            attention_products,
+            float_products,
         )
 
 
@@ -96,7 +108,7 @@ def most_tokens_per_s(limits: Limits, spec: DecoderSpec, workload: Workload) -> 
     key_bytes = sum(2 * kv.num_kv_heads * (kv.head_dim + kv.value_dim) for _, kv in spec.attention)
 
     def arithmetic_s(products: int, keys: float) -> float:
-        return products / limits.byte_products + keys * key_products / limits.float_products
+        return products / limits.byte_products + keys * key_products / limits.attention_products
 
     prompt, output, streams = workload.prompt_tokens, workload.output_tokens, workload.streams
     prompt_s = streams * prompt * arithmetic_s(layers, prompt / 2)
