@@ -19,7 +19,7 @@ def scratch_bytes(num_experts: int) -> int:
 @inline
 def _load_below(values: int, first: int, count: int) -> Any:
     """16 of `count` values, and -inf beyond those."""
-    inside = simd.greater_ints(simd.splat_int(count - first), simd.lane_numbers())
+    inside = simd.first_lanes(count - first)
     return simd.select(inside, simd.load(values + 4 * first), simd.splat(-math.inf))
 
 

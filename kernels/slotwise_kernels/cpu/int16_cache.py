@@ -27,13 +27,6 @@ def part_bytes(padded_dim: int) -> int:
 
 
 @inline
-def _lanes(source: int, first: int, size: int) -> Any:
-    """16 of `size` floats, and zeros beyond those."""
-    inside = simd.greater_ints(simd.splat_int(size - first), simd.lane_numbers())
-    return simd.select(inside, simd.load(source + 4 * first), simd.splat(0.0))
-
-
-@inline
 def _store_levels(out: int, vector: Any, inverse: Any) -> None:
     simd.store_int16(out, simd.as_ints(simd.fma(vector, inverse, simd.splat(simd.ROUNDER))))
 
@@ -44,7 +37,7 @@ def _round_in_place(vector: int, size: int, extent: float) -> float:
     scale = simd.maximum(simd.splat(_LEAST_SIZE), simd.splat(extent)) / simd.splat(_LIMIT)
     inverse = simd.splat(1.0) / scale
     for first in range(0, size, LANES):
-        _store_levels(vector + 2 * first, _lanes(vector, first, size), inverse)
+        _store_levels(vector + 2 * first, simd.load_part(vector, first, size), inverse)
     return float(simd.first_lane(scale))
 
 
@@ -52,7 +45,7 @@ def _round_in_place(vector: int, size: int, extent: float) -> float:
 def _round_by_length(vector: int, size: int) -> float:
     squares = simd.splat(0.0)
     for first in range(0, size, LANES):
-        value = _lanes(vector, first, size)
+        value = simd.load_part(vector, first, size)
         squares = simd.fma(value, value, squares)
     return _round_in_place(vector, size, math.sqrt(simd.lane_sum(squares)))
 
@@ -85,7 +78,7 @@ def write_values(source: int, size: int, token: int, values: int) -> None:
     """The source must be finite, and is overwritten."""
     peaks = simd.splat(0.0)
     for first in range(0, size, LANES):
-        value = _lanes(source, first, size)
+        value = simd.load_part(source, first, size)
         peaks = simd.maximum(simd.maximum(value, simd.splat(0.0) - value), peaks)
     simd.float32_at(values - SCALES_BYTES)[token] = _round_in_place(source, size, simd.lane_max(peaks))
     # One level at a time, since another thread may be writing the other token of the pair.

@@ -27,8 +27,7 @@ def part_bytes(dimensions: int) -> int:
 @inline
 def _bounded(source: int, first: int, size: int) -> Any:
     """16 of `size` values, and zeros beyond those. NaN stays."""
-    inside = simd.greater_ints(simd.splat_int(size - first), simd.lane_numbers())
-    value = simd.select(inside, simd.load(source + 4 * first), simd.splat(0.0))
+    value = simd.load_part(source, first, size)
     return simd.minimum(simd.splat(_LARGEST), simd.maximum(simd.splat(-_LARGEST), value))
 
 

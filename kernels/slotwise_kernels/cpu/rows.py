@@ -33,7 +33,7 @@ def quantize_row(rows: Any, row: int) -> None:
 
 @inline
 def _centered_lanes(source: int, lane: int, width: int, mean: Any) -> Any:
-    inside = simd.greater_ints(simd.splat_int(width - lane), simd.lane_numbers())
+    inside = simd.first_lanes(width - lane)
     return simd.select(inside, simd.load(source + 4 * lane) - mean, simd.splat(0.0))
 
 

@@ -181,6 +181,18 @@ def store_f16(builder: Any, address: Any, value: Any) -> None:
     llvm.store(builder, address, builder.trunc(builder.or_(rounded, sign), SHORTS))
 
 
+@inline
+def first_lanes(count: int) -> Any:
+    """A mask of the lanes below `count`."""
+    return greater_ints(splat_int(count), lane_numbers())
+
+
+@inline
+def load_part(source: int, first: int, size: int) -> Any:
+    """Of `size` floats, the 16 from `first` on, with zeros beyond the last."""
+    return select(first_lanes(size - first), load(source + 4 * first), splat(0.0))
+
+
 # Adding this leaves a float's nearest integer in the low bits of its mantissa.
 ROUNDER = np.float32(1.5 * 2**23)
 

@@ -16,6 +16,7 @@ from serve_app.cluster.embedded.ray_internals import LOOPBACK, EmbeddedNode
 from serve_app.cluster.settings import REPLICA_ENVIRONMENT
 
 _MAX_TEMP_PATH = 24  # Ray's socket paths add 80 bytes, and the limit is 107
+
 EMBEDDED_ENVIRONMENT = {
     **REPLICA_ENVIRONMENT,
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: bind to loopback
@@ -26,7 +27,7 @@ EMBEDDED_ENVIRONMENT = {
     "RAY_SERVE_ENABLE_HA_PROXY": "0",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.05",  # for the start, which takes several rounds; see `driver`
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.05",  # until the server is up; `deploy_embedded` then slows it
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "60",
 }

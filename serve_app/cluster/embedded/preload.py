@@ -1,4 +1,4 @@
-"""Each worker of the embedded Ray imports this while it waits for its first job."""
+"""The slow imports that the command and each worker of the embedded Ray need before their first job."""
 
 import gc
 from importlib import import_module
