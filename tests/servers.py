@@ -36,6 +36,13 @@ def wait_until(condition, what, timeout_s=PATIENCE_S, interval_s=0.25):
     return value
 
 
+def replace_file(path, content):
+    """Edit a watched file in one step. Written in place, it can be read while it is still empty."""
+    draft = path.with_name(f".{path.name}.new")
+    draft.write_bytes(content.encode() if isinstance(content, str) else content)
+    draft.replace(path)
+
+
 def under_pytest():
     """Benchmarks use this module too."""
     return "PYTEST_CURRENT_TEST" in os.environ

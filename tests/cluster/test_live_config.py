@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.servers import Server, is_alive, wait_until
+from tests.servers import Server, is_alive, replace_file, wait_until
 from tests.tiny_models import write_tiny_adapter, write_tiny_model
 
 BODY = {"prompt": "Once upon a time, there was a little", "seed": 1, "ignore_eos": True, "max_tokens": 8}
@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
 
 
 def write(folder, *models, **top):
-    (folder / "config.json").write_text(json.dumps(QUICK | top | {"models": list(models)}))
+    replace_file(folder / "config.json", json.dumps(QUICK | top | {"models": list(models)}))
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ import yaml
 from tests.databases import Postgres
 from tests.image.pods import HOST, Cluster
 from tests.ops.manifests import render
-from tests.servers import require_loopback_only, wait_until
+from tests.servers import replace_file, require_loopback_only, wait_until
 from tests.tiny_models import write_tiny_model
 
 pytestmark = pytest.mark.image
@@ -48,7 +48,7 @@ def write_config(folder, manifests, **changes):
     config = yaml.safe_load(manifests.config_map["data"]["config.yaml"]) | {"ingress_replicas": "3:3"}
     config["models"][0] |= {"model": "/models/tiny", "replicas": 1, "threads": 1, "kv_tokens": 4096}
     config["models"][0] |= {"max_output_tokens": 10**8, **changes}
-    (folder / "config/config.yaml").write_text(yaml.safe_dump(config))
+    replace_file(folder / "config/config.yaml", yaml.safe_dump(config))
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ from serve_app.http.monitor import IngressMonitor
 from serve_app.tenants.access import AccessControl, RequestDenied
 from serve_app.tenants.keys import hash_key
 from tests.accounting.parts import Clock, FlakyLedger, asynchronous, bearer, tenants_text, total, until
+from tests.servers import replace_file
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def open_control(path):
 
     def open_control(ledger=None, api_keys=(), **tenants):
         if tenants:
-            path.write_text(tenants_text(**tenants))
+            replace_file(path, tenants_text(**tenants))
         controls.append(AccessControl(ledger or Ledger(), tenants_file=path, api_keys=api_keys, poll_s=0.01))
         return controls[-1]
 
@@ -159,13 +160,13 @@ async def test_a_broken_file_keeps_the_last_good_one_and_says_so(open_control, p
     control = open_control(acme={})
     monitor = IngressMonitor(control, {"chat": ()})
     assert total(await monitor.metrics(), "tenants_file_ok") == 1
-    path.unlink() if damage is None else path.write_text(damage)
+    path.unlink() if damage is None else replace_file(path, damage)
     await until(lambda: not control.registry.file_ok)
     assert total(await monitor.metrics(), "tenants_file_ok") == 0
     assert status(control, bearer("acme")) == 200
     assert caplog.text.count(f"Keeping the last good tenants: {path}") == 1
 
-    path.write_text(tenants_text(bob={}))
+    replace_file(path, tenants_text(bob={}))
     await until(lambda: control.registry.file_ok)
     text = await monitor.metrics()
     assert (total(text, "tenants_file_ok"), total(text, "shift_loops_total", tenant="bob")) == (1, 0)
@@ -190,7 +191,7 @@ async def test_a_removed_key_is_refused_although_the_file_is_broken(
     open_control, path, edited, kept, encoding
 ):
     control = open_control(acme={"keys": [OLD, KEPT]}, api_keys=["key-flag"])
-    path.write_bytes(edited.encode(encoding))
+    replace_file(path, edited.encode(encoding))
     await until(lambda: not control.registry.file_ok)
     assert [status(control, bearer(name)) for name in ("old", "kept", "flag")] == [401, kept, 200]
 
@@ -198,6 +199,19 @@ async def test_a_removed_key_is_refused_although_the_file_is_broken(
     path.unlink()
     await until(lambda: control.registry.file_errors != errors)
     assert status(control, bearer("old")) == 401
+
+
+@pytest.mark.parametrize("mistake", [{}, {"wieght": 2}], ids=["valid", "broken"])
+@asynchronous
+async def test_a_slow_save_in_place_refuses_the_removed_key_alone(open_control, path, mistake):
+    control = open_control(acme={"keys": [OLD, KEPT]})
+    with path.open("w") as file:
+        await until(lambda: "is empty" in str(control.registry.file_errors))
+        assert [status(control, bearer(name)) for name in ("old", "kept")] == [200, 200]
+        file.write(tenants_text(acme={"keys": [KEPT], **mistake}))
+    await until(lambda: "is empty" not in str(control.registry.file_errors))
+    assert [status(control, bearer(name)) for name in ("old", "kept")] == [401, 200]
+    assert control.registry.file_ok == (not mistake)
 
 
 def test_a_budget_needs_a_database(open_control):
