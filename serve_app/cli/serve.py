@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,6 @@ from pathlib import Path
 from model_runtime.errors import StartError
 from model_runtime.models.checkpoint import resolve
 from model_runtime.models.files import as_start_error
-from model_runtime.models.kind import ModelKind
 from model_runtime.options import NO_DRAFT_MODEL
 from serve_app.cli.adapters import check_adapters, check_kind
 from serve_app.cli.database import with_database
@@ -23,8 +21,8 @@ from serve_app.config.server import ModelConfig, Replicas, ServerConfig
 from serve_app.config.sources import ConfigError
 from serve_app.config.yaml_files import read_bytes, read_document
 from serve_app.observability.logs import configure_logging
+from serve_app.replica.compiling import compiling_ahead
 from serve_app.tenants.checks import check_for_server
-from slotwise_kernels.cpu.precompile import precompiling
 
 logger = logging.getLogger(__name__)
 
@@ -51,20 +49,13 @@ def serve(
             config = with_database(config, config_file)
             if config.tenants:
                 check_for_server(read_document(config.tenants), None, has_database=config.has_database)
-            if any(map(_may_use_cpu_kernels, config.models)):
-                compilers.enter_context(precompiling())
+            compilers.enter_context(compiling_ahead(config.models))
             _fetch_models(config.models, terminal)
         finally:
             terminal.end_progress()
         if config.database:
             logger.info("The database is %s", without_password(config.database))
         serve_embedded(config, terminal, config_file, reload)
-
-
-def _may_use_cpu_kernels(model: ModelConfig) -> bool:
-    """A guess, made before PyTorch is imported and the model downloaded. A wrong one only wastes time."""
-    on_cpu = model.kernels == "cpu" or (model.kernels == "auto" and not shutil.which("nvidia-smi"))
-    return on_cpu and model.kind in (None, ModelKind.GENERATING)
 
 
 def _check_machine(config: ServerConfig) -> None:

@@ -32,6 +32,7 @@ from serve_app.cluster.start_errors import start_errors_as_one_line
 from serve_app.cluster.wire import ReplicaUnhealthy, with_heartbeat
 from serve_app.config.server import ModelConfig, ServerConfig
 from serve_app.replica.base import Replica
+from serve_app.replica.compiling import compiling_ahead
 from serve_app.replica.embedding import CPU_TURN_TOKENS, GPU_TURN_TOKENS, EmbeddingReplica
 from serve_app.replica.generating import GeneratingReplica
 from serve_app.replica.service import EmbeddingRequest
@@ -52,7 +53,8 @@ class ModelReplica:
         self._calls, self._conversations = 0, Conversations()
         self._last_used = time.monotonic()
         console = Console(target.console, config)
-        with start_errors_as_one_line():
+        # Embedded, the command has begun to compile already.
+        with start_errors_as_one_line(), compiling_ahead([] if target.embedded else [model]):
             # Load on a thread, so that the event loop can answer Ray's controller meanwhile.
             self._replica = await asyncio.to_thread(self._load, config, target, RemoteLedger(ledger), console)
         # Exempt what loading left behind from garbage collection, where it would hold up a step.

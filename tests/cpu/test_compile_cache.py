@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,11 +12,13 @@ import pytest
 
 import slotwise_kernels
 from slotwise_kernels.cpu.compile_cache import compile_cached
-from slotwise_kernels.cpu.precompile import precompiling
+from slotwise_kernels.cpu.precompile import KERNELS, precompiling
 from slotwise_kernels.cpu.source_key import source_key
 from tests.servers import wait_until
 
-STEP, SAMPLER = "slotwise_kernels.cpu.step", "slotwise_kernels.cpu.sampler.fused"
+ATTENTION, PRODUCTS, ROWS, SAMPLER, STEP = (
+    f"slotwise_kernels.cpu.{name}" for name in ("attention", "products", "row_tasks", "sampler.fused", "step")
+)
 
 
 @pytest.fixture
@@ -34,18 +37,20 @@ def append(path, line):
     ("file", "affected"),
     [
         ("cpu/step.py", {STEP}),
-        ("cpu/integer_tile.py", {STEP}),  # a callee's callee
-        ("batch.py", {STEP}),  # constants from outside the folder
+        ("cpu/attention_tile.py", {ATTENTION}),
+        ("cpu/integer_tile.py", {PRODUCTS, STEP}),  # a callee's callee
+        ("batch.py", {ATTENTION, ROWS, STEP}),  # constants from outside the folder
         ("cpu/sampler/stages.py", {SAMPLER}),
         ("philox.py", {SAMPLER}),
-        ("cpu/llvm.py", {STEP, SAMPLER}),
-        ("cpu/jit.py", {STEP, SAMPLER}),
+        ("cpu/records.py", {ATTENTION, PRODUCTS, ROWS, STEP}),  # all that read a record agree on its fields
+        ("cpu/llvm.py", set(KERNELS)),
+        ("cpu/jit.py", set(KERNELS)),
         ("cpu/decoder.py", set()),
         ("cpu/cache_folder.py", set()),
     ],
 )
 def test_an_edit_changes_the_keys_of_the_kernels_that_use_the_file(sources, file, affected):
-    before = {module: source_key(module) for module in (STEP, SAMPLER)}
+    before = {module: source_key(module) for module in KERNELS}
     append(sources / file, "EDITED = True")
     assert {module for module, key in before.items() if source_key(module) != key} == affected
 
@@ -98,12 +103,31 @@ def test_a_cache_that_cannot_be_written_only_costs_time(start, tmp_path, caplog)
     assert "SLOTWISE_CACHE_DIR" in caplog.text
 
 
-def test_only_kernels_that_the_cache_lacks_are_compiled_ahead(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("cores", "shares"),
+    [
+        (1, [{ATTENTION, PRODUCTS, STEP}]),
+        (2, [{ATTENTION, STEP}, {PRODUCTS}]),
+        (64, [{ATTENTION}, {PRODUCTS}, {STEP}]),
+    ],
+)
+def test_the_kernels_that_the_cache_lacks_are_shared_among_the_cores(tmp_path, monkeypatch, cores, shares):
     monkeypatch.setenv("SLOTWISE_CACHE_DIR", str(tmp_path))
-    (folder := tmp_path / "kernels" / source_key(SAMPLER)).mkdir(parents=True)
-    (folder / "compiled.nbc").touch()
+    for module in (ROWS, SAMPLER):
+        (folder := tmp_path / "kernels" / source_key(module)).mkdir(parents=True)
+        (folder / "compiled.nbc").touch()
     before = set(psutil.Process().children())
-    with precompiling():
-        (compiler,) = set(psutil.Process().children()) - before
-        wait_until((tmp_path / "kernels" / source_key(STEP) / "lock").exists, "the compiler to begin")
-    assert not compiler.is_running()
+    with precompiling(cores):
+        compilers = set(psutil.Process().children()) - before
+        wait_until((tmp_path / "kernels" / source_key(ATTENTION) / "lock").exists, "a compiler to begin")
+        scripts = sorted(compiler.cmdline()[-1] for compiler in compilers)
+        assert [{module for module in KERNELS if module in script} for script in scripts] == shares
+    assert not any(compiler.is_running() for compiler in compilers)
+
+
+def test_nothing_is_compiled_ahead_once_each_kernel_has_been_used(monkeypatch):
+    for module, name in KERNELS.items():
+        getattr(import_module(module), name).__wrapped__()  # an earlier test may have used another folder
+    monkeypatch.setattr("subprocess.Popen", lambda command, **_: pytest.fail(f"started {command}"))
+    with precompiling(2):
+        pass

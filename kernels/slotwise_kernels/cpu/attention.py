@@ -8,6 +8,7 @@ A partial result is [padded_value_dim] weighted values, then the largest score a
 """
 
 import math
+from functools import cache
 from typing import Any
 
 from slotwise_kernels.batch import (
@@ -21,14 +22,19 @@ from slotwise_kernels.batch import (
 from slotwise_kernels.cpu import attention_tile, int8_cache, int16_cache, simd
 from slotwise_kernels.cpu.float_tile import vector_bytes
 from slotwise_kernels.cpu.formats import FP32, INT16
-from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.jit import helper, inline, step_kernel
 from slotwise_kernels.cpu.nonlinear import bounded_exp, soft_cap
 from slotwise_kernels.cpu.records import (
+    ATTEND,
     FLOAT_TILE_ROWS,
     QUERY_ROWS,
     SEGMENT_TOKENS,
     TILE_BYTES,
+    count_rows,
+    op_at,
     rows_at,
+    scratch_of,
+    state_at,
     tile_at,
 )
 from slotwise_kernels.cpu.rotary import (
@@ -302,3 +308,18 @@ def merge_heads(state: Any, op: Any, row: int) -> None:
     # If value_dim is not a multiple of LANES, the last head has written into the padding, which must be zero.
     simd.store(row_address(target, row) + 4 * target.width, simd.splat(0.0))
     quantize_row(target, row)
+
+
+def _run_task(state_address: int, op_address: int, task: int, num_tasks: int, thread: int) -> None:
+    state, op = state_at(state_address), op_at(op_address)
+    if op.code == ATTEND:
+        attend(state, op, task, scratch_of(state, thread))
+    else:
+        num_rows = count_rows(state, op)
+        for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
+            merge_heads(state, op, row)
+
+
+@cache
+def compiled_attention() -> Any:
+    return step_kernel(_run_task)

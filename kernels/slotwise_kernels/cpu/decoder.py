@@ -21,6 +21,7 @@ from slotwise_kernels.cpu.outliers import split_adapter
 from slotwise_kernels.cpu.packing import float_format
 from slotwise_kernels.cpu.pools import Pools, cache_format
 from slotwise_kernels.cpu.program import Program
+from slotwise_kernels.cpu.row_tasks import compiled_row_tasks
 from slotwise_kernels.cpu.sampler.fused import CpuSampler
 from slotwise_kernels.cpu.sections import pack_model, packed_bytes
 from slotwise_kernels.cpu.step import StepThreads, compiled_step
@@ -95,6 +96,11 @@ class CpuDecoder:
         self._state = self._record[0]
 
         progress("compiling", 0, 2)
+        self._kernel_addresses = {
+            "attention_kernel": attention.compiled_attention().address,
+            "product_kernel": products.compiled_products().address,
+            "row_kernel": compiled_row_tasks().address,
+        }
         compiled_step()
         self._program = Program(spec, self._packed, options, pools, r.address_of(self._record))
         progress("compiling", 1, 2)
@@ -139,6 +145,7 @@ class CpuDecoder:
             int8_cache=self._options.small_cache,
             state_bytes=self.state_bytes,
             sampler=self._sampler.address if self._sampler else 0,
+            **self._kernel_addresses,
             **routing,
         )
 

@@ -30,6 +30,12 @@ def task_function(function: Callable[[int, int, int], None]) -> Any:
     return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), function)
 
 
+def step_kernel(function: Callable[[int, int, int, int, int], None]) -> Any:
+    """Compile `function(state, op, task, num_tasks, thread)`, of which the first two are addresses."""
+    signature = "void(int64, int64, int64, int64, int64)"
+    return _cached(partial(numba.cfunc, signature, error_model="numpy"), function)
+
+
 def entry_point(function: Function, signature: str) -> Function:
     """Compile a function that Python calls, and that runs without the GIL."""
     compiler = partial(numba.njit, signature, nogil=True, error_model="numpy")

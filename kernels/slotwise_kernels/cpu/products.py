@@ -1,5 +1,6 @@
 """Matrix products, with bias, LoRA and the activation applied while the result is still in cache."""
 
+from functools import cache
 from typing import Any
 
 from numba import types
@@ -17,7 +18,7 @@ from slotwise_kernels.cpu.formats import (
     PUBLISHED,
 )
 from slotwise_kernels.cpu.integer_tile import TILE_SUMS, WIDE_ROWS, emit_tile
-from slotwise_kernels.cpu.jit import helper, inline
+from slotwise_kernels.cpu.jit import helper, inline, step_kernel
 from slotwise_kernels.cpu.nonlinear import activate, clamped_swiglu
 from slotwise_kernels.cpu.records import (
     ASSIGNMENTS,
@@ -25,15 +26,20 @@ from slotwise_kernels.cpu.records import (
     CLAMPED_SWIGLU,
     FLOAT_TILE_ROWS,
     LORA_BYTES,
+    LORA_DOWN,
     RUN_BYTES,
+    count_rows,
     lora_at,
+    op_at,
     rows_at,
     run_at,
+    scratch_of,
+    state_at,
     tiles_at,
 )
 from slotwise_kernels.cpu.rows import quantized_address, row_address
 from slotwise_kernels.cpu.target import host
-from slotwise_kernels.cpu.threads import call_tile
+from slotwise_kernels.cpu.threads import call_kernel
 
 _GROUP_PANELS = GROUP // PANEL
 _UNIT_STRIDE = 2 * 4 * GROUP  # a row of gate and up values in scratch memory
@@ -96,7 +102,7 @@ def _multiply_published(
     groups, spacing = source.groups, count // TILE_SUMS if num_rows == 1 else 0
     for index in range(spacing):
         panel, inputs = weights + index * op.panel_bytes, quantized_address(source, first_row)
-        call_tile(tiles.stream, panel, inputs, groups, out + 64 * index, spacing)
+        call_kernel(tiles.stream, panel, inputs, groups, out + 64 * index, spacing)
     for index in range(spacing * TILE_SUMS, count):
         panel, row = weights + index * op.panel_bytes, 0
         while row < num_rows:
@@ -105,7 +111,7 @@ def _multiply_published(
                 height = min(num_rows - row, TILE_SUMS)
                 kernel = simd.int64_at(op.kernel)[height - 1]
             inputs = quantized_address(source, first_row + row)
-            call_tile(kernel, panel, inputs, groups, out + 64 * index + row * stride, stride)
+            call_kernel(kernel, panel, inputs, groups, out + 64 * index + row * stride, stride)
             row += height
 
 
@@ -261,3 +267,16 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
             _add_lora(state, op, first, count, first_row, num_rows, out, stride, scratch + _LORA_SCRATCH)
         if op.activation:
             _activate_group(op, first // unit_panels, first_row, num_rows, scratch)
+
+
+def _run_task(state_address: int, op_address: int, task: int, num_tasks: int, thread: int) -> None:
+    state, op = state_at(state_address), op_at(op_address)
+    if op.code == LORA_DOWN:
+        lora_down(state, op, task)
+    else:
+        multiply(state, op, task, num_tasks, count_rows(state, op), scratch_of(state, thread))
+
+
+@cache
+def compiled_products() -> Any:
+    return step_kernel(_run_task)

@@ -9,9 +9,10 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numpy.typing import NDArray
 
+from slotwise_kernels.cpu.jit import inline
 from slotwise_kernels.cpu.simd import operation
 
-# What an operation does. CALL_ROWS and CALL_TASKS run a kernel that is compiled apart from the step.
+# What an operation does. CALL_ROWS and CALL_TASKS run the kernel that the operation names.
 (
     EMBED, ROTATIONS, NORM, ADD_BRANCH, PRODUCT, LORA_DOWN, WRITE_CACHE, ATTEND, MERGE,
     CHOOSE, ROUTE, GATHER, COMBINE, TRIM, SAMPLE, CALL_ROWS, CALL_TASKS,
@@ -86,7 +87,7 @@ STATE = record(
     states state_bytes chunks num_chunks state_slots
     num_tokens token_ids num_outputs output_rows partials
     adapter_runs num_adapter_runs lora_rows lora_stride_bytes
-    num_draws sampler sampler_argument
+    product_kernel attention_kernel row_kernel num_draws sampler sampler_argument
     picture_table picture_embeddings picture_axes
     """
 )
@@ -98,6 +99,18 @@ tiles_at = reader(TILES)
 OP_BYTES, LORA_BYTES, RUN_BYTES, TILE_BYTES, KIND_BYTES = (
     dtype.itemsize for dtype in (OP, LORA, RUN, QUERY_TILE, KIND)
 )
+
+
+@inline
+def count_rows(state: Any, op: Any) -> int:
+    if op.over == OUTPUTS:
+        return int(state.num_outputs)
+    return int(state.num_tokens * (state.active_experts if op.over == ASSIGNMENTS else 1))
+
+
+@inline
+def scratch_of(state: Any, thread: int) -> int:
+    return int(state.scratch + thread * state.scratch_bytes)
 
 
 def address_of(values: NDArray[Any]) -> int:

@@ -10,7 +10,7 @@ from slotwise_kernels.cpu.formats import FP32, GROUP, PANEL, PUBLISHED
 from slotwise_kernels.cpu.jit import helper, inline
 from slotwise_kernels.cpu.records import OUTPUTS, rows_at, tiles_at
 from slotwise_kernels.cpu.simd import LANES
-from slotwise_kernels.cpu.threads import call_tile
+from slotwise_kernels.cpu.threads import call_kernel
 
 
 @inline
@@ -76,7 +76,7 @@ def embed(state: Any, op: Any, row: int) -> None:
     source = op.weights + token * vectors * vector_bytes(dtype)
     if dtype == PUBLISHED:
         source, dtype, panel = row_address(hidden, row), FP32, op.weights + token // PANEL * op.panel_bytes
-        call_tile(tiles_at(op.kernel).row, panel, token % PANEL, hidden.groups, source, 0)
+        call_kernel(tiles_at(op.kernel).row, panel, token % PANEL, hidden.groups, source, 0)
     for vector in range(vectors):
         value = load_as(dtype, source + vector * vector_bytes(dtype))
         simd.store(row_address(hidden, row) + 64 * vector, value * simd.splat(op.scale))

@@ -2,6 +2,9 @@
 
 There is no barrier: the thread that finishes an operation's last task schedules the next operation. So a
 thread that loses its core to another process delays the others only if it is in the middle of a task.
+
+The tasks' kernels are called by address, so that each can be compiled by itself, on a core of its own. Linked
+into the step, they would also be optimized again at every level of its calls.
 """
 
 import os
@@ -11,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from slotwise_kernels.cpu import attention, experts, products, rotary, rows, simd, threads
+from slotwise_kernels.cpu import products, rotary, simd, threads
 from slotwise_kernels.cpu import records as r
-from slotwise_kernels.cpu.jit import entry_point, helper, inline
+from slotwise_kernels.cpu.jit import entry_point, helper
 
 # Indices into the int64 control block. A thread claims a task by incrementing _TICKET, up to _LIMIT. Neither
 # is ever reset, so a late thread cannot claim an old task. Contended words have a cache line to themselves.
@@ -24,16 +27,9 @@ _TASK_ROWS = 16  # at most, in an operation on rows
 _SERIAL_ROWS = 4  # up to this many rows, one thread is faster than several
 
 
-@inline
-def _count_rows(state: Any, op: Any) -> int:
-    if op.over == r.OUTPUTS:
-        return int(state.num_outputs)
-    return int(state.num_tokens * (state.active_experts if op.over == r.ASSIGNMENTS else 1))
-
-
 @helper
 def _count_tasks(state: Any, op: Any) -> int:
-    num_rows = _count_rows(state, op)
+    num_rows = r.count_rows(state, op)
     if op.code == r.PRODUCT:
         return products.count_product_tasks(state, op, num_rows)
     if op.code == r.ATTEND:
@@ -51,57 +47,30 @@ def _count_tasks(state: Any, op: Any) -> int:
 
 
 @helper
-def _run_task(state: Any, op: Any, task: int, num_tasks: int, thread: int) -> None:
-    num_rows, scratch = _count_rows(state, op), state.scratch + thread * state.scratch_bytes
-    if op.code == r.PRODUCT:
-        products.multiply(state, op, task, num_tasks, num_rows, scratch)
-    elif op.code == r.ATTEND:
-        attention.attend(state, op, task, scratch)
-    elif op.code == r.LORA_DOWN:
-        products.lora_down(state, op, task)
+def _run_task(state_address: int, index: int, task: int, num_tasks: int, thread: int) -> None:
+    state = r.state_at(state_address)
+    op_address = state.ops + index * r.OP_BYTES
+    op = r.op_at(op_address)
+    if op.code in (r.PRODUCT, r.LORA_DOWN):
+        threads.call_kernel(state.product_kernel, state_address, op_address, task, num_tasks, thread)
+    elif op.code in (r.ATTEND, r.MERGE):
+        threads.call_kernel(state.attention_kernel, state_address, op_address, task, num_tasks, thread)
     elif op.code == r.SAMPLE:
         threads.call_task(state.sampler, state.sampler_argument, task, thread)
     elif op.code == r.CALL_TASKS:
         threads.call_task(op.kernel, op.argument, task, thread)
-    elif op.code == r.ROUTE:
-        experts.route(state, scratch)
-    elif op.code == r.TRIM:
-        state.num_tokens = (
-            simd.int64_at(state.output_rows)[state.num_outputs - 1] + 1 if state.num_outputs else 0
-        )
     else:
-        for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
-            if op.code == r.ADD_BRANCH:
-                rows.add_and_normalize(state, op, row)
-            elif op.code == r.NORM:
-                rows.normalize_groups(state, op, row)
-            elif op.code == r.CALL_ROWS:
-                threads.call_task(op.kernel, op.argument, row, thread)
-            elif op.code == r.WRITE_CACHE:
-                rotary.write_cache(state, op, row, scratch)
-            elif op.code == r.MERGE:
-                attention.merge_heads(state, op, row)
-            elif op.code == r.CHOOSE:
-                experts.choose(state, op, row, scratch)
-            elif op.code == r.GATHER:
-                experts.gather(state, op, row)
-            elif op.code == r.COMBINE:
-                experts.combine(state, op, row)
-            elif op.code == r.EMBED:
-                rows.embed(state, op, row)
-            else:
-                rotary.compute_rotations(state, row)
+        threads.call_kernel(state.row_kernel, state_address, op_address, task, num_tasks, thread)
 
 
 @helper
-def _schedule_from(state: Any, control: int, first_op: int, thread: int) -> None:
+def _schedule_from(state_address: int, control: int, first_op: int, thread: int) -> None:
     """Run single-task operations, up to one with several tasks, which is offered to all; or end the step."""
-    words = simd.int64_at(control)
+    state, words = r.state_at(state_address), simd.int64_at(control)
     for index in range(first_op, state.num_ops):
-        op = r.op_at(state.ops + index * r.OP_BYTES)
-        num_tasks = _count_tasks(state, op)
+        num_tasks = _count_tasks(state, r.op_at(state.ops + index * r.OP_BYTES))
         if num_tasks == 1:
-            _run_task(state, op, 0, 1, thread)
+            _run_task(state_address, index, 0, 1, thread)
         elif num_tasks:
             words[_OP], words[_FIRST] = index, words[_LIMIT]
             threads.store_release(control + 8 * _LIMIT, words[_LIMIT] + num_tasks)
@@ -110,7 +79,7 @@ def _schedule_from(state: Any, control: int, first_op: int, thread: int) -> None
 
 
 @helper
-def _work(state: Any, control: int, thread: int) -> None:
+def _work(state_address: int, control: int, thread: int) -> None:
     words, idle = simd.int64_at(control), 0
     while threads.load_acquire(control + 8 * _RUNNING):
         ticket, limit = (
@@ -120,9 +89,9 @@ def _work(state: Any, control: int, thread: int) -> None:
         if ticket < limit and threads.compare_and_swap(control + 8 * _TICKET, ticket, ticket + 1):
             # The operation cannot change while one of its tasks is unfinished.
             index, first, idle = words[_OP], words[_FIRST], 0
-            _run_task(state, r.op_at(state.ops + index * r.OP_BYTES), ticket - first, limit - first, thread)
+            _run_task(state_address, index, ticket - first, limit - first, thread)
             if threads.fetch_add(control + 8 * _DONE, 1) + 1 == limit:
-                _schedule_from(state, control, index + 1, thread)
+                _schedule_from(state_address, control, index + 1, thread)
         elif idle < _SPINS:
             idle += 1
             threads.pause()
@@ -139,15 +108,14 @@ def _thread_main(state_address: int, control: int, thread: int, pipe: int) -> No
         else:
             threads.store_release(control + 8 * _RUNNING, 1)
             threads.write_bytes(pipe, state.scratch, state.threads - 1)
-            _schedule_from(state, control, 0, thread)
-        _work(state, control, thread)
+            _schedule_from(state_address, control, 0, thread)
+        _work(state_address, control, thread)
         if not thread:
             return
 
 
 @cache
 def compiled_step() -> Any:
-    """Compile the step. That is slow on a machine's first call; later calls read it from disk."""
     return entry_point(_thread_main, "void(int64, int64, int64, int64)")
 
 

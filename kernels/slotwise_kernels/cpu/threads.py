@@ -48,6 +48,6 @@ def call_task(builder: Any, address: Any, *arguments: Any) -> None:
 
 
 @operation(types.void, *[_INT] * 6)
-def call_tile(builder: Any, address: Any, *arguments: Any) -> None:
-    """Call a kernel of `records.TILES`."""
+def call_kernel(builder: Any, address: Any, *arguments: Any) -> None:
+    """Call a `jit.step_kernel`, or a kernel of `records.TILES`, by its address."""
     builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * 5).as_pointer()), arguments)
