@@ -1,12 +1,14 @@
 """A warm start to the first answer, and the memory of all processes after a long prompt.
 
-python -m benchmarks.startup [--release DIR] [--rounds 3]
+python -m benchmarks.startup [--release DIR] [--rounds 3] [--first]
 
 `--release` is a checkout of another version, which runs in turns with this one, in the same environment.
+`--first` measures first starts instead: the model is downloaded, but the cache folder is empty.
 """
 
 import argparse
 import statistics
+import tempfile
 from collections import defaultdict
 from pathlib import Path
 
@@ -30,6 +32,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--release", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--first", action="store_true")
     arguments = parser.parse_args()
     commands = {"this version": slotwise_command(arguments.model)}
     if folder := arguments.release and arguments.release.resolve():
@@ -42,7 +45,9 @@ def main() -> None:
     results = defaultdict(list)
     for turn in range(arguments.rounds):
         for name, command in commands.items():
-            results[name].append(measure(command, turn))
+            with tempfile.TemporaryDirectory() as empty:
+                prefix = f"env SLOTWISE_CACHE_DIR={empty} " if arguments.first else ""
+                results[name].append(measure(prefix + command, turn))
     medians = {name: list(map(statistics.median, zip(*rows, strict=True))) for name, rows in results.items()}
     for name, (seconds, largest, total) in medians.items():
         print(f"{name}: {seconds:.1f} s; {largest:,.0f} MB in the largest process, {total:,.0f} MB in all")
