@@ -30,9 +30,9 @@ from slotwise_kernels.cpu.records import (
     QUERY_ROWS,
     SEGMENT_TOKENS,
     TILE_BYTES,
-    count_rows,
     op_at,
     rows_at,
+    rows_of_task,
     scratch_of,
     state_at,
     tile_at,
@@ -315,8 +315,7 @@ def _run_task(state_address: int, op_address: int, task: int, num_tasks: int, th
     if op.code == ATTEND:
         attend(state, op, task, scratch_of(state, thread))
     else:
-        num_rows = count_rows(state, op)
-        for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
+        for row in rows_of_task(state, op, task, num_tasks):
             merge_heads(state, op, row)
 
 

@@ -109,6 +109,13 @@ def count_rows(state: Any, op: Any) -> int:
 
 
 @inline
+def rows_of_task(state: Any, op: Any, task: int, num_tasks: int) -> range:
+    """One task's even share of an operation's rows."""
+    num_rows = count_rows(state, op)
+    return range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks)
+
+
+@inline
 def scratch_of(state: Any, thread: int) -> int:
     return int(state.scratch + thread * state.scratch_bytes)
 

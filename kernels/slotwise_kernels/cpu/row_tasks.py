@@ -1,4 +1,7 @@
-"""The step's kernel for all that is neither a product nor attention: norms, rotations and routing."""
+"""The step's kernel for all that is neither a product nor attention: norms, rotations and routing.
+
+Every model needs it. Those operations that only some families have are in `row_kernels.py`.
+"""
 
 from functools import cache
 from typing import Any
@@ -10,7 +13,7 @@ from slotwise_kernels.cpu.jit import step_kernel
 
 def _run_task(state_address: int, op_address: int, task: int, num_tasks: int, thread: int) -> None:
     state, op = r.state_at(state_address), r.op_at(op_address)
-    num_rows, scratch = r.count_rows(state, op), r.scratch_of(state, thread)
+    scratch = r.scratch_of(state, thread)
     if op.code == r.ROUTE:
         experts.route(state, scratch)
     elif op.code == r.TRIM:
@@ -18,7 +21,7 @@ def _run_task(state_address: int, op_address: int, task: int, num_tasks: int, th
             simd.int64_at(state.output_rows)[state.num_outputs - 1] + 1 if state.num_outputs else 0
         )
     else:
-        for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
+        for row in r.rows_of_task(state, op, task, num_tasks):
             if op.code == r.ADD_BRANCH:
                 rows.add_and_normalize(state, op, row)
             elif op.code == r.NORM:
