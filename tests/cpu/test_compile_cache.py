@@ -1,10 +1,12 @@
 """Compiled kernels are cached under a key that changes with their sources, and checked before use."""
 
 import shutil
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numba
 import psutil
@@ -116,12 +118,14 @@ def test_the_kernels_that_the_cache_lacks_are_shared_among_the_cores(tmp_path, m
     for module in (ROWS, SAMPLER):
         (folder := tmp_path / "kernels" / source_key(module)).mkdir(parents=True)
         (folder / "compiled.nbc").touch()
+    monkeypatch.setattr(subprocess, "Popen", popen := Mock(wraps=subprocess.Popen))
     before = set(psutil.Process().children())
     with precompiling(cores):
         compilers = set(psutil.Process().children()) - before
         wait_until((tmp_path / "kernels" / source_key(ATTENTION) / "lock").exists, "a compiler to begin")
-        scripts = sorted(compiler.cmdline()[-1] for compiler in compilers)
+        scripts = [call.args[0][-1] for call in popen.call_args_list]
         assert [{module for module in KERNELS if module in script} for script in scripts] == shares
+    assert len(compilers) == len(shares)
     assert not any(compiler.is_running() for compiler in compilers)
 
 
