@@ -171,7 +171,8 @@ class BatchRun:
             )
             if not (self._results and full):
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._all_answered.wait(), RECORD_S)
+                    async with asyncio.timeout(RECORD_S):
+                        await self._all_answered.wait()
             if self._results or time.monotonic() - renewed_at >= RENEW_S:
                 await patiently(self._record)  # meanwhile the results wait, and hold back new lines
                 renewed_at = time.monotonic()

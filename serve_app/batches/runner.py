@@ -47,7 +47,8 @@ class BatchRunner:
             self._app.batches_changed.clear()
             await _surviving(self._claim)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._app.batches_changed.wait(), POLL_S)
+                async with asyncio.timeout(POLL_S):
+                    await self._app.batches_changed.wait()
 
     async def _claim(self) -> None:
         for tenant, batch_id in await self._store.claimable():

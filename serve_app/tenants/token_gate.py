@@ -106,7 +106,8 @@ class TokenGate:
             if not wait_s:
                 return
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(settled.wait(), min(max(wait_s, 0.01), _FRESH_S))
+                async with asyncio.timeout(min(max(wait_s, 0.01), _FRESH_S)):
+                    await settled.wait()
 
     def _room(self, limits: dict[str, int], flex: bool) -> float:
         now, accounts = self._clock(), self._accounts

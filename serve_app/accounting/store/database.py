@@ -79,7 +79,8 @@ class Database:
 
         running = asyncio.wrap_future((self._writers if write else self._readers).submit(run))
         try:
-            return await asyncio.wait_for(running, timeout_s)
+            async with asyncio.timeout(timeout_s):
+                return await running
         except TimeoutError:
             raise DatabaseUnavailable(f"the database {self.name} gave no answer in {timeout_s:g} s") from None
 

@@ -149,7 +149,8 @@ async def _refreshed(registry: TenantRegistry) -> bool:
     """During an outage only the registry's own thread tries, so that requests do not queue behind it."""
     try:
         if registry.database_ok:
-            await asyncio.wait_for(asyncio.to_thread(registry.refresh), TIMEOUT_S)
+            async with asyncio.timeout(TIMEOUT_S):
+                await asyncio.to_thread(registry.refresh)
     except TimeoutError:
         return False
     return registry.database_ok

@@ -189,7 +189,8 @@ class GrpcServer:
 
     async def _only_message(self, call: Any) -> bytes:
         try:
-            raw = await asyncio.wait_for(call.read(), self._app.config.client_timeout)
+            async with asyncio.timeout(self._app.config.client_timeout):
+                raw = await call.read()
         except TimeoutError:
             raise InvalidRequest("The message came too slowly.") from None
         return b"" if raw is grpc.aio.EOF else bytes(raw)
