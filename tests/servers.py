@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -18,12 +19,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SLOTWISE = (sys.executable, "-m", "serve_app.cli")
 PATIENCE_S = 600  # only a fault takes this long, however slow the machine
+# A server binds its port only after Ray has started. The kernel's ephemeral range would not do, since Ray
+# takes ports from it meanwhile. Shuffled, so that two test runs on one machine choose different ones.
+_ports = iter(random.SystemRandom().sample(range(20000, 30000), 1000))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, what, timeout_s=PATIENCE_S, interval_s=0.25):

@@ -127,7 +127,9 @@ class TestOneLife:
             server.usage_records()[-1].items()
             >= {"request_id": stream.id, "stop_reason": "cancelled"}.items()
         )
-        assert server.log.splitlines()[-1].startswith("{")  # no last words from Ray
+        # strace shares the log, and complains there if a process ends just as it is being stopped.
+        lines = [line for line in server.log.splitlines() if not line.startswith("strace: ")]
+        assert lines[-1].startswith("{")  # no last words from Ray
 
     def test_it_contacted_nothing_outside(self, server, trace):
         server.stop()

@@ -1,7 +1,6 @@
 """A real Prometheus on loopback."""
 
 import contextlib
-import socket
 import subprocess
 
 import httpx
@@ -10,6 +9,7 @@ import yaml
 from tests.local_server import eventually
 from tests.ops.programs import program
 from tests.resources import ROOT
+from tests.servers import free_port
 
 RULES = ROOT / "deploy/prometheus/rules.yaml"
 DASHBOARDS = sorted((ROOT / "deploy/grafana/dashboards").glob("*.json"))
@@ -36,8 +36,7 @@ class Prometheus:
 @contextlib.contextmanager
 def prometheus(folder, config: dict):
     """OWN_ADDRESS in the config stands for the address that this Prometheus listens on."""
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config).replace("OWN_ADDRESS", address))
     log = folder / "prometheus.log"
     with log.open("w") as output:
