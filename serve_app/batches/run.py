@@ -1,7 +1,6 @@
 """Run one batch under a lease: read its lines, have them answered, and record each result once."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 from model_runtime.errors import InvalidRequest
 from serve_app.accounting.store.turns import TenantTurns
+from serve_app.accounting.waiting import wait_at_most
 from serve_app.batches import results
 from serve_app.batches.files import FileStore, storage_bytes
 from serve_app.batches.lines import Line, LineSplitter
@@ -170,9 +170,7 @@ class BatchRun:
                 self._bytes_in_flight >= _MAX_BYTES_IN_FLIGHT or len(self._results) >= _MAX_RESULTS_PER_WRITE
             )
             if not (self._results and full):
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(RECORD_S):
-                        await self._all_answered.wait()
+                await wait_at_most(self._all_answered, RECORD_S)
             if self._results or time.monotonic() - renewed_at >= RENEW_S:
                 await patiently(self._record)  # meanwhile the results wait, and hold back new lines
                 renewed_at = time.monotonic()

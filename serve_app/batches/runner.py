@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from serve_app.accounting.background import in_background
 from serve_app.accounting.store.database import DatabaseUnavailable
 from serve_app.accounting.store.turns import TenantTurns
+from serve_app.accounting.waiting import wait_at_most
 from serve_app.batches.files import FileStore
 from serve_app.batches.run import BatchRun
 from serve_app.batches.store import Batch, BatchStore, LeaseLost
@@ -46,9 +47,7 @@ class BatchRunner:
         while True:
             self._app.batches_changed.clear()
             await _surviving(self._claim)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(POLL_S):
-                    await self._app.batches_changed.wait()
+            await wait_at_most(self._app.batches_changed, POLL_S)
 
     async def _claim(self) -> None:
         for tenant, batch_id in await self._store.claimable():

@@ -15,6 +15,7 @@ from serve_app.accounting.grants import POLL_S, Grants, until_next
 from serve_app.accounting.meter import Meter
 from serve_app.accounting.store.holds import RENEW_S
 from serve_app.accounting.usage import Usage
+from serve_app.accounting.waiting import wait_at_most
 from serve_app.config.price import Price
 from serve_app.replica.job import Job
 
@@ -128,6 +129,4 @@ class BudgetGuard:
             wake_at = self._wake_at = meter.ask_again_at
             if meter.drawn >= wake_at:
                 return
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(until_next(POLL_S if stalled else RENEW_S)):
-                await self._running_low.wait()
+        await wait_at_most(self._running_low, until_next(POLL_S if stalled else RENEW_S))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from model_runtime.errors import Overloaded
 from model_runtime.request import MAX_WAITING_PER_TENANT
 from serve_app.accounting.circuit_breaker import LedgerCircuitBreaker, LedgerDown
+from serve_app.accounting.waiting import wait_at_most
 from serve_app.tenants.access import RequestDenied
 from serve_app.tenants.caller import Caller
 
@@ -105,9 +106,7 @@ class TokenGate:
                 wait_s = max(wait_s, (lacking + accounts[name].held(flex)) * 60 / limit)
             if not wait_s:
                 return
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(max(wait_s, 0.01), _FRESH_S)):
-                    await settled.wait()
+            await wait_at_most(settled, min(max(wait_s, 0.01), _FRESH_S))
 
     def _room(self, limits: dict[str, int], flex: bool) -> float:
         now, accounts = self._clock(), self._accounts
