@@ -2,7 +2,6 @@
 
 import contextlib
 import shlex
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import httpx
 import psutil
 
 from benchmarks.workloads import SAMPLING, WARM_UP, WINDOW, Stream, Workload
+from tests.servers import free_port
 
 _START_TIMEOUT_S = 900
 
@@ -48,9 +48,7 @@ def serving(target: str, slots: int = 1, window: int = WINDOW) -> Iterator[Runni
     if target.startswith("http://"):
         yield Running(target)
         return
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = target.format(port=port, slots=slots, window=window, context=slots * window)
     with tempfile.TemporaryFile("w+", errors="replace") as log:

@@ -38,6 +38,12 @@ async def until(condition):
         await asyncio.sleep(0.005)
 
 
+async def pass_turns(count):
+    """Let the event loop run the other tasks this many times."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
 def tenants_text(**tenants):
     """A tenants file in which each tenant's key is `key-NAME`."""
     entries = {name: {"keys": [hash_key(f"key-{name}")], **entry} for name, entry in tenants.items()}

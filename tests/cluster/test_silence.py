@@ -16,14 +16,14 @@ from serve_app.cluster import failover, handles, silence
 from serve_app.cluster.router import PrefixRouter
 from serve_app.cluster.silence import SILENT_TICKS
 from serve_app.config.server import ModelConfig
+from tests.accounting.parts import pass_turns
 from tests.cluster.requests import make_request
 
 LAST = [Delta(0, finish=Finish(reason="eos"))]
 
 
 async def settle():
-    for _ in range(30):
-        await asyncio.sleep(0)
+    await pass_turns(30)
 
 
 class Call:

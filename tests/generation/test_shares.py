@@ -13,12 +13,11 @@ from serve_app.generation import settings
 from serve_app.generation.host_time import HostTime
 from serve_app.generation.shared_pool import SharedPool
 from serve_app.generation.workers import Workers, charge, checkpoint
-from tests.accounting.parts import asynchronous, until
+from tests.accounting.parts import asynchronous, pass_turns, until
 
 
 async def let_tasks_run():
-    for _ in range(4):
-        await asyncio.sleep(0)
+    await pass_turns(4)
 
 
 @asynchronous

@@ -17,21 +17,16 @@ from serve_app.accounting.recorder import UsageRecorder
 from serve_app.accounting.reporter import Reporter
 from serve_app.accounting.store.usage_writes import store_records
 from serve_app.batches import runner
-from tests.accounting.parts import asynchronous, until
+from tests.accounting.parts import asynchronous, pass_turns, until
 from tests.store.records import stored, usage
 
 TURNS = range(6)
 
 
-async def pass_turns(count):
-    for _ in range(count):
-        await asyncio.sleep(0)
-
-
 class HeldWork:
     """Work for one of the database's threads, which ends when the test says so."""
 
-    def __init__(self, work=lambda *_, **__: None):
+    def __init__(self, work):
         self._work, self.begun, self._released = work, False, threading.Event()
 
     def __call__(self, *args, **kwargs):

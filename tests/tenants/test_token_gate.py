@@ -19,7 +19,7 @@ from serve_app.tenants.access import RequestDenied
 from serve_app.tenants.caller import Caller
 from serve_app.tenants.file import Tenant
 from serve_app.tenants.token_gate import TokenGate
-from tests.accounting.parts import FlakyLedger, asynchronous, make_request
+from tests.accounting.parts import FlakyLedger, asynchronous, make_request, pass_turns
 
 LIMIT = 100
 CALLER = Caller("t", None, Tenant(tokens_per_minute=LIMIT))
@@ -38,8 +38,7 @@ class Rig:
 
     async def work(self, request_id, tokens):
         self.ids.append(request_id)
-        for _ in range(self._chance.randrange(20)):
-            await asyncio.sleep(0)
+        await pass_turns(self._chance.randrange(20))
         self.bucket.charge(tokens, self.now)
         self.most_spent = max(self.most_spent, self.bucket.spent_tokens(self.now))
 
@@ -113,8 +112,7 @@ async def test_queued_flex_work_and_cancelled_prompts_hold_nothing_back(rig):
     for turns in range(12):
         task = asyncio.ensure_future(rig.complete(1, max_tokens=1000))
         rig.work = lambda *_: asyncio.Event().wait()
-        for _ in range(turns):
-            await asyncio.sleep(0)
+        await pass_turns(turns)
         task.cancel()
         await asyncio.wait([task])
     del rig.work
