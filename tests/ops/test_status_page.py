@@ -190,6 +190,27 @@ def test_stop_frees_the_slot(page, sign_in):
     expect(page.locator("#busy")).to_have_text("0")
 
 
+@pytest.mark.parametrize("field, place", [("content", ".answer"), ("reasoning_content", ".reasoning")])
+def test_a_fast_answer_is_drawn_whole_and_not_event_by_event(page, sign_in, field, place):
+    """A page that lays out its growing text for each event falls behind, and then takes no click on Stop."""
+    words = [f"word{number} " for number in range(2000)]
+    events = "".join(f"data: {json.dumps({'choices': [{'delta': {field: word}}]})}\n\n" for word in words)
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(body=events))
+    sign_in("app")
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
+
+    send(page, "Hello")
+
+    expect(page.locator(".outcome.bad")).to_have_text("The connection closed before the answer ended.")
+    assert page.locator(place).text_content() == "".join(words)
+    expect(page.locator(".outcome")).to_be_in_viewport()
+    counts = {
+        metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]
+    }
+    assert 0 < counts["LayoutCount"] < len(words) / 4
+
+
 def test_trouble_stands_out_and_the_page_recovers(page, sign_in, server, secrets):
     (state,) = httpx.get(f"{server.url}/status", headers=secrets.headers("admin")).json()["replicas"]
     troubled = state | {"step_age_s": 45, "waiting": {"app": 3}, "slots": [], "output_tokens": {}}

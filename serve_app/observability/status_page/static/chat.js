@@ -41,6 +41,30 @@ function follow(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
+/**
+ * Shows an answer as it streams in, at most once a frame. Each drawing lays out the whole text, so one for
+ * every event would fall behind a fast model and leave the page no time for a click on Stop.
+ */
+class Reply {
+  reasoning = element("p", "reasoning");
+  answer = element("p", "answer");
+  #undrawn = [];
+
+  add(delta) {
+    if (!this.#undrawn.length) requestAnimationFrame(() => this.draw());
+    this.#undrawn.push(delta);
+  }
+
+  draw() {
+    const deltas = this.#undrawn.splice(0);
+    const text = (field) => deltas.map((delta) => delta[field] ?? "").join("");
+    follow(() => {
+      this.reasoning.append(text("reasoning_content"));
+      this.answer.append(text("content"));
+    });
+  }
+}
+
 function setRunning(controller) {
   running = controller;
   byId("send").hidden = controller !== null;
@@ -64,7 +88,8 @@ async function ask(question, pictures) {
   const messages = [...(system ? [{ role: "system", content: system }] : []), ...turns, turn];
   const request = { model: byId("model").value, messages, stream: true, truncation: "shift", ...settings() };
 
-  const [reasoning, answer] = [element("p", "reasoning"), element("p", "answer")];
+  const reply = new Reply();
+  const { reasoning, answer } = reply;
   const outcome = element("p", "outcome faint", "…");
   follow(() =>
     byId("messages").append(
@@ -73,21 +98,20 @@ async function ask(question, pictures) {
     ),
   );
   setRunning(new AbortController());
+  let [ending, failed] = ["", false];
   try {
     for await (const event of stream("v1/chat/completions", request, running.signal)) {
-      const delta = event.choices[0]?.delta ?? {};
-      follow(() => {
-        reasoning.append(delta.reasoning_content ?? "");
-        answer.append(delta.content ?? "");
-        if (event.slotwise) outcome.textContent = describe(event);
-      });
+      reply.add(event.choices[0]?.delta ?? {});
+      if (event.slotwise) ending = describe(event);
     }
   } catch (error) {
-    const stopped = running.signal.aborted;
-    follow(() => (outcome.textContent = stopped ? "Stopped." : error.message));
-    if (!stopped) outcome.className = "outcome bad";
-    if (!stopped && !answer.textContent) byId("prompt").value ||= question;
+    failed = !running.signal.aborted;
+    ending = failed ? error.message : "Stopped.";
   }
+  reply.draw(); // the history needs the whole answer now, and a tab in the background gets no frames
+  follow(() => (outcome.textContent = ending));
+  if (failed) outcome.className = "outcome bad";
+  if (failed && !answer.textContent) byId("prompt").value ||= question;
   if (answer.textContent) turns.push(turn, { role: "assistant", content: answer.textContent });
   setRunning(null);
 }
