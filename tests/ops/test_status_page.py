@@ -212,13 +212,15 @@ def test_a_fast_answer_is_drawn_whole_and_not_event_by_event(page, sign_in, fiel
 
 
 def test_trouble_stands_out_and_the_page_recovers(page, sign_in, server, secrets):
-    (state,) = httpx.get(f"{server.url}/status", headers=secrets.headers("admin")).json()["replicas"]
+    status = httpx.get(f"{server.url}/status", headers=secrets.headers("admin")).json()
+    (state,) = status["replicas"]
     troubled = state | {"step_age_s": 45, "waiting": {"app": 3}, "slots": [], "output_tokens": {}}
     sign_in("admin")
 
-    page.route("**/status", lambda route: route.fulfill(json={"replicas": [troubled]}))
+    page.route("**/status", lambda route: route.fulfill(json=status | {"replicas": [troubled]}))
     expect(page.locator("#slots .badge")).to_have_text("stalled for 45 s")
     expect(page.locator("#tenants .badge")).to_have_text("starved")
+    expect(page.get_by_role("status")).to_have_text("Live")
 
     page.route("**/status", lambda route: route.abort())
     expect(page.get_by_role("status")).to_have_text("Offline")
