@@ -1,5 +1,8 @@
 """A whole step as one native call: a list of operations, each split into tasks that threads claim.
 
+Each thread has a share of consecutive tasks. So the weights that it prefetches are its own next ones, and it
+keeps the same rows from one operation to the next. A thread that has run out takes from the end of a share.
+
 There is no barrier: the thread that finishes an operation's last task schedules the next operation. So a
 thread that loses its core to another process delays the others only if it is in the middle of a task.
 
@@ -16,15 +19,22 @@ import numpy as np
 
 from slotwise_kernels.cpu import products, rotary, simd, threads
 from slotwise_kernels.cpu import records as r
-from slotwise_kernels.cpu.jit import entry_point, helper
+from slotwise_kernels.cpu.buffers import aligned_zeros
+from slotwise_kernels.cpu.jit import entry_point, helper, inline
 
-# Indices into the int64 control block. A thread claims a task by incrementing _TICKET, up to _LIMIT. Neither
-# is ever reset, so a late thread cannot claim an old task. Contended words have a cache line to themselves.
-_TICKET, _DONE, _LIMIT, _FIRST, _OP, _RUNNING, _STOPPED, _PIPE_BYTE = 0, 16, 32, 33, 34, 35, 36, 48
-_CONTROL_WORDS = 64
+# Indices into the int64 control block. _DONE counts the finished tasks of all operations so far, and reaches
+# _LIMIT when the current one ends. Contended words have a cache line to themselves.
+_DONE, _LIMIT, _NUM_TASKS, _OP, _RUNNING, _STOPPED, _PIPE_BYTE, _SHARES = 0, 16, 17, 18, 19, 20, 32, 48
+# A thread's share is one word: its first unclaimed task, plus _END times the end of its tasks.
+_SHARE_WORDS, _END = 16, 1 << 32
 _SPINS = 4000  # about 100 microseconds; then sleep, so that an interrupted thread can take this core
 _TASK_ROWS = 16  # at most, in an operation on rows
 _SERIAL_ROWS = 4  # up to this many rows, one thread is faster than several
+
+
+@inline
+def _share(control: int, thread: int) -> int:
+    return control + 8 * (_SHARES + thread * _SHARE_WORDS)
 
 
 @helper
@@ -65,33 +75,52 @@ def _run_task(state_address: int, index: int, task: int, num_tasks: int, thread:
 
 @helper
 def _schedule_from(state_address: int, control: int, first_op: int, thread: int) -> None:
-    """Run single-task operations, up to one with several tasks, which is offered to all; or end the step."""
+    """Run single-task operations, up to one with several tasks, which is shared out; or end the step."""
     state, words = r.state_at(state_address), simd.int64_at(control)
     for index in range(first_op, state.num_ops):
         num_tasks = _count_tasks(state, r.op_at(state.ops + index * r.OP_BYTES))
         if num_tasks == 1:
             _run_task(state_address, index, 0, 1, thread)
         elif num_tasks:
-            words[_OP], words[_FIRST] = index, words[_LIMIT]
-            threads.store_release(control + 8 * _LIMIT, words[_LIMIT] + num_tasks)
+            words[_OP], words[_NUM_TASKS] = index, num_tasks
+            words[_LIMIT] += num_tasks
+            # The last share is never empty, so the operation cannot end before all are written.
+            for owner in range(state.threads):
+                first, end = num_tasks * owner // state.threads, num_tasks * (owner + 1) // state.threads
+                threads.store_release(_share(control, owner), first + end * _END)
             return
     threads.store_release(control + 8 * _RUNNING, 0)
 
 
 @helper
+def _claim(control: int, thread: int, num_threads: int) -> int:
+    """The first task of this thread's share, or else the last of another's, or else -1."""
+    for distance in range(num_threads):
+        owner = thread + distance
+        share = _share(control, owner if owner < num_threads else owner - num_threads)
+        word = threads.load_acquire(share)
+        while word % _END < word // _END:
+            if threads.compare_and_swap(share, word, word - _END if distance else word + 1):
+                return int(word // _END - 1 if distance else word % _END)
+            word = threads.load_acquire(share)
+    return -1
+
+
+@helper
 def _work(state_address: int, control: int, thread: int) -> None:
-    words, idle = simd.int64_at(control), 0
+    state, words = r.state_at(state_address), simd.int64_at(control)
+    idle = done = index = 0
     while threads.load_acquire(control + 8 * _RUNNING):
-        ticket, limit = (
-            threads.load_acquire(control + 8 * _TICKET),
-            threads.load_acquire(control + 8 * _LIMIT),
-        )
-        if ticket < limit and threads.compare_and_swap(control + 8 * _TICKET, ticket, ticket + 1):
-            # The operation cannot change while one of its tasks is unfinished.
-            index, first, idle = words[_OP], words[_FIRST], 0
-            _run_task(state_address, index, ticket - first, limit - first, thread)
-            if threads.fetch_add(control + 8 * _DONE, 1) + 1 == limit:
+        task = _claim(control, thread, state.threads)
+        if task >= 0:
+            # The operation cannot change until this thread has reported its tasks as done.
+            index, idle, done = words[_OP], 0, done + 1
+            _run_task(state_address, index, task, words[_NUM_TASKS], thread)
+        elif done:
+            limit = words[_LIMIT]
+            if threads.fetch_add(control + 8 * _DONE, done) + done == limit:
                 _schedule_from(state_address, control, index + 1, thread)
+            done = 0
         elif idle < _SPINS:
             idle += 1
             threads.pause()
@@ -124,7 +153,7 @@ class StepThreads:
 
     def __init__(self, state_address: int, count: int) -> None:
         self._thread_main = compiled_step()
-        self._control = np.zeros(_CONTROL_WORDS, np.int64)
+        self._control = aligned_zeros(_SHARES + count * _SHARE_WORDS, np.int64)
         self._addresses = (state_address, r.address_of(self._control))
         self._wait_end, self._wake_end = os.pipe()
         os.set_blocking(self._wake_end, False)  # a full pipe already holds enough wake-ups
