@@ -11,6 +11,7 @@ from slotwise_kernels.cpu import llvm
 from slotwise_kernels.cpu.formats import FP16, FP32, INT16
 from slotwise_kernels.cpu.int16_cache import SCALES_BYTES
 from slotwise_kernels.cpu.llvm import F32, FLOATS, I64, LANES, advance, divide_up, fold, spaced
+from slotwise_kernels.cpu.records import FLOAT_TILE_ROWS
 from slotwise_kernels.cpu.target import host
 from slotwise_kernels.cpu.tile import WIDE_COLUMNS, Tile, specialized
 
@@ -94,7 +95,9 @@ def _accumulate(
     tile: Tile, sums: list[Any], rows: list[Any], columns: list[Any], count: Any, ahead: list[Any]
 ) -> list[Any]:
     round_inputs = LANES if tile.dtype == INT16 else 1  # only rows of integers are padded with zeros
-    return tile.accumulate(sums, rows, columns, count, ahead, I64(tile.vector_bytes), round_inputs)
+    # A short tile is usually a segment's only one, and waits for memory. Most full ones find it in L2.
+    locality = llvm.TO_L2 if tile.target.is_wide and tile.num_rows < FLOAT_TILE_ROWS else llvm.TO_L1
+    return tile.accumulate(sums, rows, columns, count, ahead, I64(tile.vector_bytes), round_inputs, locality)
 
 
 def _times_row_scales(tile: Tile, sums: list[Any], rows: list[Any]) -> list[Any]:

@@ -14,6 +14,8 @@ SHORTS = ir.VectorType(I16, LANES)
 HALVES = ir.VectorType(ir.HalfType(), LANES)
 # A float16's bits, moved to a float32's places, read as the value times 2**-112.
 HALF_REBIAS = 2.0**112
+# The cache that a prefetch fills. L2 can wait for more lines at once, so it gets more of memory's bandwidth.
+TO_L1, TO_L2 = 3, 2
 
 
 def filled(vector_type: Any, value: float) -> Any:
@@ -83,7 +85,7 @@ def widen_f16(builder: Any, shorts: Any, has_instruction: bool) -> Any:
     return builder.select(not_finite, special, builder.fmul(moved, filled(FLOATS, HALF_REBIAS)))
 
 
-def prefetch(builder: Any, address: Any, offset_bytes: int = 0, locality: int = 3) -> None:
+def prefetch(builder: Any, address: Any, offset_bytes: int = 0, locality: int = TO_L1) -> None:
     target = pointer(builder, address, I8, offset_bytes)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(locality), I32(1))
 

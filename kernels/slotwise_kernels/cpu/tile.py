@@ -42,7 +42,7 @@ class Tile:
 
     def accumulate(
         self, sums: list[Any], rows: list[Any], columns: list[Any], count: Any,
-        ahead: list[Any], ahead_stride: Any, round_inputs: int,
+        ahead: list[Any], ahead_stride: Any, round_inputs: int, locality: int = llvm.TO_L1,
     ) -> list[Any]:  # fmt: skip
         """Add rows[:][count] @ columns[:][count][16], with `count` rounded up to the loop's `round_inputs`.
 
@@ -55,7 +55,7 @@ class Tile:
             for step in (builder.add(first, I64(each)) for each in range(unrolled)):
                 vectors = [self._load(advance(builder, each, step, self.vector_bytes)) for each in columns]
                 for address in ahead:
-                    llvm.prefetch(builder, builder.add(address, builder.mul(step, ahead_stride)))
+                    llvm.prefetch(builder, builder.add(address, builder.mul(step, ahead_stride)), 0, locality)
                 before, sums = iter(sums), []
                 for row in rows:
                     inputs = llvm.load(
