@@ -79,7 +79,12 @@ def as_rows(matrix):
 write_keys = numba.njit(lambda *arguments: int16_cache.write_keys(*arguments))
 write_values = numba.njit(lambda *arguments: int16_cache.write_values(*arguments))
 round_query = numba.njit(lambda *arguments: int16_cache.round_query(*arguments))
-round_weights = numba.njit(lambda *arguments: int16_cache.round_weights(*arguments))
+
+
+@numba.njit
+def round_weights(weights, count, total):
+    int16_cache.choose_weights_scale(weights, total)
+    int16_cache.round_weights(weights, count)
 
 
 def int16_blocks(write, vectors):

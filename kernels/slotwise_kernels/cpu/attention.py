@@ -103,26 +103,37 @@ def _mask(scores: int, count: int, start: int, end: int) -> None:
 
 
 @inline
-def _softmax(scores: int, count: int, dtype: int, values: int, statistics: Any) -> None:
-    """Turn `count` vectors of scores into unnormalized weights for `values`, whose format is `dtype`."""
-    peaks = simd.splat(-3e38)
-    for index in range(count):
-        peaks = simd.maximum(simd.load(scores + 64 * index), peaks)
-    peak, total = simd.splat(simd.lane_max(peaks)), simd.splat(0.0)
-    if dtype == INT16:
-        scaled_total = simd.splat(0.0)
+def _softmax(
+    rows: int, scores: int, count: int, dtype: int, values: int, statistics: int, stride: int
+) -> None:
+    """Turn rows of `count` vectors of scores into unnormalized weights for `values`, whose format is `dtype`.
+
+    Each stage ends in a slow reduction. So it runs for all rows before the next, and their waits overlap.
+    """
+    for row in range(rows):
+        own, peaks = scores + row * _SCORES_STRIDE, simd.splat(-3e38)
         for index in range(count):
-            weights = simd.rough_exp(simd.load(scores + 64 * index) - peak)
-            scaled = weights * simd.load(simd.int64_at(values)[index] - int16_cache.SCALES_BYTES)
-            simd.store(scores + 64 * index, scaled)
-            total, scaled_total = total + weights, scaled_total + scaled
-        int16_cache.round_weights(scores, count, simd.lane_sum(scaled_total))
-    else:
-        for index in range(count):
-            weights = simd.exp(simd.load(scores + 64 * index) - peak)
-            simd.store(scores + 64 * index, weights)
-            total = total + weights
-    statistics[0], statistics[1] = simd.first_lane(peak), simd.lane_sum(total)
+            peaks = simd.maximum(simd.load(own + 64 * index), peaks)
+        simd.float32_at(statistics + row * stride)[0] = simd.lane_max(peaks)
+    for row in range(rows):
+        own, results = scores + row * _SCORES_STRIDE, simd.float32_at(statistics + row * stride)
+        peak, total = simd.splat(results[0]), simd.splat(0.0)
+        if dtype == INT16:
+            scaled_total = simd.splat(0.0)
+            for index in range(count):
+                weights = simd.rough_exp(simd.load(own + 64 * index) - peak)
+                scaled = weights * simd.load(simd.int64_at(values)[index] - int16_cache.SCALES_BYTES)
+                simd.store(own + 64 * index, scaled)
+                total, scaled_total = total + weights, scaled_total + scaled
+            int16_cache.choose_weights_scale(own, simd.lane_sum(scaled_total))
+        else:
+            for index in range(count):
+                weights = simd.exp(simd.load(own + 64 * index) - peak)
+                simd.store(own + 64 * index, weights)
+                total = total + weights
+        results[1] = simd.lane_sum(total)
+    for row in range(rows if dtype == INT16 else 0):
+        int16_cache.round_weights(scores + row * _SCORES_STRIDE, count)
 
 
 @helper
@@ -136,7 +147,8 @@ def _merge(kind: Any, into: int, partial: int) -> None:
             simd.store(into + offset, simd.load(partial + offset))
         return
     one, smaller = simd.splat(1.0), simd.exp(simd.splat(-abs(ours[0] - theirs[0])))
-    keep, add = (one, smaller) if ours[0] >= theirs[0] else (smaller, one)
+    larger = simd.at_least(simd.splat(ours[0]), simd.splat(theirs[0]))  # a branch on it would often miss
+    keep, add = simd.select(larger, one, smaller), simd.select(larger, smaller, one)
     for offset in range(0, size, 64):
         simd.store(into + offset, simd.fma(simd.load(into + offset), keep, simd.load(partial + offset) * add))
     ours[1] = ours[1] * simd.first_lane(keep) + theirs[1] * simd.first_lane(add)
@@ -220,14 +232,13 @@ def _attend_segment(
             bounds = region_of(kind, tile.first_row + (first + index) // group_size, region)
             seen_start = min(max(bounds[REGION_START] - origin, 0), SEGMENT_TOKENS)
             seen_end = min(max(bounds[REGION_END] - origin, 0), SEGMENT_TOKENS)
-            statistics = simd.float32_at(results + index * size + 4 * kind.padded_value_dim)
             own = scores + index * _SCORES_STRIDE
             if op.cap:
                 for at in range(own, own + 64 * blocks, 64):
                     simd.store(at, soft_cap(simd.load(at), op.cap))
             if seen_start > 0 or seen_end < blocks * BLOCK_TOKENS:
                 _mask(own, blocks, seen_start, seen_end)
-            _softmax(own, blocks, state.cache_format, values, statistics)
+        _softmax(count, scores, blocks, state.cache_format, values, results + 4 * kind.padded_value_dim, size)
         _sum_values(count, state.cache_format, scores, kind.value_dim, values, blocks, results, size)
         for index in range(count):
             row, head = (

@@ -56,13 +56,17 @@ def round_query(query: int, size: int) -> None:
 
 
 @inline
-def round_weights(weights: int, count: int, total: float) -> None:
-    """Round `count` vectors in place. They already hold their values' scales, and add up to `total`."""
-    scale = simd.splat(max(total, 1e-30) / _LIMIT)
-    inverse = simd.splat(1.0) / scale
+def choose_weights_scale(weights: int, total: float) -> None:
+    """The weights already hold their values' scales, and add up to `total`."""
+    simd.float32_at(weights)[-1] = max(total, 1e-30) / _LIMIT
+
+
+@inline
+def round_weights(weights: int, count: int) -> None:
+    """Round `count` vectors in place, by the scale that was chosen for them."""
+    inverse = simd.splat(1.0) / simd.splat(simd.float32_at(weights)[-1])
     for index in range(count):
         _store_levels(weights + 2 * LANES * index, simd.load(weights + 4 * LANES * index), inverse)
-    simd.float32_at(weights)[-1] = simd.first_lane(scale)
 
 
 @helper

@@ -202,16 +202,17 @@ def _activate_group(op: Any, group: int, first_row: int, num_rows: int, scratch:
                 if op.gated:
                     value = value * up
             simd.store(out + offset, value)
-        if target.quantized:
-            levels = quantized_address(target, first_row + row) + group * target.group_bytes
-            quantize_as(target.group_bytes, out, levels)
+    # In a loop of its own, since the processor overlaps successive rounds only of a short loop.
+    for row in range(first_row, first_row + num_rows if target.quantized else 0):
+        levels = quantized_address(target, row) + group * target.group_bytes
+        quantize_as(target.group_bytes, row_address(target, row) + 4 * GROUP * group, levels)
 
 
 @inline
 def _unit_panels(op: Any) -> int:
-    """Panels that one thread must compute together: with an activation, those of one group of results."""
+    """Panels that one thread computes together: those of a tile, or of one group of activated results."""
     if not op.activation:
-        return 1
+        return _TILE_PANELS
     return 2 * _GROUP_PANELS if op.gated else _GROUP_PANELS
 
 
@@ -230,7 +231,7 @@ def count_product_tasks(state: Any, op: Any, num_rows: int) -> int:
     block_rows = max(num_rows * op.heads // blocks, _MEMORY_ROWS)
     work = op.panels * PANEL * rows_at(op.source).groups * GROUP * block_rows
     columns = (work // (_TASK_WORK * state.threads) + 1) * state.threads
-    return int(blocks * min(columns, op.panels // _unit_panels(op)))
+    return int(blocks * min(columns, -(-op.panels // _unit_panels(op))))
 
 
 @helper
@@ -247,8 +248,9 @@ def multiply(state: Any, op: Any, task: int, num_tasks: int, all_rows: int, scra
     weights, bias = op.weights + matrix * op.panels * op.panel_bytes, op.bias + matrix * op.panels * 64
 
     target, unit_panels = rows_at(op.target), _unit_panels(op)
-    units = op.panels // unit_panels
-    start, end = (units * column // columns) * unit_panels, (units * (column + 1) // columns) * unit_panels
+    units = -(-op.panels // unit_panels)
+    start = units * column // columns * unit_panels
+    end = min(units * (column + 1) // columns * unit_panels, op.panels)
     count = unit_panels if op.activation else end - start
     for first in range(start, end, count):
         out, stride = row_address(target, first_row) + 64 * first, target.stride_bytes
