@@ -96,7 +96,7 @@ def _accumulate(
 ) -> list[Any]:
     round_inputs = LANES if tile.dtype == INT16 else 1  # only rows of integers are padded with zeros
     # A short tile is usually a segment's only one, and waits for memory. Most full ones find it in L2.
-    locality = llvm.TO_L2 if tile.target.is_wide and tile.num_rows < FLOAT_TILE_ROWS else llvm.TO_L1
+    locality = tile.target.stream_locality if tile.num_rows < FLOAT_TILE_ROWS else llvm.TO_L1
     return tile.accumulate(sums, rows, columns, count, ahead, I64(tile.vector_bytes), round_inputs, locality)
 
 

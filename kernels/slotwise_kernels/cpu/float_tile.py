@@ -41,7 +41,8 @@ def emit_panels(
         spaced(builder, inputs, stride, tile.num_rows),
         spaced(builder, out, out_stride, tile.num_rows),
     )
-    sums = tile.accumulate(tile.zeros(num_panels), rows, panels, count, later, ahead_stride, 4 // num_panels)
+    zeros, locality = tile.zeros(num_panels), tile.target.stream_locality
+    sums = tile.accumulate(zeros, rows, panels, count, later, ahead_stride, 4 // num_panels, locality)
     tile.store(sums, outs, [I64(index) for index in range(num_panels)])
 
 

@@ -24,7 +24,6 @@ from slotwise_kernels.cpu.target import Target
 
 TILE_SUMS = 4  # rows times panels: 8 of AVX2's 16 registers
 WIDE_ROWS = 8  # by two panels: the sums take half of AVX-512's 32 registers, and the totals most of the rest
-_PREFETCH_BYTES = 2048  # ahead in each of one or two panels; half as far in four
 
 
 def emit_tile(
@@ -35,9 +34,8 @@ def emit_tile(
     """Multiply `num_rows` quantized rows by `num_panels` panels that lie `spacing` panels apart.
 
     Several panels are read at once because a core reads four streams of memory about a quarter faster than
-    one. Prefetching four into L1 slows that down, so they are prefetched only on AVX-512, which was tuned to
-    prefetch into L2. `ahead` is a panel to prefetch instead, so that memory is read while panels that are
-    already in the cache are multiplied.
+    one. `ahead` is a panel to prefetch in place of their own next bytes, so that memory is read while panels
+    that are already in the cache are multiplied.
     """
     span = GROUP if bits == 8 else INT4_GROUP  # inputs that share a weight scale
     span_bytes = PANEL * span * bits // 8
@@ -46,16 +44,15 @@ def emit_tile(
     panel_stride = builder.mul(builder.mul(num_groups, I64(group_bytes)), spacing)
     places = list(itertools.product(range(num_panels), range(num_rows)))
     arithmetic = (_X86Sums if target.integer_path.startswith("avx") else _SignedSums)(builder, target, bits)
-    prefetches = target.is_wide or num_panels <= 2
-    distance = I64(_PREFETCH_BYTES if num_panels <= 2 else _PREFETCH_BYTES // 2)
+    distance = target.prefetch_distance(num_panels)
 
     def span_sums(panels: list[Any], rows: list[Any], part: int, later: Any) -> list[Any]:
         start = INT8_START if bits == 8 else INT4_STARTS + 4 * part
         starts = [llvm.broadcast(builder, llvm.load(builder, rows[row], I32, start)) for _, row in places]
         sums = [arithmetic.begin(value) for value in starts]
-        fetched = [later] if later else [builder.add(each, distance) for each in panels if prefetches]
+        fetched = [later] if later else [builder.add(each, I64(distance)) for each in panels if distance]
         streams = [
-            _quads(builder, target, bits, panel, span_bytes, each)
+            _quads(builder, bits, panel, span_bytes, each, target.stream_locality)
             for panel, each in itertools.zip_longest(panels, fetched)
         ]
         for first in range(part * span, (part + 1) * span, 4):
@@ -99,10 +96,9 @@ def emit_tile(
 
 
 def _quads(
-    builder: Any, target: Target, bits: int, address: Any, size_bytes: int, fetched: Any
+    builder: Any, bits: int, address: Any, size_bytes: int, fetched: Any, locality: int
 ) -> Iterator[Any]:
     """Unsigned weights [16 outputs][4 inputs]. Each is loaded only when asked for, to spare registers."""
-    locality = llvm.TO_L2 if target.is_wide else llvm.TO_L1
     if fetched:
         llvm.prefetch(builder, fetched, size_bytes, locality)
     for offset in range(0, size_bytes, QUAD_BYTES):

@@ -14,8 +14,7 @@ SHORTS = ir.VectorType(I16, LANES)
 HALVES = ir.VectorType(ir.HalfType(), LANES)
 # A float16's bits, moved to a float32's places, read as the value times 2**-112.
 HALF_REBIAS = 2.0**112
-# The cache that a prefetch fills. L2 can wait for more lines at once, so it gets more of memory's bandwidth.
-TO_L1, TO_L2 = 3, 2
+TO_L1, TO_L2 = 3, 2  # a prefetch's locality, which names the cache that it fills
 
 
 def filled(vector_type: Any, value: float) -> Any:

@@ -39,7 +39,6 @@ from slotwise_kernels.cpu.published_layout import Layout
 from slotwise_kernels.cpu.target import Target
 from slotwise_kernels.layers.quantized import FP4_LEVELS, Role
 
-_PREFETCH_BYTES = 2048
 _WORDS = ir.VectorType(I16, QUAD_BYTES // 2)
 # Doubled, FP4's levels are integers. This makes them unsigned too.
 _FP4_ZERO = 12
@@ -157,9 +156,10 @@ def _fold_pieces(
         def add_piece(number: Any, carried: list[Any]) -> list[Any]:
             offset = advance(builder, I64(layout.header_bytes), number, layout.piece_bytes)
             addresses = [builder.add(start, offset) for start in starts]
-            if len(panels) == 1:  # the hardware does better for several; see `integer_tile`
+            if distance := target.prefetch_distance(len(panels)):
                 for line in range(0, layout.piece_bytes + layout.header_bytes // per_block, 64):
-                    llvm.prefetch(builder, addresses[0], _PREFETCH_BYTES + line)
+                    for address in addresses:
+                        llvm.prefetch(builder, address, distance + line, target.stream_locality)
             pieces = [_Piece(builder, target, layout, *each) for each in zip(addresses, headers, strict=True)]
             return step(advance(builder, number, block, per_block), pieces, carried)
 

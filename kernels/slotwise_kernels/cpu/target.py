@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import llvmlite.binding
 from numba.core.registry import cpu_target
 
+from slotwise_kernels.cpu.llvm import TO_L1, TO_L2
+
+_PREFETCH_BYTES = 2048
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -32,6 +36,17 @@ class Target:
     def is_wide(self) -> bool:
         """Whether it has 32 registers of 16 floats each. Others have room for only 8 such vectors."""
         return "avx512bw" in self.features
+
+    @property
+    def stream_locality(self) -> int:
+        """For prefetching from memory. L2 can wait for more lines at once; it was tuned only on AVX-512."""
+        return TO_L2 if self.is_wide else TO_L1
+
+    def prefetch_distance(self, num_streams: int) -> int:
+        """Bytes ahead in each stream of weights, or 0: into L1, the hardware does better with many."""
+        if num_streams <= 2:
+            return _PREFETCH_BYTES
+        return _PREFETCH_BYTES // 2 if self.stream_locality == TO_L2 else 0
 
     @property
     def multiplies_words(self) -> bool:

@@ -42,7 +42,7 @@ class Tile:
 
     def accumulate(
         self, sums: list[Any], rows: list[Any], columns: list[Any], count: Any,
-        ahead: list[Any], ahead_stride: Any, round_inputs: int, locality: int = llvm.TO_L1,
+        ahead: list[Any], ahead_stride: Any, round_inputs: int, locality: int,
     ) -> list[Any]:  # fmt: skip
         """Add rows[:][count] @ columns[:][count][16], with `count` rounded up to the loop's `round_inputs`.
 
