@@ -132,8 +132,9 @@ def _softmax(
                 simd.store(own + 64 * index, weights)
                 total = total + weights
         results[1] = simd.lane_sum(total)
-    for row in range(rows if dtype == INT16 else 0):
-        int16_cache.round_weights(scores + row * _SCORES_STRIDE, count)
+    if dtype == INT16:
+        for row in range(rows):
+            int16_cache.round_weights(scores + row * _SCORES_STRIDE, count)
 
 
 @helper
@@ -147,7 +148,7 @@ def _merge(kind: Any, into: int, partial: int) -> None:
             simd.store(into + offset, simd.load(partial + offset))
         return
     one, smaller = simd.splat(1.0), simd.exp(simd.splat(-abs(ours[0] - theirs[0])))
-    larger = simd.at_least(simd.splat(ours[0]), simd.splat(theirs[0]))  # a branch on it would often miss
+    larger = simd.at_least(simd.splat(ours[0]), simd.splat(theirs[0]))  # a branch is often mispredicted
     keep, add = simd.select(larger, one, smaller), simd.select(larger, smaller, one)
     for offset in range(0, size, 64):
         simd.store(into + offset, simd.fma(simd.load(into + offset), keep, simd.load(partial + offset) * add))

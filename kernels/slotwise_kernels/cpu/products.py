@@ -202,10 +202,11 @@ def _activate_group(op: Any, group: int, first_row: int, num_rows: int, scratch:
                 if op.gated:
                     value = value * up
             simd.store(out + offset, value)
-    # In a loop of its own, since the processor overlaps successive rounds only of a short loop.
-    for row in range(first_row, first_row + num_rows if target.quantized else 0):
-        levels = quantized_address(target, row) + group * target.group_bytes
-        quantize_as(target.group_bytes, row_address(target, row) + 4 * GROUP * group, levels)
+    if target.quantized:
+        # A separate loop keeps both loops short, so that the processor can work on several rows at once.
+        for row in range(first_row, first_row + num_rows):
+            levels = quantized_address(target, row) + group * target.group_bytes
+            quantize_as(target.group_bytes, row_address(target, row) + 4 * GROUP * group, levels)
 
 
 @inline

@@ -22,9 +22,9 @@ from slotwise_kernels.cpu import records as r
 from slotwise_kernels.cpu.buffers import aligned_zeros
 from slotwise_kernels.cpu.jit import entry_point, helper, inline
 
-# Indices into the int64 control block. _DONE counts the finished tasks of all operations so far, and reaches
-# _LIMIT when the current one ends. Contended words have a cache line to themselves.
-_DONE, _LIMIT, _NUM_TASKS, _OP, _RUNNING, _STOPPED, _PIPE_BYTE, _SHARES = 0, 16, 17, 18, 19, 20, 32, 48
+# Indices into the int64 control block. The current operation ends when _DONE reaches _NUM_TASKS.
+# Contended words have a cache line to themselves.
+_DONE, _NUM_TASKS, _OP, _RUNNING, _STOPPED, _PIPE_BYTE, _SHARES = 0, 16, 17, 18, 19, 32, 48
 # A thread's share is one word: its first unclaimed task, plus _END times the end of its tasks.
 _SHARE_WORDS, _END = 16, 1 << 32
 _SPINS = 4000  # about 100 microseconds; then sleep, so that an interrupted thread can take this core
@@ -82,8 +82,7 @@ def _schedule_from(state_address: int, control: int, first_op: int, thread: int)
         if num_tasks == 1:
             _run_task(state_address, index, 0, 1, thread)
         elif num_tasks:
-            words[_OP], words[_NUM_TASKS] = index, num_tasks
-            words[_LIMIT] += num_tasks
+            words[_OP], words[_NUM_TASKS], words[_DONE] = index, num_tasks, 0
             # The last share is never empty, so the operation cannot end before all are written.
             for owner in range(state.threads):
                 first, end = num_tasks * owner // state.threads, num_tasks * (owner + 1) // state.threads
@@ -109,16 +108,16 @@ def _claim(control: int, thread: int, num_threads: int) -> int:
 @helper
 def _work(state_address: int, control: int, thread: int) -> None:
     state, words = r.state_at(state_address), simd.int64_at(control)
-    idle = done = index = 0
+    idle = done = index = num_tasks = 0
     while threads.load_acquire(control + 8 * _RUNNING):
         task = _claim(control, thread, state.threads)
         if task >= 0:
             # The operation cannot change until this thread has reported its tasks as done.
-            index, idle, done = words[_OP], 0, done + 1
-            _run_task(state_address, index, task, words[_NUM_TASKS], thread)
+            index, num_tasks = words[_OP], words[_NUM_TASKS]
+            _run_task(state_address, index, task, num_tasks, thread)
+            idle, done = 0, done + 1
         elif done:
-            limit = words[_LIMIT]
-            if threads.fetch_add(control + 8 * _DONE, done) + done == limit:
+            if threads.fetch_add(control + 8 * _DONE, done) + done == num_tasks:
                 _schedule_from(state_address, control, index + 1, thread)
             done = 0
         elif idle < _SPINS:

@@ -39,11 +39,17 @@ class Target:
 
     @property
     def stream_locality(self) -> int:
-        """For prefetching from memory. L2 can wait for more lines at once; it was tuned only on AVX-512."""
+        """The cache into which data from main memory is prefetched.
+
+        L2 can have more lines in flight than L1, which is faster. That has been measured only with AVX-512.
+        """
         return TO_L2 if self.is_wide else TO_L1
 
     def prefetch_distance(self, num_streams: int) -> int:
-        """Bytes ahead in each stream of weights, or 0: into L1, the hardware does better with many."""
+        """How many bytes ahead to prefetch in each stream of weights, or 0 for no prefetching.
+
+        Prefetching more than two streams into L1 is slower than leaving them to the hardware.
+        """
         if num_streams <= 2:
             return _PREFETCH_BYTES
         return _PREFETCH_BYTES // 2 if self.stream_locality == TO_L2 else 0
